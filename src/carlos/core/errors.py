@@ -1,0 +1,59 @@
+"""Failures that a person can act on. Anything else that is raised is a bug."""
+
+from typing import ClassVar
+
+
+class CarlosError(Exception):
+    """`message` names the thing and the bad value; `hint` gives the next step."""
+
+    code: ClassVar[str] = "failed"
+    http_status: ClassVar[int] = 500
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
+
+class BadInput(CarlosError):
+    code = "bad_input"
+    http_status = 400
+
+
+class Unauthorized(CarlosError):
+    code = "unauthorized"
+    http_status = 401
+
+
+class NotFound(CarlosError):
+    code = "not_found"
+    http_status = 404
+
+
+class Conflict(CarlosError):
+    code = "conflict"
+    http_status = 409
+
+
+class TooLarge(CarlosError):
+    code = "too_large"
+    http_status = 413
+
+
+class TooMany(CarlosError):
+    code = "too_many"
+    http_status = 429
+
+
+class Unavailable(CarlosError):
+    """Cannot be done now. The message is for members and the log, never for visitors."""
+
+    code = "unavailable"
+    http_status = 503
+
+    def __init__(self, message: str, hint: str = "", *, retry_after: int = 1) -> None:
+        super().__init__(message, hint)
+        self.retry_after = retry_after
