@@ -1,0 +1,99 @@
+"""One socket as a coroutine sees it: a bounded buffer to read from, and back-pressure on writes."""
+
+import asyncio
+import select
+from typing import cast
+
+READ_AHEAD = 64 * 1024
+
+
+class Channel(asyncio.Protocol):
+    """Readers consume `buffer` in place and await `more()`. One reader and one writer at a time.
+
+    Unlike asyncio's streams, this costs no copy and no coroutine when the bytes are already here.
+    """
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.buffer = b""
+        self.ended = False  # nothing will be added to the buffer
+        self.paused = False  # the buffer filled up, so the socket is not being read
+        self.congested = False  # the peer is behind: writers should await `drain()`
+        self._readable: asyncio.Future[None] | None = None
+        self._writable: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.buffer += data
+        if len(self.buffer) > READ_AHEAD and not self.paused:
+            self.paused = True
+            self.transport.pause_reading()
+        _wake(self._readable)
+
+    def eof_received(self) -> bool:
+        self.ended = True
+        _wake(self._readable)
+        return True  # the peer may still be listening
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended = True
+        _wake(self._readable)
+        self.resume_writing()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        _wake(self._writable)
+
+    def more(self) -> asyncio.Future[None]:
+        """Wait until the buffer grows or the input ends. Check `ended` first."""
+        if self.paused:
+            self.resume()
+        self._readable = readable = self.loop.create_future()
+        return readable
+
+    def resume(self) -> None:
+        self.paused = False
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    async def read(self) -> bytes:
+        """Whatever arrives next, unframed; empty at the end."""
+        if not self.buffer and not self.ended:
+            await self.more()
+        data, self.buffer = self.buffer, b""
+        return data
+
+    def write(self, data: bytes) -> None:
+        """Writing to a lost connection does nothing: its reader finds out and deals with it."""
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def write_eof(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.write_eof()
+
+    async def drain(self) -> None:
+        if self.congested:
+            self._writable = self.loop.create_future()
+            await self._writable
+
+    def fileno(self) -> int:
+        return cast(int, self.transport.get_extra_info("socket").fileno())
+
+    def poll(self, events: int) -> int:
+        """Ask the kernel for what the loop has not reported. Errors and hang-ups always count."""
+        poller = select.poll()
+        poller.register(self.fileno(), events)
+        return sum(found for _, found in poller.poll(0))
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

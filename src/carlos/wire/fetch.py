@@ -1,0 +1,59 @@
+"""The box's own requests to an app: ticks and probes."""
+
+import re
+from collections.abc import Mapping
+
+from carlos.wire.body import Body, response_body
+from carlos.wire.errors import ProtocolError, UpstreamError
+from carlos.wire.head import read_response
+from carlos.wire.link import Link
+from carlos.wire.messages import MAX_BODY, Reply
+from carlos.wire.upstream import Upstream
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+
+
+async def fetch(
+    upstream: Upstream,
+    method: str,
+    target: str,
+    headers: Mapping[str, str],
+    *,
+    head_only: bool = False,
+) -> Reply:
+    """Send one request without a body, once, on a new connection. The caller sets the timeout.
+
+    The response is read to its end and its first 64 KiB are kept, unless `head_only` is set.
+    """
+    request = _encode(method, target, headers)
+    link = await upstream.connect()
+    try:
+        link.write(request)
+        response = await read_response(link)
+        while response.status < 200:
+            response = await read_response(link)
+        body = b"" if head_only else await _read(response_body(response, method.encode()), link)
+    except ProtocolError as error:
+        raise UpstreamError(f"no valid answer from the app: {error}") from error
+    finally:
+        link.close()
+    return Reply(response.status, response.text_headers(), body)
+
+
+def _encode(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+    lines = [f"{method} {target} HTTP/1.1"]
+    if not any(name.lower() == "host" for name in headers):
+        lines.append("Host: localhost")
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    if method in ("POST", "PUT", "PATCH"):
+        lines.append("Content-Length: 0")
+    if any(_CONTROL_CHARACTER.search(line) for line in lines):
+        raise UpstreamError(f"the request for {target!r} contains a control character")
+    return "\r\n".join([*lines, "Connection: close", "", ""]).encode()
+
+
+async def _read(body: Body, link: Link) -> bytes:
+    kept = b""
+    while data := await body.read(link):
+        kept += data[: MAX_BODY - len(kept)]
+    return kept

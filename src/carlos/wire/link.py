@@ -1,0 +1,77 @@
+"""One connection to an app, and how it is made."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from carlos.wire.channel import READ_AHEAD, Channel
+from carlos.wire.errors import UpstreamError
+
+
+class Link(Channel):
+    def __init__(self) -> None:
+        super().__init__()
+        self.answers = 0  # exchanges completed
+        self.heard = False  # some of the current answer has arrived
+        self.idle_since = 0.0
+        self.on_spoiled: Callable[[Link], None] | None = None  # set while it waits in a pool
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        Channel.data_received(self, data)
+        if self.on_spoiled:
+            self.on_spoiled(self)
+
+    def eof_received(self) -> bool:
+        if self.on_spoiled:
+            self.on_spoiled(self)
+        return super().eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.on_spoiled:
+            self.on_spoiled(self)
+        elif exc is not None:
+            self._salvage()
+        super().connection_lost(exc)
+
+    def close(self) -> None:
+        self.on_spoiled = None
+        self.transport.abort()
+
+    def _salvage(self) -> None:
+        """An app that refuses an upload and closes makes our write fail, with its answer unread."""
+        with suppress(OSError):
+            while data := os.read(self.fileno(), READ_AHEAD):
+                self.heard = True
+                self.buffer += data
+
+
+async def dial(socket_path: str, backlog_wait: float) -> Link:
+    try:
+        sock = await _connect(socket_path, backlog_wait)
+        _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=sock)
+    except OSError as error:
+        raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
+    return link
+
+
+async def _connect(path: str, backlog_wait: float) -> socket.socket:
+    """A unix socket connects at once or not at all, so a full backlog can only be polled."""
+    loop = asyncio.get_running_loop()
+    deadline, pause = loop.time() + backlog_wait, 0.001
+    while True:
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            sock.connect(path)
+        except OSError as error:
+            sock.close()
+            if not isinstance(error, BlockingIOError):
+                raise
+        else:
+            return sock
+        if loop.time() >= deadline:
+            raise TimeoutError(f"its backlog stayed full for {backlog_wait:g}s")
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 0.05)
