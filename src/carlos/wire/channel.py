@@ -2,6 +2,7 @@
 
 import asyncio
 import select
+from contextlib import suppress
 from typing import cast
 
 READ_AHEAD = 64 * 1024
@@ -77,7 +78,8 @@ class Channel(asyncio.Protocol):
 
     def write_eof(self) -> None:
         if not self.transport.is_closing():
-            self.transport.write_eof()
+            with suppress(OSError):  # reset by the peer, which its reader is about to learn
+                self.transport.write_eof()
 
     async def drain(self) -> None:
         if self.congested:

@@ -1,0 +1,19 @@
+"""Tuning of the C allocator, for a process that streams large bodies."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MIB = 1024 * 1024
+
+
+def keep_buffers_on_the_heap() -> None:
+    """Call once at start-up. It affects the whole process, and does nothing without glibc.
+
+    By default glibc hands each freed read buffer back to the kernel, and the next read pays for
+    page faults all over again.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)

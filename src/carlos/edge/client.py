@@ -1,0 +1,141 @@
+"""A visitor's connection: what it is doing, and the ways in which it can end."""
+
+import asyncio
+import select
+from collections.abc import Callable
+from email.utils import formatdate
+from math import inf
+from time import monotonic
+
+from carlos.edge import tcp
+from carlos.edge.limits import EdgeLimits
+from carlos.wire import Reply
+from carlos.wire.channel import Channel
+from carlos.wire.head import Request, take_request
+
+
+class Client(Channel):
+    task: asyncio.Task[None]  # serves its requests; cancelling it ends the current stay
+
+    def __init__(self, limits: EdgeLimits, on_connect: Callable[["Client"], None]) -> None:
+        super().__init__()
+        self.limits = limits
+        self._on_connect = on_connect
+
+        self.request: Request | None = None  # the one being served
+        self.uploading = False  # its body is held up by nobody but the client
+        self.responding = False  # its final response has begun
+        self.unframed = False  # that response ends with the connection
+        self.half_closed = False  # the client had stopped sending before that response began
+        self.last_request = False
+
+        self.deadline = inf  # for whatever is awaited outside a request
+        self.received = 0
+        self.written = 0
+        self.closing = False
+        self.lost = False
+        self._probed = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._on_connect(self)
+
+    def data_received(self, data: bytes) -> None:
+        if not self.closing:
+            self.received += len(data)
+            Channel.data_received(self, data)
+
+    def eof_received(self) -> bool:
+        super().eof_received()
+        return not self.closing
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closing = self.lost = True
+        self.task.cancel()
+        super().connection_lost(exc)
+
+    async def next_request(self) -> Request | None:
+        """None when there will be no more."""
+        self.request = None
+        self.responding = self.unframed = False
+        if self.congested:
+            self.deadline = inf
+            await self.drain()
+        limits, begun = self.limits, False
+        self.deadline = monotonic() + (limits.idle_timeout if self.written else limits.head_timeout)
+        while not (self.buffer and (request := take_request(self, limits.head_bytes))):
+            if self.ended or (self.last_request and not self.buffer):
+                return None
+            if self.buffer and not begun:
+                begun = True
+                self.deadline = monotonic() + limits.head_timeout
+            await self.more()
+        self.deadline = inf
+        self.request = request
+        return request
+
+    def write(self, data: bytes) -> None:
+        if not self.closing and not self.transport.is_closing():
+            self.written += len(data)
+            self.transport.write(data)
+
+    def write_head(self, data: bytes) -> None:
+        if self._probed:
+            self._probed, data = False, data[1:]
+        self.write(data)
+
+    def respond(self, data: bytes) -> None:
+        """Begin the final response."""
+        self.responding = True
+        self.half_closed = self.ended or (self.paused and bool(self.poll(select.POLLRDHUP)))
+        self.write_head(data)
+
+    def probe(self) -> None:
+        """Find out whether a client that has stopped sending is still listening.
+
+        A half-close and a close look the same until something is sent, which the latter answers
+        with a reset. Every response begins with "HTTP/", so its first byte can go ahead.
+        """
+        if not self._probed:
+            self._probed = True
+            self.write(b"H")
+
+    def refuse(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        """End with an error of our own or, if it is too late for that, with a visible break."""
+        if self.closing:
+            return
+        if self.unframed:
+            self.reset()
+            return
+        if not self.responding:
+            headers = {"date": formatdate(usegmt=True)} | (headers or {})
+            head_only = self.request is not None and self.request.method == b"HEAD"
+            reply = Reply(status, headers, f"{message}\n".encode())
+            self.respond(reply.encode(head_only=head_only))
+        self.hang_up()
+
+    def cut(self) -> None:
+        self.refuse(503, "the app is restarting", {"retry-after": "1"})
+
+    def hang_up(self) -> None:
+        """Close, but go on discarding input: a reset could destroy what we have just sent."""
+        if self.closing:
+            return
+        self._stop_serving()
+        self.deadline = monotonic() + self.limits.linger_timeout
+        if self.ended:
+            self.transport.close()
+        else:
+            self.write_eof()
+            self.resume()
+
+    def reset(self) -> None:
+        if not self.lost:
+            self._stop_serving()
+            tcp.reset(self)
+
+    def _stop_serving(self) -> None:
+        self.closing = True
+        self.uploading = False
+        self.buffer = b""
+        self.task.cancel()

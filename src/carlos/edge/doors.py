@@ -1,0 +1,35 @@
+"""What the edge needs from whoever runs the instances."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from carlos.wire import Upstream
+
+
+class Stay(Protocol):
+    """One request's time inside one process."""
+
+    on_cut: Callable[[], None] | None
+    """Set by the edge. Calling it ends the exchange now, whatever is still unsent."""
+
+    @property
+    def upstream(self) -> Upstream: ...
+
+    @property
+    def version(self) -> bytes: ...
+
+    def leave(self) -> None:
+        """Called exactly once, however the exchange ends."""
+
+    async def process_died(self) -> bool:
+        """Asked after a failed connect. If so, the edge leaves and tries the door once more."""
+
+
+class Doors(Protocol):
+    """Both doors raise NotFound for an unknown host, and Unavailable when they cannot open."""
+
+    async def visit(self, host: str, target: bytes, user_agent: bytes) -> Stay:
+        """Wait until the instance is awake. Cancelled if the visitor leaves first."""
+
+    def sidecar(self, host: str) -> Stay:
+        """Enter without waking the instance or keeping it awake."""

@@ -1,0 +1,148 @@
+"""One request: through the door, to the app, and its response back."""
+
+import asyncio
+
+from carlos.edge import headers, streams
+from carlos.edge.client import Client
+from carlos.edge.doors import Doors, Stay
+from carlos.edge.origin import Origin
+from carlos.wire import UpstreamError
+from carlos.wire.body import request_body, response_body
+from carlos.wire.errors import ProtocolError
+from carlos.wire.head import Request, Response, read_response
+from carlos.wire.link import Link
+from carlos.wire.messages import CONTINUE
+
+_IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"})
+
+
+class _StaleLink(Exception):
+    """The app closed a reused connection without a word, and the request can be sent again."""
+
+
+class Exchange:
+    _upload: asyncio.Task[None] | None = None
+    _invitation: asyncio.TimerHandle | None = None
+    _invited = False
+    keep_alive = False  # whether the client's connection can take another request afterwards
+
+    def __init__(self, client: Client, origin: Origin, request: Request) -> None:
+        """Raises ProtocolError for a bad request, which therefore wakes nothing."""
+        self._client = client
+        self._request = request
+        self._host = origin.route(request)
+        self._websocket = headers.wants_websocket(request)
+        self._body = body = request_body(request)
+        self._opening = headers.request_head(request, origin, self._websocket)
+        if not body.done:
+            data = body.take(client)
+            self._opening += streams.chunk_for_app(data, body) if request.chunked else data
+        self._repeatable = body.done and request.method in _IDEMPOTENT
+
+    async def run(self, doors: Doors, *, retry: bool = True) -> None:
+        """Raises what the doors raise, and UpstreamError if the app fails us."""
+        request = self._request
+        if b"x-carlos-sidecar" in request.values:
+            stay = doors.sidecar(self._host)
+        else:
+            user_agent = request.values.get(b"user-agent", b"")
+            stay = await doors.visit(self._host, request.target, user_agent)
+        try:
+            if link := stay.upstream.reuse(self._repeatable):
+                try:
+                    return await self._forward(stay, link)
+                except _StaleLink:
+                    pass
+            try:
+                link = await stay.upstream.connect()
+            except UpstreamError:
+                if not (retry and await stay.process_died()):
+                    raise
+            else:
+                return await self._forward(stay, link)
+        finally:
+            stay.leave()
+        return await self.run(doors, retry=False)  # the door starts the app again
+
+    async def _forward(self, stay: Stay, link: Link) -> None:
+        stay.on_cut = self._client.cut
+        reusable = False
+        try:
+            link.write(self._opening)
+            if not self._body.done:
+                self._start_upload(link)
+            response = await read_response(link)
+            while response.status < 200 and response.status != 101:
+                self._pass_interim(response, stay.version)
+                response = await read_response(link)
+            if response.status == 101:
+                await self._switch_protocols(response, stay.version, link)
+            else:
+                reusable = await self._respond(response, stay.version, link)
+        except ProtocolError as error:
+            if self._repeatable and link.answers and not link.heard:
+                raise _StaleLink from None
+            raise UpstreamError(f"no valid answer from the app: {error}") from error
+        finally:
+            stay.on_cut = None
+            if self._upload:
+                self._upload.cancel()
+            if self._invitation:
+                self._invitation.cancel()
+            if reusable:
+                stay.upstream.release(link)
+            else:
+                link.close()
+
+    def _start_upload(self, link: Link) -> None:
+        client, request = self._client, self._request
+        self._upload = asyncio.create_task(
+            streams.upload(client, self._body, link, request.chunked)
+        )
+        if request.expects_continue:
+            # The app may refuse the body before it is sent, but many never answer Expect at all.
+            self._invitation = client.loop.call_later(client.limits.continue_after, self._invite)
+
+    def _invite(self) -> None:
+        if self._request.expects_continue and not self._invited and not self._client.responding:
+            self._invited = True
+            self._client.write_head(CONTINUE)
+
+    def _pass_interim(self, response: Response, version: bytes) -> None:
+        if response.status == 100:
+            self._invite()
+        elif self._request.http11 and not self._client.congested:  # hints may be dropped
+            self._client.write_head(headers.response_head(response, version, b""))
+
+    async def _switch_protocols(self, response: Response, version: bytes, link: Link) -> None:
+        if not self._websocket:
+            raise ProtocolError("it switched protocols without being asked")
+        self._client.respond(headers.response_head(response, version, headers.WEBSOCKET))
+        self._client.half_closed = False  # a WebSocket has no use for half a connection
+        await streams.tunnel(self._client, link)
+
+    async def _respond(self, response: Response, version: bytes, link: Link) -> bool:
+        """Returns whether the link can carry another request."""
+        client, request = self._client, self._request
+        body = response_body(response, request.method)
+        unsized = response.length is None and not body.done
+        chunked = unsized and request.http11
+        unframed = unsized and not chunked
+        uploaded = self._body.done
+
+        self.keep_alive = request.keep_alive and uploaded and not (unframed or client.last_request)
+        own_lines = headers.CHUNKED if chunked else b""
+        if not self.keep_alive:
+            own_lines += headers.CLOSE
+        elif not request.http11:
+            own_lines += headers.KEEP_ALIVE
+
+        data = body.take(link)
+        if chunked:
+            data = streams.chunk_for_client(data, body)
+        client.unframed = unframed
+        client.respond(headers.response_head(response, version, own_lines) + data)
+        if not body.done:
+            await streams.download(link, body, client, chunked)
+        # Some apps send a body after HEAD, and it would be read as the next response.
+        return response.keep_alive and uploaded and not link.congested and request.method != b"HEAD"

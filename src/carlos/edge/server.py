@@ -1,0 +1,141 @@
+"""The listener, its connections, and the order in which they shut down."""
+
+import asyncio
+import logging
+import socket
+from time import monotonic
+
+from carlos.core.errors import NotFound, Unavailable
+from carlos.edge import tcp
+from carlos.edge.client import Client
+from carlos.edge.doors import Doors
+from carlos.edge.exchange import Exchange
+from carlos.edge.limits import EdgeLimits
+from carlos.edge.origin import Networks, Origin
+from carlos.edge.watch import Watch
+from carlos.wire import UpstreamError
+from carlos.wire.errors import ProtocolError
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+_DEFAULT_LIMITS = EdgeLimits()
+
+
+class Edge:
+    """To shut down: `stop_accepting()`, let the stays end or cut them, then `close()`."""
+
+    def __init__(
+        self, doors: Doors, *, trusted_proxies: Networks = (), limits: EdgeLimits = _DEFAULT_LIMITS
+    ) -> None:
+        self._doors = doors
+        self._trusted_proxies = trusted_proxies
+        self._limits = limits
+        self._servers: list[asyncio.AbstractServer] = []
+        self._clients: dict[Client, Watch] = {}
+        self._next_check: asyncio.TimerHandle | None = None
+        self._stopping = False
+
+    async def start(self, sock: socket.socket) -> None:
+        """Serve a bound TCP socket, which now belongs to the edge."""
+        tcp.detect_vanished_peers(sock, self._limits)
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Client(self._limits, self._welcome), sock=sock, backlog=BACKLOG
+        )
+        self._servers.append(server)
+
+    def stop_accepting(self) -> None:
+        """Close the listener and idle connections. Busy ones close after their response."""
+        self._stopping = True
+        while self._servers:
+            self._servers.pop().close()
+        for client in self._clients:
+            client.last_request = True
+            if client.request is None and not client.buffer:
+                client.hang_up()
+
+    async def close(self) -> None:
+        """Give responses a moment to arrive, then end every connection and every stay."""
+        self.stop_accepting()
+        deadline = monotonic() + self._limits.flush_timeout
+        while monotonic() < deadline and not all(map(_is_finished, self._clients)):
+            await asyncio.sleep(0.01)
+        for client in self._clients:
+            client.cut()
+            if not client.lost and client.transport.get_write_buffer_size():
+                client.reset()
+            client.transport.abort()
+        await asyncio.gather(*(client.task for client in self._clients), return_exceptions=True)
+        self._clients.clear()
+        if self._next_check:
+            self._next_check.cancel()
+
+    def _welcome(self, client: Client) -> None:
+        client.last_request = self._stopping
+        client.task = client.loop.create_task(self._serve(client))
+        self._clients[client] = Watch(client)
+        if self._next_check is None:
+            self._schedule_check()
+
+    async def _serve(self, client: Client) -> None:
+        try:
+            await self._serve_requests(client)
+        except ProtocolError as error:
+            client.refuse(error.status, str(error))
+        except NotFound:
+            client.refuse(404, "there is no app at this host")
+        except Unavailable as error:
+            retry = {"retry-after": str(error.retry_after)}
+            client.refuse(503, "the app is unavailable; try again shortly", retry)
+        except UpstreamError as error:
+            log.warning("%s: %s", _describe(client), error)
+            client.refuse(502, "the app did not answer")
+        except Exception:
+            log.exception("%s: failed", _describe(client))
+            client.refuse(500, "internal error")
+        else:
+            client.hang_up()
+
+    async def _serve_requests(self, client: Client) -> None:
+        peer = client.transport.get_extra_info("peername")
+        if peer is None:
+            return  # it was reset before we accepted it
+        origin = Origin(peer[0], self._trusted_proxies)
+        while request := await client.next_request():
+            exchange = Exchange(client, origin, request)
+            await exchange.run(self._doors)
+            if not exchange.keep_alive:
+                return
+            del exchange, request  # an idle connection should not pin the last upload
+
+    def _schedule_check(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._next_check = loop.call_later(self._limits.check_interval, self._check, monotonic())
+
+    def _check(self, previous: float) -> None:
+        now = monotonic()
+        for client, watch in list(self._clients.items()):
+            if client.lost:
+                del self._clients[client]
+                continue
+            try:
+                watch.check(now, now - previous)
+            except Exception:
+                log.exception("%s: could not be checked", _describe(client))
+                client.transport.abort()
+        self._next_check = None
+        if self._clients:
+            self._schedule_check()
+
+
+def _is_finished(client: Client) -> bool:
+    return client.lost or (client.closing and not tcp.undelivered(client))
+
+
+def _describe(client: Client) -> str:
+    """For the log. The query is left out, as it may hold a secret."""
+    request = client.request
+    if request is None:
+        return "a connection"
+    path = request.target.partition(b"?")[0][:200]
+    return (b"%b %b%b" % (request.method, request.values.get(b"host", b""), path)).decode("latin-1")
