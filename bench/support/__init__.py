@@ -1,0 +1,53 @@
+"""What benchmarks share: finding tools, and running servers for as long as they are needed."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class BenchError(Exception):
+    """The benchmark could not run, cannot be trusted, or missed its target."""
+
+
+def find_tools(*names: str) -> dict[str, str]:
+    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"  # Debian keeps nginx out of users' PATH
+    found = {name: tool for name in names if (tool := shutil.which(name, path=path))}
+    if missing := [name for name in names if name not in found]:
+        raise BenchError(f"not installed: {', '.join(missing)}; your distribution packages them")
+    return found
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextmanager
+def serving(command: list[str], port: int, log: Path, env: Mapping[str, str]) -> Iterator[None]:
+    """Run a server, from when it accepts connections on a loopback port."""
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env})
+    try:
+        deadline = time.monotonic() + 30
+        while not _accepts(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise BenchError(f"{log.stem} did not start:\n{log.read_text()}")
+            time.sleep(0.05)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _accepts(port: int) -> bool:
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
