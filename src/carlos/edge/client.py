@@ -8,6 +8,7 @@ from math import inf
 from time import monotonic
 
 from carlos.edge import tcp
+from carlos.edge.batch import Batch
 from carlos.edge.limits import EdgeLimits
 from carlos.wire import Reply
 from carlos.wire.channel import Channel
@@ -17,9 +18,12 @@ from carlos.wire.head import Request, take_request
 class Client(Channel):
     task: asyncio.Task[None]  # serves its requests; cancelling it ends the current stay
 
-    def __init__(self, limits: EdgeLimits, on_connect: Callable[["Client"], None]) -> None:
+    def __init__(
+        self, limits: EdgeLimits, batch: Batch, on_connect: Callable[["Client"], None]
+    ) -> None:
         super().__init__()
         self.limits = limits
+        self.batch = batch
         self._on_connect = on_connect
 
         self.request: Request | None = None  # the one being served
@@ -31,7 +35,6 @@ class Client(Channel):
 
         self.deadline = inf  # for whatever is awaited outside a request
         self.received = 0
-        self.written = 0
         self.closing = False
         self.lost = False
         self._probed = False
@@ -56,13 +59,13 @@ class Client(Channel):
 
     async def next_request(self) -> Request | None:
         """None when there will be no more."""
+        limits, begun = self.limits, False
+        patience = limits.idle_timeout if self.request else limits.head_timeout
         self.request = None
         self.responding = self.unframed = False
         if self.congested:
-            self.deadline = inf
             await self.drain()
-        limits, begun = self.limits, False
-        self.deadline = monotonic() + (limits.idle_timeout if self.written else limits.head_timeout)
+        self.deadline = monotonic() + patience
         while not (self.buffer and (request := take_request(self, limits.head_bytes))):
             if self.ended or (self.last_request and not self.buffer):
                 return None
@@ -75,14 +78,14 @@ class Client(Channel):
         return request
 
     def write(self, data: bytes) -> None:
-        if not self.closing and not self.transport.is_closing():
-            self.written += len(data)
-            self.transport.write(data)
+        if not self.closing:
+            Channel.write(self, data)
 
     def write_head(self, data: bytes) -> None:
         if self._probed:
             self._probed, data = False, data[1:]
-        self.write(data)
+        if not self.closing:
+            self.batch.write(self, data)
 
     def respond(self, data: bytes) -> None:
         """Begin the final response."""
@@ -135,6 +138,7 @@ class Client(Channel):
             tcp.reset(self)
 
     def _stop_serving(self) -> None:
+        self.flush()
         self.closing = True
         self.uploading = False
         self.buffer = b""

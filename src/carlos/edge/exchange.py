@@ -21,13 +21,12 @@ class _StaleLink(Exception):
 
 
 class Exchange:
-    _upload: asyncio.Task[None] | None = None
-    _invitation: asyncio.TimerHandle | None = None
-    _invited = False
-    keep_alive = False  # whether the client's connection can take another request afterwards
-
     def __init__(self, client: Client, origin: Origin, request: Request) -> None:
         """Raises ProtocolError for a bad request, which therefore wakes nothing."""
+        self.keep_alive = False  # whether the client's connection can take another request
+        self._upload: asyncio.Task[None] | None = None
+        self._invitation: asyncio.TimerHandle | None = None
+        self._invited = False
         self._client = client
         self._request = request
         self._host = origin.route(request)
@@ -68,7 +67,7 @@ class Exchange:
         stay.on_cut = self._client.cut
         reusable = False
         try:
-            link.write(self._opening)
+            self._client.batch.write(link, self._opening)
             if not self._body.done:
                 self._start_upload(link)
             response = await read_response(link)
@@ -145,4 +144,4 @@ class Exchange:
         if not body.done:
             await streams.download(link, body, client, chunked)
         # Some apps send a body after HEAD, and it would be read as the next response.
-        return response.keep_alive and uploaded and not link.congested and request.method != b"HEAD"
+        return response.keep_alive and uploaded and request.method != b"HEAD"

@@ -51,6 +51,7 @@ def wants_websocket(request: Request) -> bool:
 
 
 def request_head(request: Request, origin: Origin, websocket: bool) -> bytes:
+    # An HTTP/1.0 client cannot be sent the 100 Continue that its Expect would bring.
     dropped = request.options if request.http11 else request.options | {b"expect"}
     if websocket:
         framing = WEBSOCKET

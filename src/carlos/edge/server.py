@@ -7,6 +7,7 @@ from time import monotonic
 
 from carlos.core.errors import NotFound, Unavailable
 from carlos.edge import tcp
+from carlos.edge.batch import Batch
 from carlos.edge.client import Client
 from carlos.edge.doors import Doors
 from carlos.edge.exchange import Exchange
@@ -31,6 +32,7 @@ class Edge:
         self._doors = doors
         self._trusted_proxies = trusted_proxies
         self._limits = limits
+        self._batch = Batch()
         self._servers: list[asyncio.AbstractServer] = []
         self._clients: dict[Client, Watch] = {}
         self._next_check: asyncio.TimerHandle | None = None
@@ -40,7 +42,7 @@ class Edge:
         """Serve a bound TCP socket, which now belongs to the edge."""
         tcp.detect_vanished_peers(sock, self._limits)
         server = await asyncio.get_running_loop().create_server(
-            lambda: Client(self._limits, self._welcome), sock=sock, backlog=BACKLOG
+            lambda: Client(self._limits, self._batch, self._welcome), sock=sock, backlog=BACKLOG
         )
         self._servers.append(server)
 

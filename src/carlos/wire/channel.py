@@ -19,6 +19,8 @@ class Channel(asyncio.Protocol):
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.buffer = b""
+        self.unsent = b""  # put off by the writer; goes out at `flush()`, or before anything else
+        self.written = 0
         self.ended = False  # nothing will be added to the buffer
         self.paused = False  # the buffer filled up, so the socket is not being read
         self.congested = False  # the peer is behind: writers should await `drain()`
@@ -73,10 +75,18 @@ class Channel(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         """Writing to a lost connection does nothing: its reader finds out and deals with it."""
+        if self.unsent:
+            data, self.unsent = self.unsent + data, b""
         if not self.transport.is_closing():
+            self.written += len(data)
             self.transport.write(data)
 
+    def flush(self) -> None:
+        if self.unsent:
+            self.write(b"")
+
     def write_eof(self) -> None:
+        self.flush()
         if not self.transport.is_closing():
             with suppress(OSError):  # reset by the peer, which its reader is about to learn
                 self.transport.write_eof()

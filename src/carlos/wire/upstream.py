@@ -55,7 +55,8 @@ class Upstream:
 
     def release(self, link: Link) -> None:
         """Take back a connection whose request and response have both ended."""
-        if self._closed or link.ended or link.buffer or len(self._idle) >= MAX_IDLE_LINKS:
+        spoiled = link.ended or link.buffer or link.unsent or link.congested
+        if spoiled or self._closed or len(self._idle) >= MAX_IDLE_LINKS:
             link.close()
             return
         if link.answers:

@@ -1,0 +1,28 @@
+"""Sends the small messages of one turn of the loop together, at the start of the next.
+
+The system calls are the same in number. But taken in a run, rather than one between every two
+stretches of Python, they leave the processor's caches warm, and a busy edge is markedly faster.
+"""
+
+from carlos.wire.channel import Channel
+
+_SMALL = 16 * 1024  # anything larger is written at once, so that back-pressure applies at once
+
+
+class Batch:
+    def __init__(self) -> None:
+        self._channels: list[Channel] = []
+
+    def write(self, channel: Channel, data: bytes) -> None:
+        if len(data) > _SMALL:
+            channel.write(data)
+            return
+        if not self._channels:
+            channel.loop.call_soon(self._flush)
+        self._channels.append(channel)
+        channel.unsent += data
+
+    def _flush(self) -> None:
+        channels, self._channels = self._channels, []
+        for channel in channels:
+            channel.flush()
