@@ -1,18 +1,17 @@
 """Failures that a person can act on. Anything else that is raised is a bug."""
 
-from typing import ClassVar
-
 
 class CarlosError(Exception):
     """`message` names the thing and the bad value; `hint` gives the next step."""
 
-    code: ClassVar[str] = "failed"
-    http_status: ClassVar[int] = 500
+    code = "failed"
+    http_status = 500
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
+        self.output = ""  # an app's last output, where that explains the failure
 
     def __str__(self) -> str:
         return f"{self.message}; {self.hint}" if self.hint else self.message

@@ -1,0 +1,38 @@
+"""Network addresses as an operator types them."""
+
+import re
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import NamedTuple
+
+from carlos.core.errors import BadInput
+
+Network = IPv4Network | IPv6Network
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(r"(?a)(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text)
+        if not match or int(match[3]) > 65535:
+            raise BadInput(
+                f"bad address {text!r}", "expected HOST:PORT, like 127.0.0.1:8080 or [::1]:8080"
+            )
+        return cls(match[1] or match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def from_this_machine(self) -> "Address":
+        return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
+
+def parse_network(text: str) -> Network:
+    try:
+        return ip_network(text, strict=False)
+    except ValueError:
+        raise BadInput(
+            f"bad proxy address {text!r}", "expected an address or network, like 10.0.0.0/8"
+        ) from None

@@ -1,0 +1,79 @@
+"""An instance's states, the doors into it, and every transition.
+
+- Work is admitted only while AWAKE, to exactly one process.
+- ASLEEP and FAILED mean that no process of the instance is left.
+- Every way down passes through STOPPING, which is where processes are ended.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    ASLEEP = "asleep"
+    WAKING = "waking"
+    AWAKE = "awake"
+    STOPPING = "stopping"
+    FAILED = "failed"
+
+
+class Step(StrEnum):
+    WAKE = "wake"
+    READY = "ready"
+    RESTART = "restart"  # after a crash, while a replaced process is still finishing its work
+    STOP = "stop"
+    STOPPED = "stopped"
+    GAVE_UP = "gave up"
+    FORGIVE = "forgive"  # what failed has been replaced
+
+
+TRANSITIONS = {
+    (State.ASLEEP, Step.WAKE): State.WAKING,
+    (State.FAILED, Step.WAKE): State.WAKING,
+    (State.WAKING, Step.READY): State.AWAKE,
+    (State.AWAKE, Step.RESTART): State.WAKING,
+    (State.WAKING, Step.STOP): State.STOPPING,
+    (State.AWAKE, Step.STOP): State.STOPPING,
+    (State.STOPPING, Step.STOPPED): State.ASLEEP,
+    (State.STOPPING, Step.GAVE_UP): State.FAILED,
+    (State.FAILED, Step.FORGIVE): State.ASLEEP,
+}
+
+
+def can(state: State, step: Step) -> bool:
+    return (state, step) in TRANSITIONS
+
+
+class Cause(StrEnum):
+    """What woke an instance."""
+
+    VISITOR = "visitor"
+    TICK = "tick"
+    NEXT_DUE = "next-due"
+    COMMAND = "command"
+    ALWAYS_ON = "always on"
+
+
+class Ending(StrEnum):
+    """What ended an awake period."""
+
+    IDLE = "idle"
+    CRASH = "crash"
+    FAILED_START = "failed start"
+    SHUTDOWN = "shutdown"
+    DELETED = "deleted"
+    BOX_LOST = "box lost"
+
+
+@dataclass(frozen=True, eq=False)
+class Door:
+    wakes_as: Cause | None  # None: a sleeper refuses it
+    counts: bool  # as in flight, which forbids a sleep
+    stamps: bool  # `last_active`, on leaving
+    outlasts_release: bool  # a replaced process waits for it however long it takes
+
+
+VISITOR = Door(Cause.VISITOR, counts=True, stamps=True, outlasts_release=False)
+TICK = Door(Cause.TICK, counts=True, stamps=False, outlasts_release=True)
+SIDECAR = Door(None, counts=False, stamps=False, outlasts_release=False)
+COMMAND = Door(Cause.COMMAND, counts=True, stamps=False, outlasts_release=True)
