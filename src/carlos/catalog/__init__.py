@@ -1,0 +1,20 @@
+"""All that must outlive a box: members' declarations, and the status that boxes write back."""
+
+from carlos.catalog.interface import ABSENT, Catalog, Change, ListAgain
+from carlos.catalog.sqlite import SqliteCatalog
+from carlos.catalog.typed import Stored, commit_all, delete_all, list_all, load, load_all, until
+
+__all__ = [
+    "ABSENT",
+    "Catalog",
+    "Change",
+    "ListAgain",
+    "SqliteCatalog",
+    "Stored",
+    "commit_all",
+    "delete_all",
+    "list_all",
+    "load",
+    "load_all",
+    "until",
+]

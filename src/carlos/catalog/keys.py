@@ -1,0 +1,62 @@
+"""The catalog's keys. The converger watches DECLARED and nothing else."""
+
+from carlos.core.timers import TimerKey
+
+DECLARED = "declared/"
+APPS = f"{DECLARED}apps/"
+RELEASES = f"{DECLARED}releases/"
+INSTANCES = f"{DECLARED}instances/"
+
+
+def account(account_id: str) -> str:
+    return f"{DECLARED}accounts/{account_id}"
+
+
+def app(app_id: str) -> str:
+    return f"{APPS}{app_id}"
+
+
+# With the last part left out, a key is the prefix of all its kind.
+def release(app_id: str, release_id: str = "") -> str:
+    return f"{RELEASES}{app_id}/{release_id}"
+
+
+def instance(app_id: str, instance_id: str = "") -> str:
+    return f"{INSTANCES}{app_id}/{instance_id}"
+
+
+def account_name(name: str) -> str:
+    return f"names/accounts/{name}"
+
+
+def app_name(account_id: str, name: str = "") -> str:
+    return f"names/apps/{account_id}/{name}"
+
+
+def version_name(app_id: str, version: str = "") -> str:
+    return f"names/versions/{app_id}/{version}"
+
+
+def host_name(host: str) -> str:
+    return f"names/hosts/{host}"
+
+
+def one_shot(instance_id: str, name: str = "") -> str:
+    return f"once/{instance_id}/{name}"
+
+
+def kept(instance_id: str) -> str:
+    """A deleted instance whose data is still there."""
+    return f"kept/{instance_id}"
+
+
+def observed(declaration_id: str) -> str:
+    return f"status/observed/{declaration_id}"
+
+
+def timer_statuses(instance_id: str) -> str:
+    return f"status/timers/{instance_id}/"
+
+
+def timer_status(timer: TimerKey) -> str:
+    return f"{timer_statuses(timer.instance_id)}{timer.kind}/{timer.name}"

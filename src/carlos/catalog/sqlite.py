@@ -1,0 +1,107 @@
+"""The catalog of a single box."""
+
+import asyncio
+import sqlite3
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from carlos.catalog.interface import ABSENT, MAX_OPERATIONS, Change, Entry, ListAgain, Page
+from carlos.core.records import Record
+from carlos.system.database import Database
+
+MIGRATIONS = [
+    """
+    CREATE TABLE entries (key TEXT PRIMARY KEY, value TEXT NOT NULL, revision INTEGER NOT NULL)
+        WITHOUT ROWID;
+    CREATE TABLE head (revision INTEGER NOT NULL);
+    INSERT INTO head VALUES (0)
+    """
+]
+_AFTER_EVERY_KEY = "\U0010ffff"
+
+
+class SqliteCatalog:
+    def __init__(self, path: Path, *, history: int = 4096) -> None:
+        self._database = Database(path, MIGRATIONS, durable=True)
+        self._history: deque[Change] = deque()
+        self._history_size = history
+        self._forgotten = 0  # the newest revision that has left the history
+        self._changed = asyncio.Event()
+
+    async def get(self, key: str) -> Entry | None:
+        rows = await self._database.rows("SELECT * FROM entries WHERE key = ?", key)
+        return Entry(*rows[0]) if rows else None
+
+    async def page(self, prefix: str, *, after: str = "", limit: int = 1000) -> Page:
+        def read(db: sqlite3.Connection) -> Page:
+            rows = db.execute(
+                "SELECT * FROM entries WHERE key >= ? AND key < ? ORDER BY key LIMIT ?",
+                (max(prefix, f"{after}\0"), prefix + _AFTER_EVERY_KEY, limit + 1),
+            ).fetchall()
+            (revision,) = db.execute("SELECT revision FROM head").fetchone()
+            return Page([Entry(*row) for row in rows[:limit]], len(rows) > limit, revision)
+
+        return await self._database.transact(read)
+
+    async def commit(
+        self,
+        *,
+        conditions: Mapping[str, int] = {},
+        puts: Mapping[str, Record] = {},
+        deletes: Sequence[str] = (),
+    ) -> bool:
+        if max(len(conditions), len(puts) + len(deletes)) > MAX_OPERATIONS:
+            raise ValueError(f"a commit takes at most {MAX_OPERATIONS} operations")
+        values: dict[str, str | None] = dict.fromkeys(deletes)
+        values |= {key: record.model_dump_json() for key, record in puts.items()}
+        # Watchers must hear of a commit even if its caller is cancelled meanwhile.
+        return await asyncio.shield(self._commit(conditions, values))
+
+    async def watch(self, prefix: str, after: int) -> list[Change]:
+        while True:
+            if after < self._forgotten:
+                raise ListAgain
+            newer = list(takewhile(lambda c: c.revision > after, reversed(self._history)))  # noqa: B023
+            if changes := [change for change in newer[::-1] if change.key.startswith(prefix)]:
+                return changes
+            after = newer[0].revision if newer else after
+            await self._changed.wait()
+
+    def close(self) -> None:
+        self._database.close()
+
+    async def _commit(self, conditions: Mapping[str, int], values: dict[str, str | None]) -> bool:
+        changes = await self._database.transact(lambda db: _apply(db, conditions, values))
+        if changes:
+            self._remember(changes)
+        return changes is not None
+
+    def _remember(self, changes: list[Change]) -> None:
+        if not self._history:
+            self._forgotten = changes[0].revision - 1
+        self._history.extend(changes)
+        while len(self._history) > self._history_size:
+            self._forgotten = self._history.popleft().revision
+        self._changed.set()
+        self._changed.clear()
+
+
+def _apply(
+    db: sqlite3.Connection, conditions: Mapping[str, int], values: dict[str, str | None]
+) -> list[Change] | None:
+    for key, expected in conditions.items():
+        row = db.execute("SELECT revision FROM entries WHERE key = ?", (key,)).fetchone()
+        if (row[0] if row else ABSENT) != expected:
+            return None
+    if not values:
+        return []
+    db.execute("UPDATE head SET revision = revision + 1")
+    (revision,) = db.execute("SELECT revision FROM head").fetchone()
+    for key, value in values.items():
+        if value is None:
+            db.execute("DELETE FROM entries WHERE key = ?", (key,))
+        else:
+            db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (key, value, revision))
+    return [Change(key, value, revision) for key, value in values.items()]

@@ -1,0 +1,40 @@
+"""The one event record, and the line that the box's log shows for it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class EventKind(StrEnum):
+    WOKE = "woke"  # an awake period begins
+    READY = "ready"
+    VISITS = "visits"  # visitors were being served for `seconds` from `at`
+    TICK = "tick"  # `at` is when the delivery began
+    HELD = "held"  # from `at`, only the guard keeps the instance awake
+    SWAPPED = "swapped"
+    TROUBLE = "trouble"
+    SLEPT = "slept"  # the period ends: no process is left
+
+
+_LINES = {
+    EventKind.WOKE: "waking ({cause}): {detail}",
+    EventKind.READY: "awake on {version} after {seconds:.3f}s",
+    EventKind.TICK: "tick {name}: {status} ({detail}) in {seconds:.3f}s",
+    EventKind.HELD: "idle, held awake for the tick of {timer}",
+    EventKind.SWAPPED: "now on {version}",
+    EventKind.TROUBLE: "{message}",
+    EventKind.SLEPT: "asleep ({ending})",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    at: float
+    instance_id: str
+    host: str
+    kind: str
+    data: dict[str, Any]
+
+    def in_words(self) -> str | None:
+        line = _LINES.get(EventKind(self.kind))
+        return line.format_map(self.data) if line else None

@@ -1,0 +1,68 @@
+"""Writes that are whole or absent after a power cut."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a directory's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    if not path.is_dir():
+        make_directory(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync(path.parent)
+
+
+def publish(finished: Path, path: Path) -> None:
+    """Give a finished file or directory its real name."""
+    sync(finished)
+    make_directory(path.parent)
+    finished.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that only its owner can read, which takes the place of `path` on success."""
+    make_directory(path.parent)
+    partial = path.with_name(f".partial-{new_id()}")
+    try:
+        partial.touch(mode=0o600, exist_ok=False)
+        with partial.open("wb") as file:
+            yield file
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a directory if it exists, even where an app made parts of it read-only."""
+    if not path.exists():
+        return
+    path.chmod(0o700)
+    for parent, directories, _ in os.walk(path):
+        for directory in (Path(parent, name) for name in directories):
+            if not directory.is_symlink():
+                directory.chmod(0o700)
+    shutil.rmtree(path)

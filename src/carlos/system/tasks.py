@@ -1,0 +1,72 @@
+"""Background work that is owned, logged when it fails, and can be woken."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn
+
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    """Unlike a TaskGroup, one task's failure leaves the others running."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, name=name)
+        self._running.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    async def join(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.join()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("%s failed", task.get_name(), exc_info=error)
+
+
+class Bell:
+    """Wakes one loop. A ring while the loop is busy ends its next wait at once."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._rung.wait()
+        self._rung.clear()
+
+
+async def repeat(step: Callable[[], Awaitable[float | None]], bell: Bell, name: str) -> NoReturn:
+    """Run `step` again after the seconds that it returns, or as soon as the bell rings."""
+    while True:
+        try:
+            pause = await step()
+        except Exception:
+            log.exception("%s failed and will try again", name)
+            await asyncio.sleep(1)
+        else:
+            # The loop's timers count milliseconds; a shorter wait would spin.
+            await bell.wait(None if pause is None else max(pause, 0.001))
+
+
+async def cancel(task: asyncio.Task[Any] | None) -> None:
+    """Cancel a task and wait until it has unwound."""
+    if task and not task.done():
+        task.cancel()
+        await asyncio.wait([task])
