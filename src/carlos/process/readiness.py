@@ -1,0 +1,43 @@
+"""Waiting for a new process to answer. Accepting a connection is not enough."""
+
+import asyncio
+from typing import Any
+
+from carlos.core.durations import format_duration
+from carlos.process.interface import Server, StartFailed, exit_in_words
+from carlos.system.tasks import cancel
+from carlos.wire import UpstreamError
+
+
+async def until_ready(server: Server, path: str, patience: float) -> None:
+    exited = server.process.exited
+    statuses: list[int] = []
+    probing = asyncio.create_task(_probe_until_healthy(server, path, statuses))
+    endings: list[asyncio.Future[Any]] = [probing, exited]
+    try:
+        await asyncio.wait(endings, timeout=patience, return_when="FIRST_COMPLETED")
+        if exited.done():
+            raise StartFailed(f"{exit_in_words(exited.result())} before it was ready")
+        if probing.done():
+            return probing.result()
+    finally:
+        await cancel(probing)
+    seen = (
+        f"answered GET {path} with {statuses[-1]}" if statuses else "never answered on its socket"
+    )
+    raise StartFailed(f"was not ready within {format_duration(patience)}: it {seen}")
+
+
+async def _probe_until_healthy(server: Server, path: str, statuses: list[int]) -> None:
+    waited = 0.0
+    while True:
+        try:
+            statuses.append(await server.probe(path))
+        except UpstreamError:
+            pause = 0.002 + waited / 50  # adds at most about 2% to any start
+        else:
+            if statuses[-1] < 500:
+                return
+            pause = 0.05 + waited / 10  # each of these costs the app a request
+        await asyncio.sleep(pause)
+        waited += pause
