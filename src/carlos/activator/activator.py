@@ -1,0 +1,199 @@
+"""The doors. Everything that reaches an instance's process comes through here."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from carlos.activator.instance import Failure, Instance
+from carlos.activator.lifecycle import Lifecycle
+from carlos.activator.visits import Visits, path_of
+from carlos.activator.worker import Stay, Worker
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import NotFound, Unavailable
+from carlos.core.lifecycle import COMMAND, SIDECAR, TICK, VISITOR, Door, Ending, State, Step, can
+from carlos.core.timeouts import Timeouts
+from carlos.journal import Journal
+from carlos.system.clock import Clock
+from carlos.wire import Reply, UpstreamError
+
+MAX_HELD = 1000
+
+
+class WakeFailed(Unavailable):
+    code = "start_failed"
+
+    def __init__(self, failure: Failure, now: float) -> None:
+        super().__init__(failure.reason, retry_after=max(1, math.ceil(failure.retry_at - now)))
+        self.output = failure.output
+
+
+class Closed(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("the instance is being deleted, or the box is shutting down")
+
+
+class Activator:
+    def __init__(
+        self, lifecycle: Lifecycle, journal: Journal, clock: Clock, timeouts: Timeouts
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._journal = journal
+        self._clock = clock
+        self._timeouts = timeouts
+        self._by_host: dict[str, Instance] = {}
+        self._closed = False
+        self.instances: dict[str, Instance] = {}
+        self.always_on: set[Instance] = set()
+
+    async def visit(self, host: str, target: bytes, user_agent: bytes) -> Stay:
+        instance = self._route(host)
+        worker = instance.serving or await self._hold_visitor(instance, target)
+        stay = self._admit(instance, worker, VISITOR)
+        stay.target, stay.user_agent = target, user_agent
+        instance.visits.begin(self._clock.monotonic(), target, user_agent)
+        return stay
+
+    def sidecar(self, host: str) -> Stay:
+        instance = self._route(host)
+        if instance.serving is None:
+            raise Unavailable("a sidecar's request does not wake an instance")
+        return self._admit(instance, instance.serving, SIDECAR)
+
+    async def tick(
+        self, instance_id: str, timer: str, path: str, headers: Mapping[str, str]
+    ) -> Reply:
+        """Raises WakeFailed, Closed or UpstreamError."""
+        instance = self.find(instance_id)
+        worker = instance.serving or await self._hold(instance, TICK, timer)
+        stay = self._admit(instance, worker, TICK)
+        try:
+            return await worker.server.call("POST", path, headers)
+        except UpstreamError:
+            if instance.closed:
+                raise Closed from None
+            raise
+        finally:
+            stay.leave()
+
+    async def confirm(self, instance_id: str, command: str) -> None:
+        """Return once the instance's present blueprint has answered. Raises WakeFailed."""
+        instance = self.find(instance_id)
+        if instance.current_failure:
+            instance.failure = None  # a person who asks need not wait out the back-off
+        await self._hold(instance, COMMAND, command, up_to_date=True)
+
+    def find(self, instance_id: str) -> Instance:
+        instance = self.instances.get(instance_id)
+        if instance is None or instance.closed:
+            raise Closed
+        return instance
+
+    def declare(self, blueprint: Blueprint) -> None:
+        record = blueprint.instance
+        instance = self.instances.get(record.id)
+        if instance is None:
+            instance = Instance(blueprint, Visits(record, self._journal, self._clock))
+            instance.closed = self._closed
+            self.instances[record.id] = self._by_host[record.host] = instance
+        instance.blueprint = blueprint
+        if instance.state is State.FAILED and not instance.current_failure:
+            instance.take(Step.FORGIVE)
+        if record.hibernate:
+            self.always_on.discard(instance)
+        else:
+            self.always_on.add(instance)
+        if not (instance.is_down and record.hibernate):
+            self._lifecycle.sweep_bell.ring()
+
+    async def remove(self, instance_id: str) -> None:
+        if instance := self.instances.get(instance_id):
+            self._by_host.pop(instance.record.host, None)
+            await self._close(instance, Ending.DELETED)
+            self.always_on.discard(instance)
+            self.instances.pop(instance_id, None)
+
+    async def shut_down(self) -> None:
+        """Admit nothing more, let open work finish, and stop every instance."""
+        self._closed = True
+        for instance in self.instances.values():
+            instance.closed = True
+        running = [instance for instance in self.instances.values() if not instance.is_down]
+        await asyncio.gather(*(self._close(instance, Ending.SHUTDOWN) for instance in running))
+
+    def _route(self, host: str) -> Instance:
+        instance = self._by_host.get(host)
+        if instance is None:
+            raise NotFound(f"no instance at {host}")
+        if instance.closed:
+            raise Closed
+        return instance
+
+    def _admit(self, instance: Instance, worker: Worker, door: Door) -> Stay:
+        instance.in_flight += door.counts
+        return Stay(worker, door, partial(self._leave, instance))
+
+    def _leave(self, instance: Instance, stay: Stay) -> None:
+        if stay.door.stamps:
+            instance.last_active = now = self._clock.monotonic()
+            instance.visits.end(now, stay.target, stay.user_agent)
+        self._count_out(instance, stay.door)
+
+    def _count_out(self, instance: Instance, door: Door) -> None:
+        instance.in_flight -= door.counts
+        if instance.closed:
+            instance.announce()
+        elif door.counts and not door.stamps:
+            self._lifecycle.sweep_bell.ring()  # no new window began, so it may sleep right now
+
+    async def _hold_visitor(self, instance: Instance, target: bytes) -> Worker:
+        if instance.held_visitors >= MAX_HELD:
+            raise Unavailable(f"more than {MAX_HELD} requests are waiting for this instance")
+        instance.held_visitors += 1
+        self._lifecycle.slots.hurry(instance)
+        try:
+            return await self._hold(instance, VISITOR, path_of(target))
+        finally:
+            instance.held_visitors -= 1
+
+    async def _hold(
+        self, instance: Instance, door: Door, detail: str, *, up_to_date: bool = False
+    ) -> Worker:
+        """Wait, in flight, until a process takes work. All who wait share one wake."""
+        instance.in_flight += 1
+        try:
+            while instance.serving is None or (up_to_date and instance.is_outdated):
+                self._urge_on(instance, door, detail)
+                await instance.changed()
+            return instance.serving
+        finally:
+            self._count_out(instance, door)
+
+    def _urge_on(self, instance: Instance, door: Door, detail: str) -> None:
+        now = self._clock.monotonic()
+        failure = instance.current_failure
+        if failure and not failure.crash and failure.retry_at > now:
+            raise WakeFailed(failure, now)
+        if instance.closed and instance.state is not State.WAKING:
+            raise Closed
+        if instance.is_down:
+            assert door.wakes_as is not None
+            self._lifecycle.wake(instance, door.wakes_as, detail)
+        else:
+            self._lifecycle.swap(instance)
+
+    async def _close(self, instance: Instance, ending: Ending) -> None:
+        instance.closed = True
+        instance.announce()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._timeouts.drain):
+                while instance.in_flight:
+                    await instance.changed()
+        if can(instance.state, Step.STOP):
+            self._lifecycle.stop(instance, ending)
+        for worker in instance.workers:
+            if worker.is_busy:
+                worker.cut()
+        while not instance.is_down:
+            await instance.changed()

@@ -1,0 +1,105 @@
+"""One instance as the box holds it in memory."""
+
+import asyncio
+from dataclasses import dataclass
+
+from carlos.activator.visits import Visits
+from carlos.activator.worker import Worker
+from carlos.core.blueprint import Blueprint
+from carlos.core.durations import back_off
+from carlos.core.lifecycle import TRANSITIONS, Cause, State, Step, can
+from carlos.core.records import InstanceRecord
+from carlos.core.sleep import Facts, NextTimer
+
+
+@dataclass(frozen=True)
+class Failure:
+    blueprint: Blueprint
+    reason: str
+    output: str
+    retry_at: float
+    crash: bool  # it had been ready, so a request may start it again without waiting
+
+    def __str__(self) -> str:
+        if not self.output:
+            return self.reason
+        return f"{self.reason} (last output: {self.output.splitlines()[-1][:200]})"
+
+
+@dataclass(frozen=True)
+class Period:
+    """From the start of a wake until no process is left."""
+
+    cause: Cause
+    detail: str
+    began: float
+
+
+class Instance:
+    """Times here are on the monotonic clock."""
+
+    def __init__(self, blueprint: Blueprint, visits: Visits) -> None:
+        self.blueprint = blueprint
+        self.visits = visits
+        self.state = State.ASLEEP
+        self.closed = False  # for good: the box is shutting down or the instance was deleted
+
+        self.serving: Worker | None = None  # the one that takes new work; set only while AWAKE
+        self.workers: set[Worker] = set()  # also those starting, or finishing their work
+        self.transition: asyncio.Task[None] | None = None
+
+        self.in_flight = 0  # held ones too
+        self.held_visitors = 0
+        self.last_active = 0.0
+        self.period: Period | None = None
+        self.held_for: str | None = None
+
+        self.failure: Failure | None = None
+        self.failures_in_a_row = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def record(self) -> InstanceRecord:
+        return self.blueprint.instance
+
+    @property
+    def is_down(self) -> bool:
+        return can(self.state, Step.WAKE)
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.serving is not None and not self.serving.blueprint.runs_like(self.blueprint)
+
+    @property
+    def current_failure(self) -> Failure | None:
+        """A failure of what should run now, rather than of something since replaced."""
+        failure = self.failure
+        return failure if failure and failure.blueprint.runs_like(self.blueprint) else None
+
+    def retry_in(self, now: float) -> float:
+        failure = self.current_failure
+        return max(0.0, failure.retry_at - now) if failure else 0.0
+
+    def facts(self, now: float, timer: NextTimer | None) -> Facts:
+        return Facts(self.in_flight, now - self.last_active, timer, self.record.hibernate)
+
+    def fail(
+        self, blueprint: Blueprint, reason: str, output: str, now: float, *, crash: bool
+    ) -> None:
+        if self.failure and not self.failure.blueprint.runs_like(blueprint):
+            self.failures_in_a_row = 0
+        self.failures_in_a_row += 1
+        retry_at = now + back_off(self.failures_in_a_row)
+        self.failure = Failure(blueprint, reason, output, retry_at, crash)
+        self.announce()
+
+    def take(self, step: Step) -> None:
+        self.state = TRANSITIONS[self.state, step]
+        self.announce()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def changed(self) -> None:
+        await self._changed.wait()

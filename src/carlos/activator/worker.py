@@ -1,0 +1,86 @@
+"""One serving process of an instance, with its sidecar and the work that it has open."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from carlos.core.blueprint import Blueprint
+from carlos.core.lifecycle import Door
+from carlos.process import Server, Supervisor
+
+_EXIT_NOTICED_WITHIN = 1.0
+
+
+class Stay:
+    """One request, stream or tick, from its door until `leave`."""
+
+    __slots__ = ("_on_leave", "door", "on_cut", "target", "upstream", "user_agent", "worker")
+
+    def __init__(self, worker: "Worker", door: Door, on_leave: Callable[["Stay"], None]) -> None:
+        self.worker = worker
+        self.door = door
+        self.upstream = worker.server.upstream
+        self.on_cut: Callable[[], None] | None = None
+        self.target = self.user_agent = b""
+        self._on_leave = on_leave
+        worker.stays.add(self)
+
+    @property
+    def version(self) -> bytes:
+        return self.worker.version
+
+    def leave(self) -> None:
+        self.worker.release(self)
+        self._on_leave(self)
+
+    async def process_died(self) -> bool:
+        """After a failed connect: whether the door would now lead to a new process."""
+        exited = self.worker.server.process.exited
+        await asyncio.wait([exited], timeout=_EXIT_NOTICED_WITHIN)
+        return exited.done()
+
+
+class Worker:
+    def __init__(self, blueprint: Blueprint, server: Server) -> None:
+        self.blueprint = blueprint
+        self.server = server
+        self.version = (blueprint.version or "").encode()
+        self.stays: set[Stay] = set()
+        self.sidecar: Supervisor | None = None
+        self._stay_ended = asyncio.Event()
+
+    @property
+    def is_busy(self) -> bool:
+        return any(stay.door.counts for stay in self.stays)
+
+    def release(self, stay: Stay) -> None:
+        self.stays.discard(stay)
+        self._stay_ended.set()
+
+    def cut(self, *, spare_ticks: bool = False) -> None:
+        for stay in list(self.stays):
+            if not (spare_ticks and stay.door.outlasts_release):
+                self.release(stay)
+                if stay.on_cut:
+                    stay.on_cut()
+
+    async def stop_sidecar(self) -> None:
+        if self.sidecar:
+            await self.sidecar.stop()
+
+    async def retire(self, patience: float) -> None:
+        """Give open requests `patience` seconds and ticks as long as they take, then stop."""
+        await self.stop_sidecar()
+        # What a dead process had already answered may still be on its way to the visitor.
+        if not self.server.process.exited.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._until_quiet()
+            self.cut(spare_ticks=True)
+            await self._until_quiet()
+        await self.server.stop()
+
+    async def _until_quiet(self) -> None:
+        while self.is_busy:
+            self._stay_ended.clear()
+            await self._stay_ended.wait()

@@ -1,0 +1,108 @@
+"""Waits for the earliest timer, and gives each delivery a task of its own."""
+
+import asyncio
+from typing import NoReturn
+
+from carlos import __version__
+from carlos.activator import Activator, Closed, WakeFailed
+from carlos.core.durations import format_duration
+from carlos.core.timeouts import Timeouts
+from carlos.core.timers import Outcome, Timer, TimerKey, status_of
+from carlos.journal import EventKind, Journal
+from carlos.system.clock import Clock
+from carlos.system.tasks import Bell, Tasks, repeat
+from carlos.timers import Timers
+from carlos.wire import UpstreamError
+
+
+class Runner:
+    def __init__(
+        self,
+        timers: Timers,
+        activator: Activator,
+        journal: Journal,
+        clock: Clock,
+        timeouts: Timeouts,
+    ) -> None:
+        self._timers = timers
+        self._activator = activator
+        self._journal = journal
+        self._clock = clock
+        self._timeouts = timeouts
+        self._busy: set[TimerKey] = set()
+        self.deliveries = Tasks()
+        self.bell = Bell()
+
+    async def run(self) -> NoReturn:
+        await repeat(self.start_due, self.bell, "the tick runner")
+
+    async def start_due(self) -> float:
+        """Returns the seconds until the next timer that is not in delivery."""
+        claimed, next_due_at = await self._timers.claim_due(frozenset(self._busy))
+        for timer in claimed:
+            self._busy.add(timer.key)
+            self.deliveries.spawn(self._deliver(timer), f"the tick {timer.name} of {timer.host}")
+        if next_due_at is None:
+            return self._timeouts.look_again
+        return min(self._timeouts.look_again, next_due_at - self._clock.utc())
+
+    async def _deliver(self, timer: Timer) -> None:
+        began, began_at = self._clock.monotonic(), self._clock.utc()
+        try:
+            outcome = await self._send(timer)
+            self._record(timer, outcome, self._clock.monotonic() - began)
+            await self._timers.finish(timer, outcome, began_at)
+        except Closed:
+            pass  # it stays pending, for the next box to deliver
+        finally:
+            rest = began + _least_gap(timer) - self._clock.monotonic()
+            asyncio.get_running_loop().call_later(max(0, rest), self._free, timer.key)
+
+    def _free(self, key: TimerKey) -> None:
+        self._busy.discard(key)
+        self.bell.ring()
+
+    async def _send(self, timer: Timer) -> Outcome:
+        assert timer.pending is not None
+        headers = {
+            "X-Carlos-Schedule": timer.name,
+            "X-Carlos-Schedule-Kind": timer.kind,
+            "X-Carlos-Schedule-At": str(timer.pending.at),
+            "User-Agent": f"carlos-schedule/{__version__}",
+        }
+        try:
+            async with asyncio.timeout(self._timeouts.tick):
+                reply = await self._activator.tick(
+                    timer.instance_id, timer.name, timer.pending.path, headers
+                )
+        except WakeFailed as error:
+            return Outcome(None, f"the wake failed: {error}")
+        except UpstreamError as error:
+            return Outcome(None, f"the connection broke: {error}")
+        except TimeoutError:
+            return Outcome(None, f"no answer in {format_duration(self._timeouts.tick)}")
+        target = reply.headers.get("location") if 300 <= reply.status < 400 else None
+        return Outcome(reply.status, f"{reply.status}" + (f" to {target[:200]}" if target else ""))
+
+    def _record(self, timer: Timer, outcome: Outcome, seconds: float) -> None:
+        assert timer.pending is not None
+        if instance := self._activator.instances.get(timer.instance_id):
+            self._journal.record(
+                instance.record,
+                EventKind.TICK,
+                ago=seconds,
+                name=timer.name,
+                timer_kind=timer.kind,
+                occurrence=timer.pending.at,
+                attempt=timer.pending.failures + 1,
+                skipped=timer.pending.skipped,
+                status=status_of(timer.pending, outcome),
+                code=outcome.code,
+                detail=outcome.detail,
+                seconds=seconds,
+            )
+
+
+def _least_gap(timer: Timer) -> float:
+    """A timer fires at most once a second. Without slack, `--every 1s` would leave its grid."""
+    return 0.9 if timer.schedule and timer.schedule.every == 1 else 1.0

@@ -1,0 +1,145 @@
+"""Every change to a timer: made in the registry, then published as status in the catalog."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from weakref import WeakValueDictionary
+
+from carlos.catalog import Catalog, commit_all, delete_all, keys, load_all
+from carlos.core.errors import Conflict, NotFound, TooMany
+from carlos.core.records import InstanceRecord, OneShot, Schedule
+from carlos.core.timers import Outcome, Timer, TimerKey
+from carlos.registry import Registry, TimerChange
+from carlos.system.clock import Clock
+from carlos.system.files import new_id
+
+MAX_ONE_SHOTS = 1000
+
+
+class Timers:
+    def __init__(self, registry: Registry, catalog: Catalog, clock: Clock, window: float) -> None:
+        self._registry = registry
+        self._catalog = catalog
+        self._clock = clock
+        self._window = window
+        # A change spans the registry and the catalog, so an instance's changes take turns.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.listeners: list[Callable[[], None]] = []
+
+    async def restore(self, instance: InstanceRecord) -> None:
+        """Bring the registry up to what the catalog has acknowledged, after any crash."""
+        async with self._turn(instance.id):
+            rows = {timer.key: timer for timer in await self._registry.timers_of(instance.id)}
+            statuses = await load_all(self._catalog, keys.timer_statuses(instance.id), Timer)
+            published = {status.record.key: status.record for status in statuses}
+            wanted = published | rows
+            wanted = {key: timer for key, timer in wanted.items() if key.kind == "schedule"}
+            for stored in await load_all(self._catalog, keys.one_shot(instance.id), OneShot):
+                key = TimerKey(instance.id, "once", stored.key.rpartition("/")[2])
+                known = rows.get(key) or published.get(key) or _blank(instance, key.name)
+                wanted[key] = known.set_once(stored.record)
+            await self._change(
+                {
+                    key: partial(_replace, wanted.get(key))
+                    for key in {*rows, *published, *wanted}
+                    if not rows.get(key) == published.get(key) == wanted.get(key)
+                }
+            )
+
+    async def declare(self, instance: InstanceRecord, schedules: Mapping[str, Schedule]) -> None:
+        """Make the instance's schedules these, under the present window."""
+
+        def declared(name: str, timer: Timer | None) -> Timer | None:
+            if name not in schedules:
+                return None
+            timer = timer or _blank(instance, name)
+            return timer.declared(schedules[name], self._window, self._clock.utc())
+
+        async with self._turn(instance.id):
+            rows = await self._registry.timers_of(instance.id)
+            names = {*schedules, *(timer.name for timer in rows if timer.schedule)}
+            await self._change(
+                {TimerKey(instance.id, "schedule", n): partial(declared, n) for n in names},
+                publish_unchanged=False,
+            )
+
+    async def set_once(self, instance: InstanceRecord, name: str, at: float, path: str) -> None:
+        key = TimerKey(instance.id, "once", name)
+        once = OneShot(id=new_id(), at=at, path=path)
+        async with self._turn(instance.id):
+            await self._refuse_declared(key)
+            full = await self._registry.count_one_shots(instance.id) >= MAX_ONE_SHOTS
+            if full and await self._registry.timer(key) is None:
+                raise TooMany(f"{MAX_ONE_SHOTS} one-shot timers are already pending")
+            await self._catalog.commit(puts={keys.one_shot(instance.id, name): once})
+            await self._change({key: lambda row: (row or _blank(instance, name)).set_once(once)})
+
+    async def cancel_once(self, instance: InstanceRecord, name: str) -> None:
+        key = TimerKey(instance.id, "once", name)
+        async with self._turn(instance.id):
+            await self._refuse_declared(key)
+            await self._catalog.commit(deletes=[keys.one_shot(instance.id, name)])
+            await self._change({key: lambda _: None})
+
+    async def request_run(self, instance_id: str, name: str) -> None:
+        def requested(timer: Timer | None) -> Timer:
+            if timer is None:
+                raise NotFound(f"no schedule named {name!r}", "see `carlos schedule ls`")
+            return timer.run_requested(self._clock.utc())
+
+        async with self._turn(instance_id):
+            await self._change({TimerKey(instance_id, "schedule", name): requested})
+
+    async def claim_due(self, busy: Collection[TimerKey]) -> tuple[list[Timer], float | None]:
+        return await self._registry.claim_due(self._clock.utc(), busy)
+
+    async def finish(self, claimed: Timer, outcome: Outcome, started_at: float) -> None:
+        def delivered(timer: Timer | None) -> Timer | None:
+            # It may have been removed during the delivery, and even set anew.
+            if timer and timer.pending and timer.latest_occurrence == claimed.latest_occurrence:
+                return timer.delivered(outcome, started_at, self._clock.utc())
+            return timer
+
+        async with self._turn(claimed.instance_id):
+            left = await self._change({claimed.key: delivered})
+            if claimed.once and not left:
+                spent = keys.one_shot(claimed.instance_id, claimed.name)
+                await self._catalog.commit(deletes=[spent])
+
+    async def forget(self, instance_id: str) -> None:
+        async with self._turn(instance_id):
+            await self._registry.forget(instance_id)
+            await delete_all(self._catalog, keys.one_shot(instance_id))
+            await delete_all(self._catalog, keys.timer_statuses(instance_id))
+
+    async def _change(
+        self, changes: Mapping[TimerKey, TimerChange], *, publish_unchanged: bool = True
+    ) -> list[Timer]:
+        """Returns the timers that are left."""
+        if not changes:
+            return []
+        results = await self._registry.change(changes)
+        for listener in self.listeners:
+            listener()
+        statuses = {
+            keys.timer_status(key): after
+            for key, (before, after) in results.items()
+            if publish_unchanged or after != before
+        }
+        await commit_all(self._catalog, statuses)
+        return [after for _, after in results.values() if after]
+
+    async def _refuse_declared(self, key: TimerKey) -> None:
+        if await self._registry.timer(key._replace(kind="schedule")):
+            raise Conflict(f"{key.name!r} is a declared schedule", "give the timer another name")
+
+    def _turn(self, instance_id: str) -> asyncio.Lock:
+        return self._turns.setdefault(instance_id, asyncio.Lock())
+
+
+def _blank(instance: InstanceRecord, name: str) -> Timer:
+    return Timer(instance_id=instance.id, host=instance.host, name=name)
+
+
+def _replace(new: Timer | None, _old: Timer | None) -> Timer | None:
+    return new
