@@ -1,0 +1,3 @@
+from carlos.cli.main import main
+
+main()

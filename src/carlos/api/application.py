@@ -1,0 +1,31 @@
+"""Puts the routes, the guard and the error shape together."""
+
+from fastapi import FastAPI
+from starlette.responses import PlainTextResponse
+
+from carlos import __version__
+from carlos.api import apps, errors, instances, schedules
+from carlos.api.guard import Guard
+from carlos.operations.context import Context
+
+
+def create_api(box: Context, operator_token: str) -> FastAPI:
+    api = FastAPI(
+        title="carlos",
+        version=__version__,
+        openapi_url="/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    api.state.box = box
+    api.add_middleware(Guard, token=operator_token)
+    errors.install(api)
+    for routes in (apps, instances, schedules):
+        api.include_router(routes.router, prefix="/v1/accounts/{account}")
+
+    @api.get("/healthz", include_in_schema=False)
+    async def health() -> PlainTextResponse:
+        return PlainTextResponse("ok\n")
+
+    return api

@@ -1,0 +1,45 @@
+"""Every failure leaves the API as {code, message, hint}."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+
+from carlos.core.errors import BadInput, CarlosError, NotFound, TooLarge, Unauthorized
+
+
+def respond(error: CarlosError, status: int | None = None) -> JSONResponse:
+    body = {"code": error.code, "message": error.message, "hint": error.hint}
+    if error.output:
+        body["output"] = error.output
+    headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else None
+    return JSONResponse(body, status or error.http_status, headers)
+
+
+def install(api: FastAPI) -> None:
+    @api.exception_handler(CarlosError)
+    async def known(_: Request, error: CarlosError) -> JSONResponse:
+        return respond(error)
+
+    @api.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        return respond(BadInput(f"bad {'.'.join(map(str, first['loc']))!r}", first["msg"]))
+
+    @api.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> JSONResponse:
+        kind = {404: NotFound, 413: TooLarge}.get(error.status_code, BadInput)
+        return respond(kind(error.detail), error.status_code)
+
+    @api.exception_handler(ClientDisconnect)
+    async def abandoned(_: Request, error: ClientDisconnect) -> JSONResponse:
+        return respond(BadInput("the upload was cut short"))
+
+    @api.exception_handler(OSError)
+    async def machine(_: Request, error: OSError) -> JSONResponse:
+        return respond(CarlosError(f"the box could not do that: {error}"))
+
+    @api.exception_handler(Exception)
+    async def unexpected(_: Request, error: Exception) -> JSONResponse:
+        return respond(CarlosError("the box failed unexpectedly", "its log has the details"))

@@ -1,0 +1,45 @@
+"""Checks the token before anything is read, so that a new route cannot go unguarded."""
+
+from hmac import compare_digest
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from carlos.api.errors import respond
+from carlos.core.errors import Unauthorized
+
+MAX_JSON_BYTES = 1024 * 1024
+_OPEN_PATHS = {"/healthz"}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app = app
+        self._expected = f"Bearer {token}".encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("authorization", "").encode()
+        if scope["path"] in _OPEN_PATHS or compare_digest(given, self._expected):
+            await self._app(scope, _bounded(scope, receive), send)
+            return
+        refusal = Unauthorized(
+            "the token is missing or wrong", "the operator's is in box/operator-token"
+        )
+        await respond(refusal)(scope, receive, send)
+
+
+def _bounded(scope: Scope, receive: Receive) -> Receive:
+    """A route that streams an upload lifts this limit and keeps its own."""
+    size = 0
+
+    async def bounded_receive() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > MAX_JSON_BYTES and not scope["state"].get("streams_upload"):
+            raise HTTPException(413, "the request's body is over 1 MiB")
+        return message
+
+    scope.setdefault("state", {})
+    return bounded_receive

@@ -1,0 +1,39 @@
+"""Routes for instances. A host is unique, so those that need no app lie under /hosts."""
+
+from fastapi import APIRouter
+
+from carlos.api.inputs import PAGE, Box, Limit, Who
+from carlos.operations import instances, why
+from carlos.operations.context import Listing
+from carlos.operations.instances import Deleted, InstanceRow, InstanceSettings
+
+router = APIRouter()
+
+
+@router.get("/apps/{app}/instances")
+async def list_instances(
+    box: Box, who: Who, app: str, after: str = "", limit: Limit = PAGE
+) -> Listing[InstanceRow]:
+    return await instances.list_instances(box, who, app, after, limit)
+
+
+@router.put("/apps/{app}/instances/{host}")
+async def create_instance(
+    box: Box, who: Who, app: str, host: str, settings: InstanceSettings | None = None
+) -> InstanceRow:
+    return await instances.create_instance(box, who, app, host, settings or InstanceSettings())
+
+
+@router.delete("/apps/{app}/instances/{host}")
+async def delete_instance(box: Box, who: Who, app: str, host: str, purge: bool = False) -> Deleted:
+    return await instances.delete_instance(box, who, app, host, purge=purge)
+
+
+@router.get("/hosts/{host}")
+async def show_instance(box: Box, who: Who, host: str) -> InstanceRow:
+    return await instances.show_instance(box, who, host)
+
+
+@router.get("/hosts/{host}/why")
+async def explain(box: Box, who: Who, host: str) -> why.Explanation:
+    return await why.why(box, who, host)

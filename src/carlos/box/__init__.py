@@ -1,0 +1,1 @@
+"""Builds the parts, and owns their tasks, the signals and the order of shutdown."""

@@ -1,0 +1,98 @@
+"""The box without its sockets: all that decides, on whatever clock and runtime it is given."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass, field
+
+from carlos.activator import Activator, Lifecycle, Runtime, Sweeper
+from carlos.catalog import SqliteCatalog
+from carlos.converge import Converger, Remover
+from carlos.core.names import OPERATOR
+from carlos.core.site import Site
+from carlos.core.timeouts import Timeouts
+from carlos.journal import Journal
+from carlos.operations.context import Context, ensure_account
+from carlos.registry import Registry
+from carlos.releases import Shelf
+from carlos.system.clock import Clock
+from carlos.system.layout import Layout
+from carlos.system.tasks import Tasks
+from carlos.system.vault import Vault
+from carlos.ticks import Runner
+from carlos.timers import Timers
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    layout: Layout
+    site: Site
+    window: float
+    concurrent_starts: int
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    clock: Clock = field(default_factory=Clock)
+
+
+class Engine:
+    def __init__(
+        self, settings: EngineSettings, make_runtime: Callable[[Vault, Timers], Runtime]
+    ) -> None:
+        layout, clock, timeouts = settings.layout, settings.clock, settings.timeouts
+        vault = Vault.open(layout.secret_key, create=not layout.catalog.exists())
+        with ExitStack() as databases:
+            catalog = databases.enter_context(closing(SqliteCatalog(layout.catalog)))
+            registry = databases.enter_context(closing(Registry(layout.registry)))
+            journal = databases.enter_context(closing(Journal(layout.journal, clock)))
+            self._databases = databases.pop_all()
+
+        shelf = Shelf(layout)
+        timers = Timers(registry, catalog, clock, settings.window)
+        runtime = make_runtime(vault, timers)
+        lifecycle = Lifecycle(
+            runtime, registry, journal, clock, timeouts, settings.concurrent_starts
+        )
+        activator = Activator(lifecycle, journal, clock, timeouts)
+        sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
+        self.runner = Runner(timers, activator, journal, clock, timeouts)
+        self._remover = Remover(catalog, activator, timers, shelf, layout)
+        self.converger = Converger(catalog, activator, timers, self._remover)
+        timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
+        self.context = Context(
+            catalog=catalog,
+            registry=registry,
+            journal=journal,
+            activator=activator,
+            sweeper=sweeper,
+            timers=timers,
+            shelf=shelf,
+            vault=vault,
+            layout=layout,
+            site=settings.site,
+            clock=clock,
+        )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Visitors can be served inside the block. Leaving it drains and stops every instance."""
+        box, loops, scribe = self.context, Tasks(), Tasks()
+        with self._databases:
+            await box.journal.close_lost_periods()
+            await ensure_account(box, OPERATOR)
+            await self.converger.load_routes()
+            scribe.spawn(box.journal.run(), "the journal")
+            loops.spawn(self.converger.run(), "the converger")
+            loops.spawn(box.sweeper.run(), "the sweeper")
+            loops.spawn(self._run_ticks(), "the tick runner")
+            try:
+                yield
+            finally:
+                await asyncio.gather(loops.cancel(), box.activator.shut_down())
+                await self.runner.deliveries.join()
+                await self._remover.tasks.join()
+                await scribe.cancel()
+                await box.journal.flush()
+
+    async def _run_ticks(self) -> None:
+        # Or a schedule that was removed just before a crash could fire once more.
+        await self.converger.caught_up.wait()
+        await self.runner.run()

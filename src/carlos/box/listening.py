@@ -1,0 +1,56 @@
+"""The box's two listening sockets, and the API's server."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from carlos.core.addresses import Address
+from carlos.core.errors import CarlosError
+
+_BACKLOG = 4096
+
+
+def listen(address: Address, option: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise CarlosError(
+            f"cannot listen on {address}: {reason}", f"pass a free HOST:PORT as {option}"
+        ) from None
+
+
+def bound_address(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the box's
+
+
+@asynccontextmanager
+async def serving_api(api: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        api,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

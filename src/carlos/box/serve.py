@@ -1,0 +1,93 @@
+"""One box, from taking its directory to its last stopped instance."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from carlos.activator import LocalRuntime
+from carlos.api import create_api
+from carlos.box.engine import Engine, EngineSettings
+from carlos.box.listening import bound_address, listen, serving_api
+from carlos.core.addresses import Address, Network
+from carlos.core.durations import format_duration
+from carlos.core.site import Site
+from carlos.edge import Edge, keep_buffers_on_the_heap
+from carlos.process import Launcher
+from carlos.system import files, home
+from carlos.system.layout import Layout
+from carlos.system.vault import Vault
+from carlos.timers import ControlSockets, Timers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    layout: Layout
+    listen: Address
+    console_listen: Address
+    window: float
+    domain: str
+    region: str
+    trusted_proxies: Sequence[Network]
+
+
+def serve(options: Options) -> None:
+    layout = options.layout
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    keep_buffers_on_the_heap()
+    # Before the ports, which a second box on this directory would most likely find taken too.
+    home.refuse_if_occupied(layout)
+    with ExitStack() as stack:
+        edge = stack.enter_context(listen(options.listen, "--listen"))
+        console = stack.enter_context(listen(options.console_listen, "--console-listen"))
+        stack.enter_context(home.occupy(layout))
+        sockets = stack.enter_context(home.socket_directory(layout))
+        uvloop.run(_run(options, edge, console, sockets))
+
+
+async def _run(
+    options: Options, edge_socket: socket.socket, console_socket: socket.socket, sockets: Path
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    layout, address = options.layout, bound_address(edge_socket)
+    site = Site(address.port, options.domain, options.region)
+    settings = EngineSettings(layout, site, options.window, len(os.sched_getaffinity(0)))
+    launcher = Launcher(layout.running, settings.timeouts.stop)
+    await launcher.stop_leftovers()
+
+    def make_runtime(vault: Vault, timers: Timers) -> LocalRuntime:
+        control = ControlSockets(timers, settings.clock)
+        return LocalRuntime(layout, sockets, site, vault, launcher, control)
+
+    engine = Engine(settings, make_runtime)
+    edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)
+    api = create_api(engine.context, home.operator_token(layout))
+    console_url = f"http://{bound_address(console_socket).from_this_machine()}"
+    async with engine.running():
+        await edge.start(edge_socket)
+        files.write(layout.address, console_url.encode())
+        async with serving_api(api, console_socket):
+            log.info(
+                "serving apps on %s and the API on %s, with a %s window and data in %s",
+                *(address, console_url, format_duration(options.window), layout.root),
+            )
+            await stop.wait()
+            log.info("shutting down")
+            edge.stop_accepting()
+    await edge.close()
+    log.info("stopped")

@@ -1,0 +1,67 @@
+"""carlos apps"""
+
+from typing import Annotated
+
+import typer
+
+from carlos.cli.client import Client
+from carlos.cli.instances import say_deleted
+from carlos.cli.options import App, Json, Purge
+from carlos.cli.output import say, say_json, say_table
+from carlos.core.errors import BadInput
+
+cli = typer.Typer(name="apps", help="List, configure and delete apps.")
+
+Name = Annotated[str | None, typer.Argument(metavar="[APP]", help="The same as --app.")]
+
+
+@cli.command("list")
+def list_apps(json: Json = False) -> None:
+    """List the apps."""
+    apps = Client().items("/apps")
+    if json:
+        say_json(apps)
+    elif apps:
+        say_table(
+            ["APP", "VERSION", "INSTANCES", "SCHEDULES"],
+            ([a["name"], a["version"], a["instances"], " ".join(a["schedules"])] for a in apps),
+        )
+    else:
+        say("no apps yet; add one with `carlos deploy PATH --app NAME`")
+
+
+@cli.command("set")
+def set_app(
+    name: Name = None,
+    app: App = None,
+    sidecar: Annotated[
+        bool | None, typer.Option(help="Run `EXE sidecar run` while an instance is awake.")
+    ] = None,
+    health: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The path whose answer means ready.")
+    ] = None,
+) -> None:
+    """Change an app's settings. Awake instances take them as they do a release."""
+    settings = {"sidecar": sidecar, "health": health}
+    if all(value is None for value in settings.values()):
+        raise BadInput("nothing to set", "see `carlos apps set --help`")
+    client = Client()
+    row = client.send("PATCH", f"/apps/{client.app(_either(name, app))}", json=settings)
+    sidecar_state = "on" if row["sidecar"] else "off"
+    say(f"recorded for {row['name']}: sidecar {sidecar_state}, health path {row['health']}")
+
+
+@cli.command()
+def delete(name: Name = None, app: App = None, purge: Purge = False) -> None:
+    """Delete an app with its instances, schedules and releases. The data is kept."""
+    client = Client()
+    app = client.app(_either(name, app))
+    for instance in client.send("DELETE", f"/apps/{app}", query={"purge": purge})["items"]:
+        say_deleted(instance, purge)
+    say(f"deleted app {app}")
+
+
+def _either(name: str | None, app: str | None) -> str | None:
+    if name is not None and app not in (None, name):
+        raise BadInput(f"two apps were named, {name!r} and {app!r}", "name one")
+    return app if name is None else name

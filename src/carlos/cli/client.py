@@ -1,0 +1,105 @@
+"""Finds the box and speaks to its API."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from carlos.core import names
+from carlos.core.errors import BadInput, CarlosError
+from carlos.core.names import OPERATOR
+from carlos.system import home
+from carlos.system.layout import Layout, default_data_directory
+
+if TYPE_CHECKING:
+    import httpx
+
+
+class Refused(CarlosError):
+    """The box's own error, as the API gave it."""
+
+    def __init__(self, body: dict[str, str]) -> None:
+        super().__init__(body["message"], body["hint"])
+        self.code = body["code"]
+        self.output = body.get("output", "")
+
+
+class Client:
+    def __init__(self) -> None:
+        self._url, self._token = _locate_box()
+
+    def send(self, method: str, path: str, *, query: Any = None, **body: Any) -> Any:
+        """`path` lies below the account. Query values of None are left out."""
+        import httpx
+
+        params = {name: value for name, value in (query or {}).items() if value is not None}
+        try:
+            response = httpx.request(
+                method,
+                f"{self._url}/v1/accounts/{OPERATOR}{path}",
+                params=params,
+                headers={"Authorization": f"Bearer {self._token}"},
+                timeout=httpx.Timeout(None, connect=10),
+                trust_env=False,
+                **body,
+            )
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            raise CarlosError(
+                f"no answer from the box at {self._url}: {error}", "is `carlos serve` running?"
+            ) from None
+        except UnicodeError as error:
+            raise BadInput(f"an argument is not valid text: {error}") from None
+        return self._decode(response)
+
+    def items(self, path: str) -> list[Any]:
+        page = self.send("GET", path)
+        items: list[Any] = page["items"]
+        while page["next"]:
+            page = self.send("GET", path, query={"after": page["next"]})
+            items += page["items"]
+        return items
+
+    def app(self, given: str | None) -> str:
+        """The app that was named, or the only one."""
+        candidates = self.apps(given)
+        if len(candidates) != 1:
+            known = f"this box has {', '.join(candidates)}" if candidates else "there is none yet"
+            raise BadInput("name the app with --app", known)
+        return candidates[0]
+
+    def apps(self, given: str | None) -> list[str]:
+        """The app that was named, or all."""
+        if given is not None:
+            return [names.app_name(given)]
+        return [app["name"] for app in self.items("/apps")]
+
+    def app_at(self, host: str, given: str | None) -> str:
+        """The app that was named, or the one that has this host."""
+        return self.app(given if given is not None else self.send("GET", f"/hosts/{host}")["app"])
+
+    def _decode(self, response: "httpx.Response") -> Any:
+        if response.status_code == 204:
+            return None
+        try:
+            body = response.json()
+            if response.is_success:
+                return body
+            raise Refused(body)
+        except (ValueError, KeyError, TypeError):
+            raise CarlosError(
+                f"{self._url} answered {response.status_code}, and not as a box's API does",
+                "expected the box's --console-listen address",
+            ) from None
+
+
+def _locate_box() -> tuple[str, str]:
+    token = os.environ.get("CARLOS_TOKEN", "").strip()
+    if url := os.environ.get("CARLOS_CONSOLE"):
+        if not token:
+            raise BadInput("CARLOS_CONSOLE is set and CARLOS_TOKEN is not", "set both")
+        return url.rstrip("/"), token
+    layout = Layout(Path(os.environ.get("CARLOS_DATA") or default_data_directory()))
+    if url := home.running_console(layout):
+        return url, token or layout.operator_token.read_text().strip()
+    raise CarlosError(
+        f"no box is running on {layout.root}", "start one with `carlos serve`, or set CARLOS_DATA"
+    )

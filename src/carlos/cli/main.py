@@ -1,0 +1,50 @@
+"""The entry point: the list of verbs, and how a failure becomes one line and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from carlos import __version__
+from carlos.cli import apps, instances, releases, schedule, serve, why
+from carlos.cli.output import complain, say
+from carlos.core.errors import BadInput, CarlosError
+
+cli = typer.Typer(
+    help="A self-hosted, scale-to-zero host for small web apps.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (serve.serve, releases.deploy, releases.ship, releases.promote, why.why):
+    cli.command()(command)
+for group in (apps, instances, schedule):
+    cli.add_typer(group.cli, no_args_is_help=True)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"carlos {__version__}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        cli(prog_name="carlos")
+    except CarlosError as error:
+        complain(str(error), error.output)
+        sys.exit(2 if error.code == BadInput.code else 1)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)

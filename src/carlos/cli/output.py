@@ -1,0 +1,54 @@
+"""What the commands print. Text from apps and visitors never reaches a terminal raw."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from carlos.core.durations import roughly
+from carlos.core.names import printable
+from carlos.core.times import parse_time
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def complain(line: str, app_output: str = "") -> None:
+    print(printable(f"carlos: {line}"), *quoted(app_output), sep="\n", file=sys.stderr)
+
+
+def quoted(app_output: str | None) -> list[str]:
+    lines = (app_output or "").expandtabs().splitlines()
+    return ["The app's last output:", *(f"  | {printable(x)}" for x in lines)] if lines else []
+
+
+def relative(moment: str | None) -> str:
+    if moment is None:
+        return "-"
+    ahead = parse_time(moment) - time.time()
+    return f"in {roughly(ahead)}" if ahead > 0 else f"{roughly(-ahead)} ago"
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A row with a cell that starts with "! " is shown in red."""
+    # Rich is imported late so that commands without a table start faster.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        cells = ["-" if cell in (None, "") else printable(str(cell)) for cell in row]
+        alarming = any(cell.startswith("! ") for cell in cells)
+        table.add_row(*map(Text, cells), style="bold red" if alarming else None)
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)

@@ -1,0 +1,119 @@
+"""carlos schedule"""
+
+import time
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from carlos.cli.client import Client
+from carlos.cli.options import App, AppFilter, Json
+from carlos.cli.output import relative, say, say_json, say_table
+from carlos.core import names
+from carlos.core.cron import Cron
+from carlos.core.durations import format_duration
+from carlos.core.times import format_time, parse_time
+
+cli = typer.Typer(name="schedule", help="Work that the box delivers to an app as ticks.")
+
+Name = Annotated[str, typer.Option("--name", help="The schedule's name.")]
+Zone = Annotated[str | None, typer.Option(metavar="ZONE", help="For --cron. [default: UTC]")]
+
+
+@cli.command("set")
+def set_schedule(
+    name: Name,
+    path: Annotated[str, typer.Option("--path", help="Where each tick is POSTed.")],
+    every: Annotated[str | None, typer.Option(help="An interval like 90s, 5m or 7d.")] = None,
+    cron: Annotated[str | None, typer.Option(help="Five fields, or an alias like @daily.")] = None,
+    tz: Zone = None,
+    app: App = None,
+) -> None:
+    """Create or change a schedule, on every instance of the app."""
+    names.timer_name(name)
+    client = Client()
+    settings = {"path": path, "every": every, "cron": cron, "tz": tz}
+    schedule = client.send("PUT", f"/apps/{client.app(app)}/schedules/{name}", json=settings)
+    say(f"recorded {name}: POST {schedule['path']}, {schedule['when']}")
+    if timers := schedule["timers"]:
+        soonest = min(timer["next_at"] for timer in timers)
+        say(f"next at {soonest} ({relative(soonest)})")
+    else:
+        say("the app has no instance yet, so nothing is due")
+    _warn_of_holding(timers)
+
+
+@cli.command("ls")
+def list_timers(app: AppFilter = None, json: Json = False) -> None:
+    """List each instance's timers, one-shots too."""
+    client = Client()
+    rows = [row for name in client.apps(app) for row in client.items(f"/apps/{name}/timers")]
+    rows.sort(key=lambda row: (row["app"], row["host"], row["name"]))
+    if json:
+        say_json(rows)
+    elif rows:
+        say_table(["NAME", "HOST", "WHEN", "PATH", "NEXT", "LAST", "STATUS"], map(_cells, rows))
+        _warn_of_holding(rows)
+    else:
+        say("no timers; they come from `carlos schedule set` on an app that has an instance")
+
+
+@cli.command("rm")
+def remove(name: Name, app: App = None) -> None:
+    """Remove a schedule. A tick that is under way finishes."""
+    names.timer_name(name)
+    client = Client()
+    client.send("DELETE", f"/apps/{client.app(app)}/schedules/{name}")
+    say(f"recorded the removal of {name}")
+
+
+@cli.command()
+def run(
+    name: Name,
+    host: Annotated[str | None, typer.Option(help="Only on this instance.")] = None,
+    app: App = None,
+) -> None:
+    """Make a schedule due now. Its rhythm does not move."""
+    names.timer_name(name)
+    client = Client()
+    app = client.app(app) if host is None else client.app_at(names.host_name(host), app)
+    hosts = client.send("POST", f"/apps/{app}/schedules/{name}/run", query={"host": host})["items"]
+    where = hosts[0] if len(hosts) == 1 else f"{len(hosts)} instances"
+    say(f"requested a run of {name} on {where}; `carlos schedule ls` shows the result")
+
+
+@cli.command("next")
+def next_times(
+    cron: Annotated[str, typer.Option("--cron", help="Five fields, or an alias like @daily.")],
+    tz: Zone = None,
+    after: Annotated[str | None, typer.Option(metavar="RFC3339", help="[default: now]")] = None,
+    count: Annotated[int, typer.Option("-n", min=1, max=10_000, help="How many.")] = 5,
+    json: Json = False,
+) -> None:
+    """Show when a cron line fires. Needs no box."""
+    start = time.time() if after is None else parse_time(after)
+    times = [format_time(at) for at in islice(Cron.parse(cron, tz).after(start), count)]
+    if json:
+        say_json(times)
+    else:
+        print(*times, sep="\n")
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    status = row["last_status"]
+    if status not in (None, "ok"):
+        status = f"! {status} ({row['last_detail']})"
+    if row["skipped"]:
+        status = f"{status}, {row['skipped']} skipped"
+    times = relative(row["next_at"]), relative(row["last_at"])
+    return [row["name"], row["host"], row["when"], row["path"], *times, status]
+
+
+def _warn_of_holding(timers: list[dict[str, Any]]) -> None:
+    holding = {(t["app"], t["name"]): t["window_seconds"] for t in timers if t["holds_awake"]}
+    for (app, name), window in holding.items():
+        say(
+            f"warning: {name} ({app}) fires at least as often as the idle window "
+            f"({format_duration(window)}), so the instance stays awake between ticks "
+            "and accrues instance-hours"
+        )

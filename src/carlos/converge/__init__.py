@@ -1,0 +1,6 @@
+"""Makes the box match the catalog's declarations."""
+
+from carlos.converge.converger import Converger
+from carlos.converge.removal import Remover
+
+__all__ = ["Converger", "Remover"]

@@ -1,0 +1,78 @@
+"""Takes down what is marked for deletion. The mark goes last, so a crash only delays the rest."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from carlos.activator import Activator
+from carlos.catalog import Catalog, delete_all, keys, load_all
+from carlos.core.records import App, Deletion, InstanceRecord, Record
+from carlos.releases import Shelf
+from carlos.system import files
+from carlos.system.layout import Layout
+from carlos.system.tasks import Tasks
+from carlos.timers import Timers
+
+
+class Remover:
+    def __init__(
+        self, catalog: Catalog, activator: Activator, timers: Timers, shelf: Shelf, layout: Layout
+    ) -> None:
+        self._catalog = catalog
+        self._activator = activator
+        self._timers = timers
+        self._shelf = shelf
+        self._layout = layout
+        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self.tasks = Tasks()
+
+    def remove_instance(self, instance: InstanceRecord, deletion: Deletion) -> None:
+        self._once(instance.id, partial(self._remove_instance, instance, deletion))
+
+    def remove_app(self, app: App) -> None:
+        self._once(app.id, partial(self._remove_app, app))
+
+    def _once(self, id: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            finally:
+                del self._under_way[id]
+
+        if id not in self._under_way:
+            self._under_way[id] = self.tasks.spawn(run(), f"deleting {id}")
+
+    async def _remove_instance(self, instance: InstanceRecord, deletion: Deletion) -> None:
+        key = keys.instance(instance.app_id, instance.id)
+        entry = await self._catalog.get(key)
+        if entry is None:
+            return
+        await self._activator.remove(instance.id)
+        await self._timers.forget(instance.id)
+        kept: dict[str, Record] = {}
+        if deletion == "purge":
+            root = self._layout.instance(instance.app_id, instance.id).root
+            await asyncio.to_thread(files.remove_tree, root)
+        else:
+            kept[keys.kept(instance.id)] = instance
+        await self._catalog.commit(
+            puts=kept, deletes=[key, keys.host_name(instance.host), keys.observed(instance.id)]
+        )
+
+    async def _remove_app(self, app: App) -> None:
+        assert app.deletion is not None
+        if await self._catalog.get(keys.app(app.id)) is None:
+            return
+        while instances := await load_all(self._catalog, keys.instance(app.id), InstanceRecord):
+            for stored in instances:
+                self.remove_instance(stored.record, stored.record.deletion or app.deletion)
+            await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
+        await self._shelf.discard_all(app.id)
+        for directory in (self._layout.app(app.id) / "instances", self._layout.app(app.id)):
+            with suppress(OSError):  # it stays while it holds data that was kept
+                directory.rmdir()
+        await delete_all(self._catalog, keys.release(app.id))
+        await delete_all(self._catalog, keys.version_name(app.id))
+        name = keys.app_name(app.account_id, app.name)
+        await self._catalog.commit(deletes=[keys.app(app.id), name, keys.observed(app.id)])

@@ -1,0 +1,82 @@
+"""Apps: list, set and delete."""
+
+from pydantic import BaseModel
+
+from carlos.catalog import Stored, keys, list_all, load, load_all
+from carlos.core import names
+from carlos.core.records import App, InstanceRecord, Name, Release
+from carlos.core.times import format_time
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    create_named,
+    find_app,
+)
+from carlos.operations.instances import Deleted, deleted
+from carlos.system.files import new_id
+
+
+class AppRow(BaseModel):
+    name: str
+    id: str
+    version: str | None
+    instances: int
+    schedules: list[str]
+    sidecar: bool
+    health: str
+    created_at: str
+
+
+class AppSettings(BaseModel, extra="forbid"):
+    sidecar: bool | None = None
+    health: str | None = None
+
+
+async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
+    prefix = keys.app_name(caller.account.id)
+    page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
+    rows = []
+    for entry in page.entries:
+        if app := await load(box.catalog, Stored.of(entry, Name).record.key, App):
+            rows.append(await _row(box, app.record))
+    return Listing(items=rows, next=page.cursor(prefix))
+
+
+async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
+    account_id = caller.account.id
+    app = App(
+        id=new_id(), created_at=box.clock.utc(), account_id=account_id, name=names.app_name(name)
+    )
+    await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
+    return await find_app(box, caller, name)
+
+
+async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings) -> AppRow:
+    if settings.health is not None:
+        names.request_path(settings.health)
+    changes = settings.model_dump(exclude_none=True)
+    app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
+    return await _row(box, app)
+
+
+async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) -> Listing[Deleted]:
+    stored = await find_app(box, caller, name)
+    instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
+    await amend(box, stored, lambda app: app.but(deletion="purge" if purge else "keep"))
+    return Listing(items=[deleted(box, instance.record) for instance in instances])
+
+
+async def _row(box: Context, app: App) -> AppRow:
+    release = await load(box.catalog, keys.release(app.id, app.release_id or ""), Release)
+    return AppRow(
+        name=app.name,
+        id=app.id,
+        version=release.record.version if release else None,
+        instances=len((await list_all(box.catalog, keys.instance(app.id))).entries),
+        schedules=sorted(app.schedules),
+        sidecar=app.sidecar,
+        health=app.health,
+        created_at=format_time(app.created_at),
+    )

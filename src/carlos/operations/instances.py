@@ -1,0 +1,141 @@
+"""Instances: list, create and delete."""
+
+import secrets
+
+from pydantic import BaseModel
+
+from carlos.activator import Instance
+from carlos.catalog import Stored, keys
+from carlos.core import names
+from carlos.core.errors import Conflict
+from carlos.core.lifecycle import State
+from carlos.core.records import App, InstanceRecord
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    create_named,
+    find_app,
+    find_instance,
+    named,
+    until_observed,
+)
+from carlos.system.files import new_id
+
+
+class InstanceRow(BaseModel):
+    host: str
+    app: str
+    id: str
+    state: State
+    version: str | None
+    reason: str | None
+    last_output: str | None
+    url: str
+    hibernate: bool
+    data_dir: str
+
+
+class InstanceSettings(BaseModel, extra="forbid"):
+    """Repeating a creation changes only what is given."""
+
+    env: dict[str, str] = {}
+    hibernate: bool | None = None
+    wait: bool = False
+
+
+class Deleted(BaseModel):
+    host: str
+    kept_at: str | None
+
+
+async def list_instances(
+    box: Context, caller: Caller, app_name: str, after: str, limit: int
+) -> Listing[InstanceRow]:
+    prefix = keys.instance((await find_app(box, caller, app_name)).record.id)
+    page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
+    live = (box.activator.instances.get(entry.key.removeprefix(prefix)) for entry in page.entries)
+    return Listing(items=[row(box, one) for one in live if one], next=page.cursor(prefix))
+
+
+async def show_instance(box: Context, caller: Caller, host: str) -> InstanceRow:
+    _, stored = await find_instance(box, caller, host)
+    return row(box, box.activator.find(stored.record.id))
+
+
+async def create_instance(
+    box: Context, caller: Caller, app_name: str, host: str, settings: InstanceSettings
+) -> InstanceRow:
+    host = names.host_name(host)
+
+    def configured(instance: InstanceRecord) -> InstanceRecord:
+        hibernate = instance.hibernate if settings.hibernate is None else settings.hibernate
+        return instance.but(env=names.environment(instance.env | settings.env), hibernate=hibernate)
+
+    while True:
+        app = await find_app(box, caller, app_name)
+        if existing := await own_instance_at(box, app.record, host):
+            instance = await amend(box, existing, configured)
+            break
+        instance = configured(_new_instance(box, app.record, host))
+        key = keys.instance(instance.app_id, instance.id)
+        if await create_named(box, keys.host_name(host), key, instance, app.unchanged):
+            await until_observed(box, key, instance)
+            break
+    if settings.wait:
+        await box.activator.confirm(instance.id, "instances create --wait")
+    return row(box, box.activator.find(instance.id))
+
+
+async def delete_instance(
+    box: Context, caller: Caller, app_name: str, host: str, *, purge: bool
+) -> Deleted:
+    _, stored = await find_instance(box, caller, host, app_name)
+    deletion = "purge" if purge else "keep"
+    await amend(box, stored, lambda one: one.but(deletion=one.deletion or deletion))
+    return deleted(box, stored.record)
+
+
+async def own_instance_at(
+    box: Context, app: App | None, host: str
+) -> Stored[InstanceRecord] | None:
+    """None if the host is free. One that this app cannot have is refused."""
+    stored = await named(box, keys.host_name(host), InstanceRecord)
+    if stored and stored.record.deletion:
+        raise Conflict(f"the instance at {host!r} is being deleted", "try again in a moment")
+    if stored and (app is None or stored.record.app_id != app.id):
+        raise Conflict(f"host {host!r} belongs to another app", "choose another --host")
+    return stored
+
+
+def row(box: Context, instance: Instance) -> InstanceRow:
+    record, failure = instance.record, instance.current_failure
+    return InstanceRow(
+        host=record.host,
+        app=instance.blueprint.app.name,
+        id=record.id,
+        state=instance.state,
+        version=(instance.serving or instance).blueprint.version,
+        reason=str(failure) if failure else None,
+        last_output=failure.output if failure else None,
+        url=box.site.url(record.host),
+        hibernate=record.hibernate,
+        data_dir=str(box.layout.instance(record.app_id, record.id).data),
+    )
+
+
+def deleted(box: Context, instance: InstanceRecord) -> Deleted:
+    data = box.layout.instance(instance.app_id, instance.id).data
+    return Deleted(host=instance.host, kept_at=str(data) if data.exists() else None)
+
+
+def _new_instance(box: Context, app: App, host: str) -> InstanceRecord:
+    return InstanceRecord(
+        id=new_id(),
+        created_at=box.clock.utc(),
+        app_id=app.id,
+        host=host,
+        sealed_admin_token=box.vault.seal(secrets.token_hex(32)),
+        sealed_instance_key=box.vault.seal(secrets.token_hex(32)),
+    )

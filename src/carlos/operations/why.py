@@ -1,0 +1,90 @@
+"""Why an instance is in its state, and what happens next. Asking wakes nothing."""
+
+from pydantic import BaseModel
+
+from carlos.activator import Instance
+from carlos.core.durations import roughly
+from carlos.core.lifecycle import State
+from carlos.core.sleep import Facts, in_words, verdict
+from carlos.core.times import format_time
+from carlos.journal import EventKind
+from carlos.operations.context import Caller, Context, find_instance
+
+
+class LastVisit(BaseModel):
+    at: str
+    path: str
+    user_agent: str
+
+
+class LastWake(BaseModel):
+    at: str
+    cause: str
+    detail: str
+
+
+class Explanation(BaseModel):
+    host: str
+    state: State
+    verdict: str | None
+    words: str
+    in_flight: int
+    last_wake: LastWake | None
+    last_visit: LastVisit | None
+    trouble: str | None
+    last_output: str | None
+
+
+async def why(box: Context, caller: Caller, host: str) -> Explanation:
+    _, stored = await find_instance(box, caller, host)
+    instance = box.activator.find(stored.record.id)
+    last_wake, last_visit = await _last_wake(box, instance), await _last_visit(box, instance)
+    next_due = await box.registry.open_next_due(instance.record.id)
+    facts = await box.sweeper.facts(instance)
+    awake, failure = instance.state is State.AWAKE, instance.current_failure
+    return Explanation(
+        host=instance.record.host,
+        state=instance.state,
+        verdict=verdict(facts, box.sweeper.window) if awake else None,
+        words=_words(box, instance, facts, next_due),
+        in_flight=facts.in_flight,
+        last_wake=last_wake,
+        last_visit=last_visit,
+        trouble=failure.reason if failure else None,
+        last_output=failure.output if failure else None,
+    )
+
+
+def _words(box: Context, instance: Instance, facts: Facts, next_due: float | None) -> str:
+    match instance.state:
+        case State.AWAKE:
+            return in_words(facts, box.sweeper.window)
+        case State.WAKING:
+            return f"its process is starting, with {facts.in_flight} waiting"
+        case State.STOPPING:
+            return "its processes are being stopped; a request now waits for a new one"
+        case State.FAILED:
+            wait = instance.retry_in(box.clock.monotonic())
+            when = f"once {roughly(max(wait, 1))} of back-off have passed" if wait else "at once"
+            return f"it could not start; a request or tick tries again {when}"
+        case State.ASLEEP:
+            wakers = ["a visitor"]
+            if facts.timer:
+                wakers.append(f"the tick of {facts.timer.name} in {roughly(facts.timer.due_in)}")
+            if next_due:
+                wakers.append(f"its own next-due time in {roughly(next_due - box.clock.utc())}")
+            return f"it has no process; it wakes for {', or '.join(wakers)}"
+
+
+async def _last_wake(box: Context, instance: Instance) -> LastWake | None:
+    for event in await box.journal.latest(instance.record.id, EventKind.WOKE):
+        return LastWake(at=format_time(event.at), **event.data)
+    return None
+
+
+async def _last_visit(box: Context, instance: Instance) -> LastVisit | None:
+    if visit := instance.visits.last:
+        return LastVisit(at=format_time(visit.at), path=visit.path, user_agent=visit.user_agent)
+    for span in await box.journal.latest(instance.record.id, EventKind.VISITS):
+        return LastVisit(at=format_time(span.at + span.data["seconds"]), **span.data)
+    return None
