@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 .PHONY: run test lint bench lock clean
 
 run: $(INSTALLED)
-	@$(BIN)/python examples/tour.py
+	@$(BIN)/python examples/tour.py $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 3

@@ -1,0 +1,162 @@
+"""A real `carlos serve`, driven as its users drive it."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import httpx
+
+from tests.support.waiting import until
+
+CARLOS = [sys.executable, "-m", "carlos"]
+APP_SOURCE = Path(__file__).with_name("app.py")
+_numbers = count(1)
+
+
+def run_cli(*arguments, env=None, command=CARLOS, **options):
+    base = {name: value for name, value in os.environ.items() if not name.startswith("CARLOS_")}
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        env=base | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=120,
+        **options,
+    )
+
+
+@dataclass
+class Response:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self):
+        assert self.status == 200, (self.status, self.body)
+        return json.loads(self.body)
+
+
+class Box:
+    def __init__(self, directory, idle="15m", *options, env=None, command=CARLOS):
+        self.directory = directory
+        self.data = directory / "data"
+        self.env = {"CARLOS_DATA": str(self.data)} | (env or {})
+        self._command = command
+        self._options = ["--idle", idle, *map(str, options)]
+        self._log = directory / f"box-{next(_numbers)}.log"
+        self.process = None
+
+    def start(self):
+        addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*self._command, "serve", *addresses, *self._options],
+                env=os.environ | self.env,
+                cwd=self.directory,
+                stdout=log,
+                stderr=log,
+            )
+
+        def serving():
+            assert self.process.poll() is None, self.log
+            return re.search(r"serving apps on \S+:(\d+) and the API on (\S+),", self.log)
+
+        port, self.console = until(serving, "the box to serve", timeout=60).groups()
+        self.port = int(port)
+        self.token = (self.data / "box" / "operator-token").read_text()
+        self.api = httpx.Client(
+            base_url=f"{self.console}/v1/accounts/operator",
+            headers={"Authorization": f"Bearer {self.token}"},
+            trust_env=False,
+            timeout=90,
+        )
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(90)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def try_cli(self, *arguments):
+        return run_cli(*arguments, env=self.env, command=self._command, cwd=self.directory)
+
+    def cli(self, *arguments):
+        result = self.try_cli(*arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def json(self, *arguments):
+        return json.loads(self.cli(*arguments, "--json"))
+
+    def call(self, method, path, **options):
+        response = self.api.request(method, path, **options)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def release(self, **config):
+        """The test app as an executable, with `config` built in. See app.py."""
+        config = {"events": str(self.directory / "events"), **config}
+        path = self.directory / f"release-{next(_numbers)}"
+        source = APP_SOURCE.read_text().replace("CONFIG = {}", f"CONFIG = {config!r}")
+        path.write_text(f"#!{sys.executable} -S\n{source}")
+        path.chmod(0o755)
+        return path
+
+    def deploy(self, app="app", version="v1", **config):
+        content = self.release(version=version, **config).read_bytes()
+        return self.call(
+            "POST", f"/apps/{app}/deploy", params={"version": version}, content=content
+        )
+
+    def schedule(self, name="job", path="/tick", app="app", **when):
+        return self.call("PUT", f"/apps/{app}/schedules/{name}", json={"path": path, **when})
+
+    def instance(self, host="app.localhost"):
+        return self.call("GET", f"/hosts/{host}")
+
+    def why(self, host="app.localhost"):
+        return self.call("GET", f"/hosts/{host}/why")
+
+    def timers(self, app="app"):
+        return self.call("GET", f"/apps/{app}/timers")["items"]
+
+    def until_state(self, state, host="app.localhost"):
+        until(lambda: self.instance(host)["state"] == state, f"{host} to be {state}")
+
+    def events(self, kind, **matching):
+        """What the test app has noted, in order."""
+        path = self.directory / "events"
+        noted = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
+        return [e for e in noted if e["kind"] == kind and matching.items() <= e.items()]
+
+    def until_events(self, kind, how_many=1, **matching):
+        until(lambda: len(self.events(kind, **matching)) >= how_many, f"{how_many} of {kind}")
+        return self.events(kind, **matching)
+
+    def open_gate(self, name):
+        (self.directory / f"gate-{name}").touch()
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def request(self, method, target, body=None, headers=None, host="app.localhost"):
+        connection = self.connect()
+        try:
+            connection.request(method, target, body, {"Host": host, **(headers or {})})
+            response = connection.getresponse()
+            return Response(response.status, response.headers, response.read())
+        finally:
+            connection.close()
+
+    def get(self, target="/", **options):
+        return self.request("GET", target, **options)
