@@ -57,12 +57,12 @@ async def test_an_app_that_drops_a_connection_in_a_hurry_is_not_depended_on_agai
 
 
 @on_uvloop
-async def test_a_connection_that_speaks_while_idle_is_dropped():
+async def test_a_connection_that_speaks_while_idle_is_not_reused():
     async with an_app() as app:
         upstream = Upstream(app.path, idle_life=600)
-        _, peer = await pooled(upstream, app, answers=1)
+        link, peer = await pooled(upstream, app, answers=1)
         peer.send(b"HTTP/1.1 408 Request Timeout\r\n\r\n")
-        await peer.rest()
+        await until(lambda: link.buffer)
         assert upstream.reuse(repeatable=True) is None
 
 

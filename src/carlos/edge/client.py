@@ -34,19 +34,12 @@ class Client(Channel):
         self.last_request = False
 
         self.deadline = inf  # for whatever is awaited outside a request
-        self.received = 0
-        self.closing = False
         self.lost = False
         self._probed = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._on_connect(self)
-
-    def data_received(self, data: bytes) -> None:
-        if not self.closing:
-            self.received += len(data)
-            Channel.data_received(self, data)
 
     def eof_received(self) -> bool:
         super().eof_received()
@@ -77,15 +70,10 @@ class Client(Channel):
         self.request = request
         return request
 
-    def write(self, data: bytes) -> None:
-        if not self.closing:
-            Channel.write(self, data)
-
     def write_head(self, data: bytes) -> None:
         if self._probed:
             self._probed, data = False, data[1:]
-        if not self.closing:
-            self.batch.write(self, data)
+        self.batch.write(self, data)
 
     def respond(self, data: bytes) -> None:
         """Begin the final response."""

@@ -7,9 +7,9 @@ from carlos.edge.client import Client
 from carlos.edge.doors import Doors, Stay
 from carlos.edge.origin import Origin
 from carlos.wire import UpstreamError
-from carlos.wire.body import request_body, response_body
+from carlos.wire.body import Body, request_body, response_body
 from carlos.wire.errors import ProtocolError
-from carlos.wire.head import Request, Response, read_response
+from carlos.wire.head import Request, Response, take_response
 from carlos.wire.link import Link
 from carlos.wire.messages import CONTINUE
 
@@ -64,30 +64,35 @@ class Exchange:
         return await self.run(doors, retry=False)  # the door starts the app again
 
     async def _forward(self, stay: Stay, link: Link) -> None:
-        stay.on_cut = self._client.cut
-        reusable = False
+        client, received_before, reusable = self._client, link.received, False
+        stay.on_cut = client.cut
         try:
-            self._client.batch.write(link, self._opening)
+            client.batch.write(link, self._opening)
             if not self._body.done:
                 self._start_upload(link)
-            response = await read_response(link)
-            while response.status < 200 and response.status != 101:
-                self._pass_interim(response, stay.version)
-                response = await read_response(link)
+            while not (response := take_response(link)) or response.interim:
+                if response:
+                    self._pass_interim(response, stay.version)
+                else:
+                    await link.more()
             if response.status == 101:
-                await self._switch_protocols(response, stay.version, link)
-            else:
-                reusable = await self._respond(response, stay.version, link)
+                return await self._switch_protocols(response, stay.version, link)
+            method = self._request.method
+            body = response_body(response, method)
+            # Some apps send a body after HEAD, and it would be read as the next response.
+            keep_link = response.keep_alive and self._body.done and method != b"HEAD"
+            chunked = self._begin_response(response, stay.version, body, link)
+            if not body.done:
+                await streams.download(link, body, client, chunked)
+            reusable = keep_link
         except ProtocolError as error:
-            if self._repeatable and link.answers and not link.heard:
+            if self._repeatable and link.answers and link.received == received_before:
                 raise _StaleLink from None
             raise UpstreamError(f"no valid answer from the app: {error}") from error
         finally:
             stay.on_cut = None
             if self._upload:
-                self._upload.cancel()
-            if self._invitation:
-                self._invitation.cancel()
+                self._stop_upload(self._upload)
             if reusable:
                 stay.upstream.release(link)
             else:
@@ -101,6 +106,11 @@ class Exchange:
         if request.expects_continue:
             # The app may refuse the body before it is sent, but many never answer Expect at all.
             self._invitation = client.loop.call_later(client.limits.continue_after, self._invite)
+
+    def _stop_upload(self, upload: asyncio.Task[None]) -> None:
+        upload.cancel()
+        if self._invitation:
+            self._invitation.cancel()
 
     def _invite(self) -> None:
         if self._request.expects_continue and not self._invited and not self._client.responding:
@@ -120,16 +130,16 @@ class Exchange:
         self._client.half_closed = False  # a WebSocket has no use for half a connection
         await streams.tunnel(self._client, link)
 
-    async def _respond(self, response: Response, version: bytes, link: Link) -> bool:
-        """Returns whether the link can carry another request."""
+    def _begin_response(self, response: Response, version: bytes, body: Body, link: Link) -> bool:
+        """Send the head with what has arrived of the body. Returns whether it goes in chunks."""
         client, request = self._client, self._request
-        body = response_body(response, request.method)
         unsized = response.length is None and not body.done
         chunked = unsized and request.http11
         unframed = unsized and not chunked
-        uploaded = self._body.done
 
-        self.keep_alive = request.keep_alive and uploaded and not (unframed or client.last_request)
+        self.keep_alive = (
+            request.keep_alive and self._body.done and not (unframed or client.last_request)
+        )
         own_lines = headers.CHUNKED if chunked else b""
         if not self.keep_alive:
             own_lines += headers.CLOSE
@@ -141,7 +151,4 @@ class Exchange:
             data = streams.chunk_for_client(data, body)
         client.unframed = unframed
         client.respond(headers.response_head(response, version, own_lines) + data)
-        if not body.done:
-            await streams.download(link, body, client, chunked)
-        # Some apps send a body after HEAD, and it would be read as the next response.
-        return response.keep_alive and uploaded and request.method != b"HEAD"
+        return chunked

@@ -20,7 +20,9 @@ class Channel(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.buffer = b""
         self.unsent = b""  # put off by the writer; goes out at `flush()`, or before anything else
+        self.received = 0
         self.written = 0
+        self.closing = False  # we have had our say: input is discarded, and so are writes
         self.ended = False  # nothing will be added to the buffer
         self.paused = False  # the buffer filled up, so the socket is not being read
         self.congested = False  # the peer is behind: writers should await `drain()`
@@ -31,6 +33,9 @@ class Channel(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if self.closing:
+            return
+        self.received += len(data)
         self.buffer += data
         if len(self.buffer) > READ_AHEAD and not self.paused:
             self.paused = True
@@ -77,13 +82,12 @@ class Channel(asyncio.Protocol):
         """Writing to a lost connection does nothing: its reader finds out and deals with it."""
         if self.unsent:
             data, self.unsent = self.unsent + data, b""
-        if not self.transport.is_closing():
+        if data and not self.closing and not self.transport.is_closing():
             self.written += len(data)
             self.transport.write(data)
 
     def flush(self) -> None:
-        if self.unsent:
-            self.write(b"")
+        self.write(b"")
 
     def write_eof(self) -> None:
         self.flush()

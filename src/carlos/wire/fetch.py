@@ -30,8 +30,6 @@ async def fetch(
     try:
         link.write(request)
         response = await read_response(link)
-        while response.status < 200:
-            response = await read_response(link)
         body = b"" if head_only else await _read(response_body(response, method.encode()), link)
     except ProtocolError as error:
         raise UpstreamError(f"no valid answer from the app: {error}") from error

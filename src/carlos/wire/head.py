@@ -75,7 +75,7 @@ class Request(Head):
 
 
 class Response(Head):
-    __slots__ = ("status", "status_text")
+    __slots__ = ("interim", "status", "status_text")
 
     def __init__(self, raw: bytes) -> None:
         version, _, self.status_text = raw[: raw.index(b"\r\n")].partition(b" ")
@@ -83,6 +83,7 @@ class Response(Head):
         self.status = int(self.status_text[:3])
         if self.status < 100:
             raise ProtocolError(f"{self.status} is not a status")
+        self.interim = self.status < 200 and self.status != 101
 
 
 def take_request(channel: Channel, limit: int = MAX_HEAD) -> Request | None:
@@ -91,13 +92,23 @@ def take_request(channel: Channel, limit: int = MAX_HEAD) -> Request | None:
     return Request(raw) if raw else None
 
 
+def take_response(channel: Channel) -> Response | None:
+    """Consume the next response's head, interim or final, if all of it has arrived."""
+    if channel.buffer and (raw := _take_head(channel, MAX_HEAD, HttpResponseParser)):
+        return Response(raw)
+    if channel.ended:
+        raise ProtocolError("the connection closed before an answer")
+    return None
+
+
 async def read_response(channel: Channel) -> Response:
-    """Consume the next response's head, interim or final."""
-    while not (channel.buffer and (raw := _take_head(channel, MAX_HEAD, HttpResponseParser))):
-        if channel.ended:
-            raise ProtocolError("the connection closed before an answer")
-        await channel.more()
-    return Response(raw)
+    """Consume the head of the final response, skipping any interim ones."""
+    while True:
+        response = take_response(channel)
+        if response is None:
+            await channel.more()
+        elif response.status >= 200:
+            return response
 
 
 def parse_trailers(lines: bytes) -> list[Field]:

@@ -14,37 +14,30 @@ class Link(Channel):
     def __init__(self) -> None:
         super().__init__()
         self.answers = 0  # exchanges completed
-        self.heard = False  # some of the current answer has arrived
         self.idle_since = 0.0
-        self.on_spoiled: Callable[[Link], None] | None = None  # set while it waits in a pool
-
-    def data_received(self, data: bytes) -> None:
-        self.heard = True
-        Channel.data_received(self, data)
-        if self.on_spoiled:
-            self.on_spoiled(self)
+        self.on_closed: Callable[[Link], None] | None = None  # set while it waits in a pool
 
     def eof_received(self) -> bool:
-        if self.on_spoiled:
-            self.on_spoiled(self)
+        if self.on_closed:
+            self.on_closed(self)
         return super().eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.on_spoiled:
-            self.on_spoiled(self)
+        if self.on_closed:
+            self.on_closed(self)
         elif exc is not None:
             self._salvage()
         super().connection_lost(exc)
 
     def close(self) -> None:
-        self.on_spoiled = None
+        self.on_closed = None
         self.transport.abort()
 
     def _salvage(self) -> None:
         """An app that refuses an upload and closes makes our write fail, with its answer unread."""
         with suppress(OSError):
             while data := os.read(self.fileno(), READ_AHEAD):
-                self.heard = True
+                self.received += len(data)
                 self.buffer += data
 
 

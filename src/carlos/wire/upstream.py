@@ -42,9 +42,11 @@ class Upstream:
         if not self._idle:
             return None
         link = self._idle.pop()
-        link.on_spoiled = None
+        link.on_closed = None
+        if link.buffer:  # it spoke out of turn, most likely to say that it is closing
+            link.close()
+            return None
         if repeatable or self._is_dependable(link):
-            link.heard = False
             return link
         # Not put back: an app that serves one connection at a time would never get to the new one.
         if self._keeps_alive or self._hasty:
@@ -65,7 +67,7 @@ class Upstream:
             link.resume()
         link.answers += 1
         link.idle_since = monotonic()
-        link.on_spoiled = self._discard
+        link.on_closed = self._discard
         self._idle.append(link)
         if self._expiry is None:
             self._expiry = link.loop.call_later(self._idle_life, self._expire)
