@@ -48,7 +48,7 @@ class Engine:
         shelf = Shelf(layout)
         timers = Timers(registry, catalog, clock, settings.window)
         runtime = make_runtime(vault, timers)
-        lifecycle = Lifecycle(
+        self.lifecycle = lifecycle = Lifecycle(
             runtime, registry, journal, clock, timeouts, settings.concurrent_starts
         )
         activator = Activator(lifecycle, journal, clock, timeouts)

@@ -1,0 +1,27 @@
+import pytest
+
+from tests.support.world import World
+
+
+@pytest.fixture
+def make_world(tmp_path):
+    worlds = []
+
+    def make(window="15m", **settings):
+        worlds.append(World(tmp_path / str(len(worlds)), window, **settings))
+        worlds[-1].release()
+        return worlds[-1]
+
+    yield make
+    for world in worlds:
+        world.close()
+
+
+@pytest.fixture
+def world(make_world):
+    return make_world()
+
+
+@pytest.fixture
+def instance(world):
+    return world.add()

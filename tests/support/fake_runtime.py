@@ -1,0 +1,147 @@
+"""Processes that exist only in memory, and that note every rule broken around them."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+from carlos.wire import Reply, UpstreamError
+
+
+@dataclass
+class Tick:
+    host: str
+    version: str
+    path: str
+    headers: dict
+    time: float
+    finished: bool = False
+
+    @property
+    def at(self):
+        return int(self.headers["X-Carlos-Schedule-At"])
+
+
+class FakeProcess:
+    def __init__(self, runtime, blueprint):
+        self.runtime = runtime
+        self.host = blueprint.instance.host
+        self.version = blueprint.version
+        self.loop = asyncio.get_running_loop()
+        self.exited = self.loop.create_future()
+        self.started = self.loop.time()
+        self.ended = None
+        self.stop_began = None
+
+    def last_output(self):
+        return "the last line"
+
+    def crash(self, status=1):
+        if not self.exited.done():
+            self.ended = self.loop.time()
+            self.exited.set_result(status)
+
+    async def stop(self):
+        if self.stop_began is None:
+            self.stop_began = self.loop.time()
+            self.loop.call_later(self.runtime.stop_takes, self.crash, -15)
+        await asyncio.shield(self.exited)
+
+
+class FakeServer(FakeProcess):
+    def __init__(self, runtime, blueprint):
+        super().__init__(runtime, blueprint)
+        self.process = self.upstream = self
+        self.open_work = 0
+        self.ready_at = self.started + runtime.start_takes
+        if self.version in runtime.broken:
+            self.loop.call_later(runtime.start_takes, self.crash, 7)
+
+    async def probe(self, path):
+        await asyncio.sleep(self.ready_at - self.loop.time())
+        if self.version in self.runtime.broken or self.exited.done():
+            raise UpstreamError("refused")
+        return self.runtime.health
+
+    async def call(self, method, path, headers):
+        if path == "/api/next-due":
+            return await self.runtime.next_due()
+        tick = Tick(self.host, self.version, path, headers, self.runtime.clock.utc())
+        self.runtime.ticks.append(tick)
+        self.accept()
+        handling = asyncio.ensure_future(self.runtime.handler(tick))
+        try:
+            await asyncio.wait([handling, self.exited], return_when="FIRST_COMPLETED")
+            if not handling.done():
+                raise UpstreamError("reset")
+            tick.finished = True
+            return handling.result()
+        finally:
+            self.open_work -= 1
+            handling.cancel()
+
+    def accept(self):
+        self.open_work += 1
+        if self.stop_began is not None:
+            self.runtime.violations.append(f"{self.host}: a stopping process took work")
+        latest = self.runtime.latest_to_accept.get(self.host, self)
+        if self.runtime.servers.index(latest) > self.runtime.servers.index(self):
+            self.runtime.violations.append(f"{self.host}: two processes are taking work")
+        self.runtime.latest_to_accept[self.host] = self
+
+    async def stop(self):
+        if self.open_work and not self.exited.done():
+            self.runtime.violations.append(f"{self.host}: stopped with work in flight")
+        await super().stop()
+
+
+class FakeRuntime:
+    def __init__(self, clock):
+        self.clock = clock
+        self.start_takes = self.stop_takes = 0
+        self.health = 200
+        self.broken = set()
+        self.handler = answering(200)
+        self.next_due = due_at(0)
+        self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []
+        self.latest_to_accept = {}
+        self._open = set()
+
+    def running(self, host="app.localhost"):
+        return [s for s in self.servers if s.host == host and not s.exited.done()]
+
+    async def open(self, blueprint):
+        host = blueprint.instance.host
+        if host in self._open:
+            self.violations.append(f"{host}: two wakes at once")
+        self._open.add(host)
+
+    def start_server(self, blueprint):
+        self.servers.append(FakeServer(self, blueprint))
+        return self.servers[-1]
+
+    def start_sidecar(self, blueprint, server):
+        if any(s.host == server.host and not s.exited.done() for s in self.sidecars):
+            self.violations.append(f"{server.host}: two sidecars at once")
+        self.sidecars.append(FakeProcess(self, blueprint))
+        return self.sidecars[-1]
+
+    async def close(self, blueprint):
+        host = blueprint.instance.host
+        if any(p.host == host and not p.exited.done() for p in self.servers + self.sidecars):
+            self.violations.append(f"{host}: asleep with a process left")
+        self._open.discard(host)
+
+
+def answering(status, after=0, headers=None):
+    async def handler(tick):
+        await asyncio.sleep(after)
+        return Reply(status, headers or {})
+
+    return handler
+
+
+def due_at(due):
+    async def answer():
+        return Reply(200, body=json.dumps({"due": due}).encode())
+
+    return answer

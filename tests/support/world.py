@@ -1,0 +1,152 @@
+"""The real engine, on virtual time and with fake processes."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+
+from carlos.activator import Sweeper
+from carlos.box.engine import Engine, EngineSettings
+from carlos.core.durations import parse_duration
+from carlos.core.names import OPERATOR
+from carlos.core.site import Site
+from carlos.core.timeouts import Timeouts
+from carlos.core.times import parse_time
+from carlos.operations import apps, instances, releases, schedules, why
+from carlos.operations.context import Caller, find_account
+from carlos.system import files
+from carlos.system.clock import Clock
+from carlos.system.layout import Layout
+from tests.support.fake_runtime import FakeRuntime
+from tests.support.virtual_time import VirtualTimeLoop
+
+MIDNIGHT = parse_time("2030-01-07T00:00:00Z")
+HOST = "app.localhost"
+
+
+class _Errors(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.seen = []
+
+    def emit(self, record):
+        self.seen.append(self.format(record))
+
+
+class World:
+    def __init__(self, directory, window="15m", concurrent_starts=2):
+        self.loop = VirtualTimeLoop()
+        self.wall_offset = MIDNIGHT
+        self.clock = Clock(self.loop.time, lambda: self.wall_offset + self.loop.time())
+        self.runtime = FakeRuntime(self.clock)
+        self.layout = Layout(directory)
+        self._concurrent_starts = concurrent_starts
+        self._errors = _Errors()
+        logging.getLogger().addHandler(self._errors)
+        files.make_directory(self.layout.incoming)
+        self.start(window)
+
+    def start(self, window="15m"):
+        settings = EngineSettings(
+            self.layout,
+            Site(8080),
+            parse_duration(window),
+            self._concurrent_starts,
+            clock=self.clock,
+        )
+        self.engine = Engine(settings, lambda *_: self.runtime)
+        self.box = self.engine.context
+        self._running = AsyncExitStack()
+        self.run(self._running.enter_async_context(self.engine.running()))
+        self.run(self.engine.converger.caught_up.wait())
+        self.caller = Caller(self.run(find_account(self.box, OPERATOR)))
+
+    def stop(self):
+        self.run(self._running.aclose())
+
+    def close(self):
+        try:
+            self.stop()
+        finally:
+            logging.getLogger().removeHandler(self._errors)
+            self.loop.close()
+        assert self.runtime.violations == []
+        assert self._errors.seen == []
+
+    def run(self, work, within=24 * 3600):
+        return self.loop.run_until_complete(asyncio.wait_for(work, within))
+
+    def spawn(self, work):
+        return self.loop.create_task(work)
+
+    def advance(self, seconds):
+        self.loop.run_until_complete(asyncio.sleep(seconds))
+
+    def advance_to(self, seconds_after_midnight):
+        assert seconds_after_midnight >= self.now
+        self.advance(seconds_after_midnight - self.now)
+
+    @property
+    def now(self):
+        return self.clock.utc() - MIDNIGHT
+
+    def second_sweeper(self, registry, window):
+        box, lifecycle = self.box, self.engine.lifecycle
+        return Sweeper(
+            box.activator, lifecycle, registry, box.journal, self.clock, Timeouts(), window
+        )
+
+    def do(self, operation, *arguments, **options):
+        return self.run(operation(self.box, self.caller, *arguments, **options))
+
+    def release(self, version="v1", app="app"):
+        """Ship and promote, which wakes nothing."""
+        self.do(releases.ship, app, script(version), version)
+        self.do(releases.promote, app, version)
+
+    def add(self, host=HOST, app="app", **settings):
+        row = self.do(instances.create_instance, app, host, instances.InstanceSettings(**settings))
+        return self.box.activator.instances[row.id]
+
+    def configure(self, **settings):
+        self.do(apps.set_app, "app", apps.AppSettings(**settings))
+
+    def schedule(self, name="job", path="/tick", **when):
+        settings = schedules.ScheduleSettings(path=path, **when)
+        return self.do(schedules.set_schedule, "app", name, settings)
+
+    def run_now(self, name="job"):
+        self.do(schedules.request_run, "app", name, None)
+
+    def set_once(self, instance, name, seconds_after_midnight, path="/once"):
+        at = MIDNIGHT + seconds_after_midnight
+        self.run(self.box.timers.set_once(instance.record, name, at, path))
+
+    def timers(self):
+        return {row.name: row for row in self.do(schedules.list_timers, "app", "", 1000).items}
+
+    def why(self, host=HOST):
+        return self.do(why.why, host)
+
+    def enter(self, host=HOST, target=b"/", user_agent=b"tests"):
+        return self.run(self.box.activator.visit(host, target, user_agent))
+
+    def visit(self, host=HOST, **request):
+        stay = self.enter(host, **request)
+        stay.leave()
+        return stay.version.decode()
+
+    def events(self, instance, kind):
+        return self.run(self.box.journal.latest(instance.record.id, kind, 10_000))[::-1]
+
+    @property
+    def tick_times(self):
+        return [round(tick.time - MIDNIGHT) for tick in self.runtime.ticks]
+
+    @property
+    def lifetimes(self):
+        """Each process's start and end, in whole seconds."""
+        return [(round(s.started), s.ended and round(s.ended)) for s in self.runtime.servers]
+
+
+async def script(version):
+    yield f"#!/bin/sh\n# {version}\n".encode()
