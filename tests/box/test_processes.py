@@ -146,3 +146,14 @@ def test_every_route_needs_the_token_which_only_the_operator_can_read(start_box)
                 for headers in ({}, {"Authorization": "Bearer wrong"}):
                     response = stranger.request(method, path, headers=headers)
                     assert (response.status_code, response.json()["code"]) == (401, "unauthorized")
+
+
+def test_a_deploy_cut_short_by_a_shutdown_says_so_and_promotes_nothing(start_box):
+    box = start_box()
+    box.deploy()
+    with ThreadPoolExecutor() as pool:
+        deploying = pool.submit(box.try_cli, "deploy", box.release(start_gate="never"))
+        box.until_events("start", 2)
+        assert box.stop() == 0
+    assert deploying.result().stderr == "carlos: the box shut down before this was finished\n"
+    assert start_box().get().json()["version"] == "v1"

@@ -15,7 +15,9 @@ NEW_YORK = "America/New_York"
 
 
 def upcoming(line, zone, after, count):
-    return [format_time(t) for t in islice(Cron.parse(line, zone).after(parse_time(after)), count)]
+    return [
+        format_time(t) for t in islice(Cron.parse(line, zone, NOW).after(parse_time(after)), count)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,19 +41,21 @@ def test_cron_follows_debians_rules(line, zone, after, times):
 )
 def test_a_bad_cron_line_is_named(line):
     with pytest.raises(BadInput) as refusal:
-        Cron.parse(line)
+        Cron.parse(line, None, NOW)
     assert repr(line) in str(refusal.value)
 
 
-def test_a_cron_line_that_can_never_fire_is_refused():
+# The second could fire until 2006, and has named the hour that clocks skip ever since.
+@pytest.mark.parametrize("line", ["0 0 */31 2 1#5", "*/5 2 8-14 3 */7"])
+def test_a_cron_line_that_can_never_fire_is_refused(line):
     with pytest.raises(BadInput, match="never fire"):
-        Cron.parse("0 0 */31 2 1#5")
+        Cron.parse(line, NEW_YORK, NOW)
 
 
 @pytest.mark.parametrize("zone", ["", "Mars/Olympus", "America", "../etc/passwd", "zone.tab"])
 def test_a_bad_zone_is_named(zone):
     with pytest.raises(BadInput, match="time zone"):
-        Cron.parse("@daily", zone)
+        Cron.parse("@daily", zone, NOW)
 
 
 def test_the_grid_offset_never_changes():

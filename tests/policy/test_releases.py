@@ -113,3 +113,70 @@ def test_a_changed_variable_restarts_and_a_changed_schedule_does_not(world, inst
     world.add(env={"COLOUR": "red"})
     world.advance_to(30)
     assert world.lifetimes == [(0, 10), (10, None)]
+
+
+def test_no_other_instance_runs_a_release_until_one_has_answered_on_it(world, instance):
+    world.add("other.localhost")
+    world.runtime.hanging.add("v2")
+    options = {"version": "v2", "host": None, "create_instance": True}
+    deploying = world.spawn(
+        releases.deploy(world.box, world.caller, "app", script("v2"), **options)
+    )
+    world.advance_to(5)
+    assert [world.visit(host) for host in ("app.localhost", "other.localhost")] == ["v1", "v1"]
+    assert round(world.now) == 5
+    world.advance_to(100)
+    assert "stays on version v1" in str(deploying.exception())
+    assert [server.version for server in world.runtime.servers] == ["v1", "v2", "v1"]
+    assert (instance.state, world.why().trouble) == ("awake", None)
+
+
+@pytest.mark.parametrize("awake", [True, False])
+def test_a_newer_release_does_not_wait_for_a_hung_start(world, instance, awake):
+    if awake:
+        world.visit()
+    world.runtime.hanging.add("v2")
+    world.release("v2")
+    visit = world.spawn(world.box.activator.visit("app.localhost", b"/", b""))
+    world.advance_to(1)
+    world.release("v3")
+    world.advance_to(2)
+    visit.result().leave()
+    assert instance.serving.blueprint.version == "v3"
+
+
+def test_a_release_replaced_while_its_failed_start_is_cleared_up_does_not_show_failed(
+    world, instance
+):
+    world.runtime.health, world.runtime.stop_takes = 500, 5
+    with pytest.raises(WakeFailed):
+        world.visit()
+    world.release("v2")
+    world.advance(10)
+    assert instance.state == "asleep"
+
+
+def test_a_failed_restart_beside_a_long_tick_refuses_visitors_and_takes_a_fix(world, instance):
+    world.runtime.handler = answering(200, after=1500)
+    world.set_once(instance, "long", 0)
+    world.advance_to(1)
+    world.release("v2")
+    world.advance_to(10)
+    world.runtime.broken.add("v2")
+    world.runtime.servers[1].crash()
+    world.advance_to(20)
+    with pytest.raises(WakeFailed):
+        world.visit()
+    deploy(world, "v3")
+    assert (world.visit(), round(world.now)) == ("v3", 20)
+    world.advance_to(2000)
+    assert world.runtime.ticks[0].finished
+
+
+def test_the_old_sidecar_has_stopped_before_the_new_one_starts(world, instance):
+    world.configure(sidecar=True)
+    world.runtime.stop_takes = 3
+    world.visit()
+    world.release("v2")
+    world.advance_to(10)
+    assert [(s.version, round(s.started)) for s in world.runtime.sidecars] == [("v1", 0), ("v2", 3)]

@@ -183,3 +183,14 @@ def test_a_step_of_the_wall_clock_does_not_move_a_sleep(world, instance):
     world.wall_offset += DAY
     world.advance(1000)
     assert world.lifetimes == [(0, 900)]
+
+
+def test_a_crash_during_the_read_gets_no_verdict(world, instance):
+    world.visit()
+
+    async def crash():
+        world.runtime.servers[0].crash()
+        await asyncio.sleep(0.001)
+
+    world.run(world.second_sweeper(WatchedRegistry(world.box.registry, [], crash), 0).sweep())
+    assert [event.data["ending"] for event in world.events(instance, EventKind.SLEPT)] == ["crash"]

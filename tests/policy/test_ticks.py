@@ -231,3 +231,48 @@ def test_the_limits_on_timers(world, instance):
     world.set_once(instance, "once-0", 2 * DAY)
     with pytest.raises(TooMany):
         world.set_once(instance, "one-more", DAY)
+
+
+def test_a_corrected_clock_does_not_silence_a_schedule(world, instance):
+    world.schedule(cron="* * * * *")
+    world.wall_offset += 365 * DAY
+    world.advance(20)
+    world.wall_offset -= 365 * DAY
+    world.advance_to(200)
+    assert world.tick_times[1:] == [60, 120, 180]
+    assert all(earlier < later for earlier, later in pairwise(instants(world)))
+
+
+def test_the_second_between_ticks_counts_from_after_a_slow_wake(world, instance):
+    world.runtime.start_takes = 2
+    world.schedule(every="1s")
+    world.advance_to(10)
+    assert min(b.time - a.time for a, b in pairwise(world.runtime.ticks)) > 0.89
+
+
+def test_manual_runs_use_up_no_retry(world, instance):
+    world.runtime.handler = answering(500)
+    world.schedule(cron="1 0 * * *")
+    world.advance_to(61)
+    for _ in range(6):
+        world.run_now()
+        world.advance(2)
+    assert (instants(world), world.timers()["job"].last_status) == ([60] * 7, "retrying")
+
+
+def test_replacing_a_one_shot_drops_the_retry_that_it_awaits(world, instance):
+    world.runtime.handler = answering(500)
+    world.set_once(instance, "remind", 10)
+    world.advance_to(20)
+    world.runtime.handler = answering(200)
+    world.set_once(instance, "remind", 500)
+    world.advance_to(HOUR)
+    assert world.tick_times == [10, 500]
+
+
+def test_a_one_shot_can_be_cancelled_after_a_schedule_took_its_name(world, instance):
+    world.set_once(instance, "job", 100)
+    world.schedule(cron="5 0 * * *")
+    world.run(world.box.timers.cancel_once(instance.record, "job"))
+    world.advance_to(HOUR)
+    assert world.tick_times == [300]

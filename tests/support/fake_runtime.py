@@ -58,7 +58,7 @@ class FakeServer(FakeProcess):
 
     async def probe(self, path):
         await asyncio.sleep(self.ready_at - self.loop.time())
-        if self.version in self.runtime.broken or self.exited.done():
+        if self.version in self.runtime.broken | self.runtime.hanging or self.exited.done():
             raise UpstreamError("refused")
         return self.runtime.health
 
@@ -99,7 +99,7 @@ class FakeRuntime:
         self.clock = clock
         self.start_takes = self.stop_takes = 0
         self.health = 200
-        self.broken = set()
+        self.broken, self.hanging = set(), set()
         self.handler = answering(200)
         self.next_due = due_at(0)
         self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 from carlos.activator import Sweeper
 from carlos.box.engine import Engine, EngineSettings
+from carlos.catalog import SqliteCatalog
 from carlos.core.durations import parse_duration
 from carlos.core.names import OPERATOR
 from carlos.core.site import Site
@@ -71,6 +72,15 @@ class World:
             self.loop.close()
         assert self.runtime.violations == []
         assert self._errors.seen == []
+
+    def take_errors(self):
+        errors, self._errors.seen = self._errors.seen, []
+        assert errors
+        return errors
+
+    def edit_catalog(self, puts):
+        with closing(SqliteCatalog(self.layout.catalog)) as catalog:
+            self.run(catalog.commit(puts=puts))
 
     def run(self, work, within=24 * 3600):
         return self.loop.run_until_complete(asyncio.wait_for(work, within))

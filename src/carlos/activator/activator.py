@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from carlos.activator.instance import Failure, Instance
@@ -13,6 +13,7 @@ from carlos.activator.worker import Stay, Worker
 from carlos.core.blueprint import Blueprint
 from carlos.core.errors import NotFound, Unavailable
 from carlos.core.lifecycle import COMMAND, SIDECAR, TICK, VISITOR, Door, Ending, State, Step, can
+from carlos.core.records import Release
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Journal
 from carlos.system.clock import Clock
@@ -62,13 +63,19 @@ class Activator:
         return self._admit(instance, instance.serving, SIDECAR)
 
     async def tick(
-        self, instance_id: str, timer: str, path: str, headers: Mapping[str, str]
+        self,
+        instance_id: str,
+        timer: str,
+        path: str,
+        headers: Mapping[str, str],
+        on_send: Callable[[], None],
     ) -> Reply:
         """Raises WakeFailed, Closed or UpstreamError."""
         instance = self.find(instance_id)
         worker = instance.serving or await self._hold(instance, TICK, timer)
         stay = self._admit(instance, worker, TICK)
         try:
+            on_send()
             return await worker.server.call("POST", path, headers)
         except UpstreamError:
             if instance.closed:
@@ -84,6 +91,17 @@ class Activator:
             instance.failure = None  # a person who asks need not wait out the back-off
         await self._hold(instance, COMMAND, command, up_to_date=True)
 
+    @contextmanager
+    def trial(self, instance: Instance, release: Release) -> Iterator[None]:
+        """Run a release on this instance alone. Nothing is stored, so a crash ends the trial."""
+        instance.on_trial = release
+        self._lifecycle.aim(instance)
+        try:
+            yield
+        finally:
+            instance.on_trial = None
+            self._lifecycle.aim(instance)
+
     def find(self, instance_id: str) -> Instance:
         instance = self.instances.get(instance_id)
         if instance is None or instance.closed:
@@ -97,15 +115,12 @@ class Activator:
             instance = Instance(blueprint, Visits(record, self._journal, self._clock))
             instance.closed = self._closed
             self.instances[record.id] = self._by_host[record.host] = instance
-        instance.blueprint = blueprint
-        if instance.state is State.FAILED and not instance.current_failure:
-            instance.take(Step.FORGIVE)
+        instance.declared = blueprint
         if record.hibernate:
             self.always_on.discard(instance)
         else:
             self.always_on.add(instance)
-        if not (instance.is_down and record.hibernate):
-            self._lifecycle.sweep_bell.ring()
+        self._lifecycle.aim(instance)
 
     async def remove(self, instance_id: str) -> None:
         if instance := self.instances.get(instance_id):

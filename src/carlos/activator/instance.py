@@ -8,7 +8,7 @@ from carlos.activator.worker import Worker
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import back_off
 from carlos.core.lifecycle import TRANSITIONS, Cause, State, Step, can
-from carlos.core.records import InstanceRecord
+from carlos.core.records import InstanceRecord, Release
 from carlos.core.sleep import Facts, NextTimer
 
 
@@ -39,7 +39,10 @@ class Instance:
     """Times here are on the monotonic clock."""
 
     def __init__(self, blueprint: Blueprint, visits: Visits) -> None:
-        self.blueprint = blueprint
+        self.declared = blueprint
+        self.on_trial: Release | None = None  # a deploy's release, before it is promoted
+        self.blueprint = blueprint  # what should run: `declared`, with any release on trial
+        self.booting: Blueprint | None = None
         self.visits = visits
         self.state = State.ASLEEP
         self.closed = False  # for good: the box is shutting down or the instance was deleted
@@ -65,6 +68,10 @@ class Instance:
     @property
     def is_down(self) -> bool:
         return can(self.state, Step.WAKE)
+
+    @property
+    def has_open_work(self) -> bool:
+        return any(worker.is_busy for worker in self.workers)
 
     @property
     def is_outdated(self) -> bool:

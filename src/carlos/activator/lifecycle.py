@@ -8,6 +8,7 @@ because every process is in `instance.workers` from its spawn, and a stop retire
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from carlos.activator.instance import Instance, Period
@@ -18,7 +19,7 @@ from carlos.activator.worker import Worker
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError
-from carlos.core.lifecycle import Cause, Ending, Step
+from carlos.core.lifecycle import Cause, Ending, State, Step
 from carlos.core.timeouts import Timeouts
 from carlos.journal import EventKind, Journal
 from carlos.process import Supervisor, exit_in_words, until_ready
@@ -55,6 +56,19 @@ class Lifecycle:
         instance.take(Step.WAKE)
         self._begin(instance, partial(self._start, instance, cause, detail))
 
+    def aim(self, instance: Instance) -> None:
+        """Take note of what the instance should run now, and give up a start of anything else."""
+        declared, trial = instance.declared, instance.on_trial
+        instance.blueprint = declared.with_release(trial) if trial else declared
+        if instance.state is State.FAILED and not instance.current_failure:
+            instance.take(Step.FORGIVE)
+        if instance.booting and not instance.booting.runs_like(instance.blueprint):
+            again = self._swap if instance.state is State.AWAKE else self._restart
+            self._begin(instance, partial(again, instance))
+        instance.announce()
+        if not (instance.is_down and instance.record.hibernate):
+            self.sweep_bell.ring()
+
     def swap(self, instance: Instance) -> None:
         """Bring an outdated instance up to date, unless that is under way or backing off."""
         busy = instance.transition and not instance.transition.done()
@@ -67,7 +81,7 @@ class Lifecycle:
         self._begin(instance, partial(self._stop, instance, self._withdraw(instance), ending))
 
     def _begin(self, instance: Instance, work: Callable[[], Awaitable[None]]) -> None:
-        previous = instance.transition
+        previous, instance.booting = instance.transition, None
         if previous and previous is not asyncio.current_task():
             previous.cancel()
 
@@ -92,9 +106,17 @@ class Lifecycle:
             worker = await self._boot(instance, first=self._runtime.open)
         self._finish_wake(instance, worker)
 
-    async def _restart(self, instance: Instance, crashed: Worker) -> None:
-        await self._retire(instance, crashed)
-        self._finish_wake(instance, await self._boot(instance))
+    async def _restart(self, instance: Instance) -> None:
+        """Keeps trying while a replaced process has work: a stop would hold everyone for that."""
+        for worker in list(instance.workers):
+            if worker.server.process.exited.done():
+                await self._retire(instance, worker)
+        while not (booted := await self._boot(instance)) and instance.has_open_work:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(instance.retry_in(self._clock.monotonic())):
+                    while instance.current_failure:
+                        await instance.changed()
+        self._finish_wake(instance, booted)
 
     def _finish_wake(self, instance: Instance, worker: Worker | None) -> None:
         if worker is None:
@@ -111,7 +133,7 @@ class Lifecycle:
 
     async def _swap(self, instance: Instance) -> None:
         async with self.slots.hold(instance, urgent=False):
-            new = await self._boot(instance)
+            new = await self._boot(instance) if instance.is_outdated else None
         if new is None:
             return
         old = instance.serving
@@ -132,6 +154,7 @@ class Lifecycle:
                 await first(blueprint)
             worker = Worker(blueprint, self._runtime.start_server(blueprint))
             instance.workers.add(worker)
+            instance.booting = blueprint
             await until_ready(worker.server, blueprint.app.health, self._timeouts.ready)
         except BaseException as error:
             if worker:
@@ -142,6 +165,8 @@ class Lifecycle:
                 log.exception("%s: unexpected failure of a start", instance.record.host)
             self._note_failure(instance, blueprint, worker, str(error))
             return None
+        finally:
+            instance.booting = None
         return worker
 
     def _hand_over(self, instance: Instance, worker: Worker) -> None:
@@ -172,10 +197,9 @@ class Lifecycle:
         ending = exit_in_words(worker.server.process.exited.result())
         self._note_failure(instance, worker.blueprint, worker, f"crashed: it {ending}")
         if any(other.is_busy for other in instance.workers - {worker}):
-            # A stop would hold every visitor until that work has finished.
             instance.take(Step.RESTART)
             self._withdraw(instance)
-            self._begin(instance, partial(self._restart, instance, worker))
+            self._begin(instance, partial(self._restart, instance))
         else:
             self.stop(instance, Ending.CRASH)
 
@@ -198,7 +222,8 @@ class Lifecycle:
         instance.period = None
         if ending is Ending.IDLE:
             instance.failures_in_a_row = 0
-        instance.take(Step.GAVE_UP if ending is Ending.FAILED_START else Step.STOPPED)
+        failed = ending is Ending.FAILED_START and instance.current_failure
+        instance.take(Step.GAVE_UP if failed else Step.STOPPED)
 
     async def _retire(self, instance: Instance, worker: Worker) -> None:
         await worker.retire(self._timeouts.drain)

@@ -17,6 +17,7 @@ def create_api(box: Context, operator_token: str) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        strict_content_type=False,  # so that `curl -d` works; no browser has the token to misuse
     )
     api.state.box = box
     api.add_middleware(Guard, token=operator_token)

@@ -1,5 +1,7 @@
 """Checks the token before anything is read, so that a new route cannot go unguarded."""
 
+import asyncio
+from contextlib import suppress
 from hmac import compare_digest
 
 from starlette.datastructures import Headers
@@ -7,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from carlos.api.errors import respond
-from carlos.core.errors import Unauthorized
+from carlos.core.errors import Unauthorized, Unavailable
 
 MAX_JSON_BYTES = 1024 * 1024
 _OPEN_PATHS = {"/healthz"}
@@ -20,13 +22,17 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("authorization", "").encode()
-        if scope["path"] in _OPEN_PATHS or compare_digest(given, self._expected):
-            await self._app(scope, _bounded(scope, receive), send)
-            return
-        refusal = Unauthorized(
-            "the token is missing or wrong", "the operator's is in box/operator-token"
-        )
-        await respond(refusal)(scope, receive, send)
+        if scope["path"] not in _OPEN_PATHS and not compare_digest(given, self._expected):
+            hint = "the operator's is in box/operator-token"
+            return await respond(Unauthorized("the token is missing or wrong", hint))(
+                scope, receive, send
+            )
+        try:
+            return await self._app(scope, _bounded(scope, receive), send)
+        except asyncio.CancelledError:
+            with suppress(RuntimeError):  # if the response has begun, it just breaks off
+                stopped = Unavailable("the box shut down before this was finished")
+                await respond(stopped)(scope, receive, send)
 
 
 def _bounded(scope: Scope, receive: Receive) -> Receive:

@@ -64,12 +64,12 @@ async def delete_all(catalog: Catalog, prefix: str) -> None:
 
 async def until(
     catalog: Catalog, key: str, shape: type[R], holds: Callable[[R | None], bool]
-) -> None:
+) -> R | None:
     """Wait for a key's record, or its absence, to satisfy `holds`."""
     while True:
         page = await catalog.page(key, limit=1)
         found = [Stored.of(entry, shape).record for entry in page.entries if entry.key == key]
-        if holds(found[0] if found else None):
-            return
+        if holds(record := found[0] if found else None):
+            return record
         with suppress(ListAgain):
             await catalog.watch(key, page.revision)

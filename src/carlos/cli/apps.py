@@ -15,6 +15,7 @@ cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 Name = Annotated[str | None, typer.Argument(metavar="[APP]", help="The same as --app.")]
 
 
+@cli.command("ls", hidden=True)
 @cli.command("list")
 def list_apps(json: Json = False) -> None:
     """List the apps."""

@@ -13,6 +13,7 @@ from carlos.core.errors import BadInput
 cli = typer.Typer(name="instances", help="List, create and delete instances.")
 
 
+@cli.command("ls", hidden=True)
 @cli.command("list")
 def list_instances(app: AppFilter = None, json: Json = False) -> None:
     """List instances and their states."""

@@ -10,7 +10,7 @@ from carlos.cli.client import Client
 from carlos.cli.options import App
 from carlos.cli.output import say
 from carlos.core import names
-from carlos.core.errors import BadInput
+from carlos.core.errors import BadInput, CarlosError
 
 _HOSTS_SHOWN = 10
 
@@ -76,5 +76,8 @@ def _check(path: Path, version: str | None) -> None:
 
 
 def _upload(client: Client, route: str, path: Path, query: dict[str, Any]) -> Any:
-    with path.open("rb") as file:
-        return client.send("POST", route, query=query, content=file)
+    try:
+        with path.open("rb") as file:
+            return client.send("POST", route, query=query, content=file)
+    except KeyboardInterrupt:
+        raise CarlosError("interrupted", "if the upload had finished, the box carries on") from None

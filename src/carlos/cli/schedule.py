@@ -36,13 +36,14 @@ def set_schedule(
     schedule = client.send("PUT", f"/apps/{client.app(app)}/schedules/{name}", json=settings)
     say(f"recorded {name}: POST {schedule['path']}, {schedule['when']}")
     if timers := schedule["timers"]:
-        soonest = min(timer["next_at"] for timer in timers)
-        say(f"next at {soonest} ({relative(soonest)})")
+        first = min(timers, key=lambda timer: timer["next_at"])
+        say(f"next at {first['next_at']} ({relative(first['next_at'])}) on {first['host']}")
     else:
         say("the app has no instance yet, so nothing is due")
     _warn_of_holding(timers)
 
 
+@cli.command("list", hidden=True)
 @cli.command("ls")
 def list_timers(app: AppFilter = None, json: Json = False) -> None:
     """List each instance's timers, one-shots too."""
@@ -92,7 +93,7 @@ def next_times(
 ) -> None:
     """Show when a cron line fires. Needs no box."""
     start = time.time() if after is None else parse_time(after)
-    times = [format_time(at) for at in islice(Cron.parse(cron, tz).after(start), count)]
+    times = [format_time(at) for at in islice(Cron.parse(cron, tz, start).after(start), count)]
     if json:
         say_json(times)
     else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import NoReturn
 
 from carlos.activator import Activator
@@ -13,6 +14,8 @@ from carlos.core.records import Declaration, Observed
 from carlos.timers import Timers
 
 log = logging.getLogger(__name__)
+
+_RETRY_AFTER = 15
 
 
 class Converger:
@@ -26,7 +29,7 @@ class Converger:
         self._mirror = Mirror()
         self._revision = 0
         self._restored: set[str] = set()
-        self._observed: dict[str, int] = {}
+        self._observed: dict[str, Observed] = {}
         self.caught_up = asyncio.Event()
 
     async def load_routes(self) -> None:
@@ -45,15 +48,20 @@ class Converger:
                     stale = False
                 await self._converge()
                 self.caught_up.set()
-                for change in await self._catalog.watch(keys.DECLARED, self._revision):
-                    self._mirror.apply(change.key, change.value)
-                    self._revision = change.revision
+                await self._await_changes()
             except ListAgain:
                 stale = True
             except Exception:
                 log.exception("converging failed and will start over")
                 stale = True
                 await asyncio.sleep(1)
+
+    async def _await_changes(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RETRY_AFTER if self._mirror.changed_instances else None):
+                for change in await self._catalog.watch(keys.DECLARED, self._revision):
+                    self._mirror.apply(change.key, change.value)
+                    self._revision = change.revision
 
     async def _list(self) -> None:
         page = await list_all(self._catalog, keys.DECLARED)
@@ -64,12 +72,19 @@ class Converger:
     async def _converge(self) -> None:
         apps, blueprints = self._mirror.take_changes()
         living = [blueprint for blueprint in blueprints if self._route(blueprint)]
+        errors: dict[str, str] = {}
         for blueprint in living:
-            await self._converge_timers(blueprint)
+            app, instance = blueprint.app, blueprint.instance
+            try:
+                await self._converge_timers(blueprint)
+            except Exception as error:
+                log.exception("%s: cannot set its timers", instance.host)
+                errors[app.id] = errors[instance.id] = f"{instance.host}: {error}"
+                self._mirror.changed_instances.add((app.id, instance.id))
         for app in apps:
             if app.deletion:
                 self._remover.remove_app(app)
-        await self._report([*apps, *(blueprint.instance for blueprint in living)])
+        await self._report([*apps, *(blueprint.instance for blueprint in living)], errors)
 
     def _route(self, blueprint: Blueprint) -> bool:
         """Whether the instance lives on."""
@@ -89,12 +104,12 @@ class Converger:
             self._restored.add(instance.id)
         await self._timers.declare(instance, blueprint.app.schedules)
 
-    async def _report(self, declarations: list[Declaration]) -> None:
-        news = {
-            declared.id: declared.generation
+    async def _report(self, declarations: list[Declaration], errors: dict[str, str]) -> None:
+        seen = {
+            declared.id: Observed(generation=declared.generation, error=errors.get(declared.id))
             for declared in declarations
-            if not declared.deletion and self._observed.get(declared.id) != declared.generation
+            if not declared.deletion
         }
-        statuses = {keys.observed(id): Observed(generation=seen) for id, seen in news.items()}
-        await commit_all(self._catalog, statuses)
+        news = {id: status for id, status in seen.items() if self._observed.get(id) != status}
+        await commit_all(self._catalog, {keys.observed(id): status for id, status in news.items()})
         self._observed |= news

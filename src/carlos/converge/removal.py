@@ -1,18 +1,22 @@
 """Takes down what is marked for deletion. The mark goes last, so a crash only delays the rest."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 from carlos.activator import Activator
 from carlos.catalog import Catalog, delete_all, keys, load_all
-from carlos.core.records import App, Deletion, InstanceRecord, Record
+from carlos.core.errors import CarlosError
+from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record
 from carlos.releases import Shelf
 from carlos.system import files
 from carlos.system.layout import Layout
 from carlos.system.tasks import Tasks
 from carlos.timers import Timers
+
+log = logging.getLogger(__name__)
 
 
 class Remover:
@@ -28,20 +32,26 @@ class Remover:
         self.tasks = Tasks()
 
     def remove_instance(self, instance: InstanceRecord, deletion: Deletion) -> None:
-        self._once(instance.id, partial(self._remove_instance, instance, deletion))
+        self._once(instance, partial(self._remove_instance, instance, deletion))
 
     def remove_app(self, app: App) -> None:
-        self._once(app.id, partial(self._remove_app, app))
+        self._once(app, partial(self._remove_app, app))
 
-    def _once(self, id: str, work: Callable[[], Awaitable[None]]) -> None:
+    def _once(self, doomed: Declaration, work: Callable[[], Awaitable[None]]) -> None:
+        """A failure is reported. Deleting again, or the next start of the box, tries anew."""
+
         async def run() -> None:
             try:
                 await work()
+            except (CarlosError, OSError) as error:
+                log.error("cannot finish deleting %s: %s", doomed.id, error)
+                report = Observed(generation=doomed.generation, error=str(error))
+                await self._catalog.commit(puts={keys.observed(doomed.id): report})
             finally:
-                del self._under_way[id]
+                del self._under_way[doomed.id]
 
-        if id not in self._under_way:
-            self._under_way[id] = self.tasks.spawn(run(), f"deleting {id}")
+        if doomed.id not in self._under_way:
+            self._under_way[doomed.id] = self.tasks.spawn(run(), f"deleting {doomed.id}")
 
     async def _remove_instance(self, instance: InstanceRecord, deletion: Deletion) -> None:
         key = keys.instance(instance.app_id, instance.id)
@@ -64,10 +74,12 @@ class Remover:
         assert app.deletion is not None
         if await self._catalog.get(keys.app(app.id)) is None:
             return
-        while instances := await load_all(self._catalog, keys.instance(app.id), InstanceRecord):
-            for stored in instances:
-                self.remove_instance(stored.record, stored.record.deletion or app.deletion)
-            await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
+        instances = await load_all(self._catalog, keys.instance(app.id), InstanceRecord)
+        for stored in instances:
+            self.remove_instance(stored.record, stored.record.deletion or app.deletion)
+        await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
+        if (await self._catalog.page(keys.instance(app.id), limit=1)).entries:
+            raise CarlosError(f"an instance of {app.name} could not be deleted")
         await self._shelf.discard_all(app.id)
         for directory in (self._layout.app(app.id) / "instances", self._layout.app(app.id)):
             with suppress(OSError):  # it stays while it holds data that was kept

@@ -15,6 +15,9 @@ class Blueprint:
     def version(self) -> str | None:
         return self.release.version if self.release else None
 
+    def with_release(self, release: Release) -> "Blueprint":
+        return Blueprint(self.app.but(release_id=release.id), self.instance, release)
+
     def runs_like(self, other: "Blueprint") -> bool:
         """Whether a process started from one can stand for the other."""
         return self is other or self._launch_settings() == other._launch_settings()

@@ -22,7 +22,6 @@ _ALIASES = {
     "@annually": "0 0 1 1 *",
 }
 _EXPECTED = "expected five fields (minute hour day month weekday) like '*/5 * * * *', or @daily"
-_YEAR_2000 = 946_684_800
 _CALENDAR_CYCLE = 28 * 366 * DAY  # after which dates fall on the same weekdays again
 
 
@@ -32,17 +31,18 @@ class Cron:
     zone: str = "UTC"
 
     @classmethod
-    def parse(cls, line: str, zone: str | None = None) -> "Cron":
+    def parse(cls, line: str, zone: str | None, now: float) -> "Cron":
         cron = cls(" ".join(line.split()), _checked_zone("UTC" if zone is None else zone))
         # cronsim would read a sixth field as seconds.
         if len(cron._fields) != 5 or len(line) > 512:
             raise BadInput(f"bad cron line {line!r}", _EXPECTED)
         try:
-            first = next(cron.after(_YEAR_2000), None)
+            first = next(cron.after(now), None)
         except CronSimError as error:
-            raise BadInput(f"bad cron line {line!r} ({str(error).lower()})", _EXPECTED) from None
+            problem = str(error).lower().replace("day-of-month", "or impossible day of the month")
+            raise BadInput(f"bad cron line {line!r} ({problem})", _EXPECTED) from None
         if first is None:
-            raise BadInput(f"cron line {line!r} can never fire", "name a day that occurs")
+            raise BadInput(f"cron line {line!r} can never fire", "name a day and time that occur")
         return cron
 
     def __str__(self) -> str:

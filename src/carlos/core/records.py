@@ -89,3 +89,4 @@ class Observed(Record):
     """The generation of a declaration that the box has acted on."""
 
     generation: int
+    error: str | None = None  # what kept it from finishing

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
-from carlos.core.durations import MINUTE
+from carlos.core.durations import HOUR, MINUTE
 from carlos.core.records import OneShot, Record, Schedule
 from carlos.core.schedules import holds_awake
 
 RETRY_WAITS = (1 * MINUTE, 2 * MINUTE, 4 * MINUTE, 8 * MINUTE)
+# As in Debian cron, a smaller step back is waited out, so that nothing fires twice.
+CLOCK_CORRECTION = 3 * HOUR
 
 Kind = Literal["schedule", "once"]
 
@@ -97,10 +99,20 @@ class Timer(Record):
         same_rhythm = self.schedule is not None and self.schedule.rhythm(self.host) == rhythm
         return self.but(
             schedule=schedule,
-            next_at=self.next_at if same_rhythm else next(rhythm.after(now)),
+            next_at=self.next_at if same_rhythm else next(rhythm.after(now), None),
             pending=self.pending and self.pending.but(path=schedule.path),
             holds_awake=holds_awake(rhythm, window, now),
-        )
+        ).re_anchored(now)
+
+    def re_anchored(self, now: float) -> Self:
+        """Forget times that were reckoned from a clock which has since been corrected."""
+        next_at, pending = self.next_at, self.pending
+        if self.schedule and next_at and next_at > now + CLOCK_CORRECTION:
+            natural = next(self.schedule.rhythm(self.host).after(now), next_at)
+            next_at = natural if next_at > natural + CLOCK_CORRECTION else next_at
+        if pending and pending.due_at > now + CLOCK_CORRECTION:
+            pending = pending.but(due_at=now)
+        return self.but(next_at=next_at, pending=pending)
 
     def set_once(self, once: OneShot) -> Self:
         """Replace a one-shot. An open delivery finishes first; one awaiting a retry is dropped."""
@@ -110,8 +122,10 @@ class Timer(Record):
         return self.but(once=once, next_at=once.at, pending=pending)
 
     def run_requested(self, now: float) -> Self:
-        """Make the timer due now. A pending occurrence goes first, and skips its retry wait."""
-        pending = self.pending and self.pending.but(due_at=min(self.pending.due_at, now))
+        """Make the timer due now. A pending occurrence goes first, as an extra attempt."""
+        pending = self.pending
+        if pending and pending.due_at > now:
+            pending = pending.but(due_at=now, failures=max(pending.failures - 1, 0))
         return self.but(run_requested_at=now, pending=pending)
 
     def claimed(self, now: float) -> Self:
@@ -154,7 +168,7 @@ class Timer(Record):
             return max(int(now), self.latest_occurrence + 1), 0, self.next_at
         rhythm = self.schedule.rhythm(self.host)
         at, skipped = rhythm.catch_up(int(self.next_at), now)
-        return max(at, self.latest_occurrence + 1), skipped, next(rhythm.after(now))
+        return max(at, self.latest_occurrence + 1), skipped, next(rhythm.after(now), None)
 
 
 def status_of(occurrence: Occurrence, outcome: Outcome) -> Status:

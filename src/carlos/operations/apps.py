@@ -13,6 +13,7 @@ from carlos.operations.context import (
     amend,
     create_named,
     find_app,
+    mark_deleted,
 )
 from carlos.operations.instances import Deleted, deleted
 from carlos.system.files import new_id
@@ -62,9 +63,9 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
 
 
 async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) -> Listing[Deleted]:
-    stored = await find_app(box, caller, name)
+    stored = await find_app(box, caller, name, doomed_too=True)
     instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
-    await amend(box, stored, lambda app: app.but(deletion="purge" if purge else "keep"))
+    await mark_deleted(box, stored, purge=purge)
     return Listing(items=[deleted(box, instance.record) for instance in instances])
 
 

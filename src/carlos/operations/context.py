@@ -1,15 +1,17 @@
 """Who is asking, what an operation may use, and finding what they named."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from carlos.activator import Activator, Sweeper
 from carlos.catalog import ABSENT, Catalog, Stored, keys, load, until
 from carlos.core import names
-from carlos.core.errors import Conflict, NotFound
+from carlos.core.errors import CarlosError, Conflict, NotFound
 from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
 from carlos.core.site import Site
 from carlos.journal import Journal
@@ -46,6 +48,8 @@ class Context:
     layout: Layout
     site: Site
     clock: Clock
+    # An app's deploys take turns.
+    deploys: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
 
 class Listing(BaseModel, Generic[Row]):
@@ -78,11 +82,13 @@ async def find_account(box: Context, name: str) -> Account:
     raise NotFound(f"no account named {name!r}")
 
 
-async def find_app(box: Context, caller: Caller, name: str) -> Stored[App]:
+async def find_app(
+    box: Context, caller: Caller, name: str, *, doomed_too: bool = False
+) -> Stored[App]:
     stored = await named(box, keys.app_name(caller.account.id, names.app_name(name)), App)
     if stored is None:
         raise NotFound(f"no app named {name!r}", "see `carlos apps list`")
-    if stored.record.deletion:
+    if stored.record.deletion and not doomed_too:
         raise Conflict(f"app {name!r} is being deleted", "try again in a moment")
     return stored
 
@@ -95,7 +101,9 @@ async def find_instance(
     ours = app and app.record.account_id == caller.account.id
     if not (instance and app and ours and app_name in (None, app.record.name)):
         whose = f" of app {app_name!r}" if app_name else ""
-        raise NotFound(f"no instance{whose} at {host!r}", "see `carlos instances list`")
+        raise NotFound(
+            f"no instance{whose} at {host!r}", "see `carlos instances list` for the hosts"
+        )
     return app.record, instance
 
 
@@ -106,21 +114,40 @@ async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:
         if await box.catalog.commit(conditions=stored.unchanged, puts={stored.key: changed}):
             break
         again = await load(box.catalog, stored.key, type(changed))
-        if again is None or again.record.deletion:
+        if again is None or (again.record.deletion and not changed.deletion):
             raise Conflict("it was deleted meanwhile")
         stored = again
     await until_observed(box, stored.key, changed)
     return changed
 
 
+async def mark_deleted(box: Context, stored: Stored[D], *, purge: bool) -> None:
+    """A repeat is a new generation, which has the box try again."""
+    deletion = "purge" if purge else "keep"
+    await amend(box, stored, lambda old: old.but(deletion=deletion, generation=old.generation + 1))
+
+
 async def until_observed(box: Context, key: str, declared: Declaration) -> None:
     """Wait until the box has acted on this generation or, for a deletion, has finished it."""
-    if declared.deletion:
-        await until(box.catalog, key, Declaration, lambda left: left is None)
-        return
-    await until(
-        box.catalog,
-        keys.observed(declared.id),
-        Observed,
-        lambda seen: seen is not None and seen.generation >= declared.generation,
+
+    def is_gone(now: Declaration | None) -> bool:
+        return now is None or bool(now.deletion and not declared.deletion)
+
+    def is_reported(seen: Observed | None) -> bool:
+        return seen is not None and seen.generation >= declared.generation
+
+    gone = asyncio.create_task(until(box.catalog, key, Declaration, is_gone))
+    reported = asyncio.create_task(
+        until(box.catalog, keys.observed(declared.id), Observed, is_reported)
     )
+    try:
+        await asyncio.wait([gone, reported], return_when="FIRST_COMPLETED")
+        if not reported.done():
+            gone.result()
+            if not declared.deletion:
+                raise Conflict("it was deleted meanwhile")
+        elif (seen := reported.result()) and seen.error:
+            raise CarlosError(f"recorded, but not carried out: {seen.error}", "see the box's log")
+    finally:
+        gone.cancel()
+        reported.cancel()

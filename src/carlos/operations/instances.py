@@ -18,6 +18,7 @@ from carlos.operations.context import (
     create_named,
     find_app,
     find_instance,
+    mark_deleted,
     named,
     until_observed,
 )
@@ -92,8 +93,7 @@ async def delete_instance(
     box: Context, caller: Caller, app_name: str, host: str, *, purge: bool
 ) -> Deleted:
     _, stored = await find_instance(box, caller, host, app_name)
-    deletion = "purge" if purge else "keep"
-    await amend(box, stored, lambda one: one.but(deletion=one.deletion or deletion))
+    await mark_deleted(box, stored, purge=purge)
     return deleted(box, stored.record)
 
 

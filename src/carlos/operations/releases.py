@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterable
+from contextlib import suppress
 
 from pydantic import BaseModel
 
 from carlos.activator import Instance, WakeFailed
-from carlos.catalog import Stored, keys, load_all
+from carlos.catalog import keys, load_all
 from carlos.core import names
 from carlos.core.errors import Conflict, NotFound
 from carlos.core.records import App, InstanceRecord, Release
@@ -85,31 +86,39 @@ async def deploy(
         await instances.own_instance_at(box, before.record if before else None, host)
 
     shipped = await ship(box, caller, app_name, content, version)
-    previous = (await find_app(box, caller, app_name)).record.release_id
-    await promote(box, caller, app_name, shipped.version)
-    if create_instance:
-        await instances.create_instance(box, caller, app_name, host, instances.InstanceSettings())
-    answered = await _see_it_answer(box, await find_app(box, caller, app_name), previous)
-    rows = [instances.row(box, instance) for instance in answered]
+    app = (await find_app(box, caller, app_name)).record
+    async with box.deploys.setdefault(app.id, asyncio.Lock()):
+        if create_instance:
+            settings = instances.InstanceSettings()
+            await instances.create_instance(box, caller, app_name, host, settings)
+        answered = await _roll_out(box, caller, app, await _find_release(box, app, shipped.version))
+        rows = [instances.row(box, instance) for instance in answered]
     if any(row.version != shipped.version for row in rows):
         raise Conflict(f"another version of {app_name} was promoted during this deploy")
     return Deployment(release=shipped, answered=rows)
 
 
-async def _see_it_answer(box: Context, app: Stored[App], previous: str | None) -> list[Instance]:
-    """On every instance that is up or, if all sleep, on one. If it fails, put `previous` back."""
-    everyone = await _instances_of(box, app.record)
-    chosen = [instance for instance in everyone if not instance.is_down] or everyone[:1]
-    try:
-        await asyncio.gather(*(box.activator.confirm(one.record.id, "deploy") for one in chosen))
-    except WakeFailed as error:
-        failed = app.record.release_id
-        if previous and previous != failed:
-            await amend(
-                box, app, lambda a: a.but(release_id=previous) if a.release_id == failed else a
-            )
-            error.hint = "the app stays on its previous version"
-        raise
+async def _roll_out(box: Context, caller: Caller, app: App, release: Release) -> list[Instance]:
+    """One instance goes first, and the release is promoted only once it has answered there."""
+    everyone = await _instances_of(box, app)
+    first = min(everyone, key=lambda instance: instance.is_down, default=None)
+    if first is None or first.declared.release in (None, release):
+        await promote(box, caller, app.name, release.version)
+    else:
+        if not first.current_failure:
+            # So that its visitors are served meanwhile, and do not wait on an unproven release.
+            with suppress(WakeFailed):
+                await box.activator.confirm(first.record.id, "deploy")
+        with box.activator.trial(first, release):
+            try:
+                await box.activator.confirm(first.record.id, "deploy")
+            except WakeFailed as error:
+                error.hint = f"{app.name} stays on version {first.declared.version}"
+                raise
+            await promote(box, caller, app.name, release.version)
+
+    chosen = [one for one in everyone if one is first or not (one.is_down or one.closed)]
+    await asyncio.gather(*(box.activator.confirm(one.record.id, "deploy") for one in chosen))
     return chosen
 
 

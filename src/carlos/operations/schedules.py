@@ -50,7 +50,7 @@ async def set_schedule(
     box: Context, caller: Caller, app_name: str, name: str, settings: ScheduleSettings
 ) -> RecordedSchedule:
     names.timer_name(name)
-    schedule = _parse(settings)
+    schedule = _parse(settings, box.clock.utc())
 
     def with_schedule(app: App) -> App:
         if name not in app.schedules and len(app.schedules) >= MAX_SCHEDULES:
@@ -111,10 +111,10 @@ async def list_timers(
     return Listing(items=rows, next=page.cursor(prefix))
 
 
-def _parse(settings: ScheduleSettings) -> Schedule:
+def _parse(settings: ScheduleSettings, now: float) -> Schedule:
     path = names.request_path(settings.path)
     if settings.cron is not None and settings.every is None:
-        cron = Cron.parse(settings.cron, settings.tz)
+        cron = Cron.parse(settings.cron, settings.tz, now)
         return Schedule(path=path, cron=cron.line, tz=cron.zone)
     if settings.every is None or settings.cron is not None:
         raise BadInput("a schedule takes exactly one of --every and --cron")

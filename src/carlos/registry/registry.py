@@ -1,6 +1,7 @@
 """The registry's tables and queries."""
 
 import json
+import logging
 import sqlite3
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 from carlos.core.timers import Timer, TimerKey
 from carlos.system.database import Database
+
+log = logging.getLogger(__name__)
 
 MIGRATIONS = [
     """
@@ -85,6 +88,12 @@ class Registry:
         )
         return [Timer.model_validate_json(document) for (document,) in rows]
 
+    async def keys_due_after(self, instant: float) -> list[TimerKey]:
+        rows = await self._database.rows(
+            "SELECT instance_id, kind, name FROM timers WHERE due_at > ?", instant
+        )
+        return [TimerKey(*row) for row in rows]
+
     async def timer(self, key: TimerKey) -> Timer | None:
         return await self._database.transact(lambda db: _read(db, key))
 
@@ -124,7 +133,10 @@ class Registry:
                 if due_at > now or len(claimed) == _CLAIM_BATCH:
                     next_due_at = due_at
                     break
-                claimed.append(Timer.model_validate_json(document).claimed(now))
+                try:
+                    claimed.append(Timer.model_validate_json(document).claimed(now))
+                except Exception:  # such as a time zone that the machine has lost
+                    log.exception("cannot deliver the timer %s of instance %s", name, instance_id)
             rows.close()
             for timer in claimed:
                 _write(db, timer.key, timer)

@@ -27,9 +27,9 @@ class Database:
             raise CarlosError(f"cannot open {path}: {error}") from error
 
     async def transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Run `work` as one transaction. Calls run in the order they were made."""
+        """Run `work` as one transaction. Calls run in order, even if their caller is cancelled."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._transact, work)
+        return await asyncio.shield(loop.run_in_executor(self._thread, self._transact, work))
 
     async def rows(self, sql: str, *parameters: object) -> list[Any]:
         return await self.transact(lambda db: db.execute(sql, parameters).fetchall())

@@ -58,11 +58,11 @@ def write(path: Path, content: bytes) -> None:
 
 def remove_tree(path: Path) -> None:
     """Remove a directory if it exists, even where an app made parts of it read-only."""
-    if not path.exists():
-        return
+    if path.is_symlink() or not path.is_dir():
+        return path.unlink(missing_ok=True)
     path.chmod(0o700)
     for parent, directories, _ in os.walk(path):
         for directory in (Path(parent, name) for name in directories):
             if not directory.is_symlink():
                 directory.chmod(0o700)
-    shutil.rmtree(path)
+    return shutil.rmtree(path)

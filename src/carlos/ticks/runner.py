@@ -1,13 +1,14 @@
 """Waits for the earliest timer, and gives each delivery a task of its own."""
 
 import asyncio
+from collections.abc import Callable
 from typing import NoReturn
 
 from carlos import __version__
 from carlos.activator import Activator, Closed, WakeFailed
 from carlos.core.durations import format_duration
 from carlos.core.timeouts import Timeouts
-from carlos.core.timers import Outcome, Timer, TimerKey, status_of
+from carlos.core.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey, status_of
 from carlos.journal import EventKind, Journal
 from carlos.system.clock import Clock
 from carlos.system.tasks import Bell, Tasks, repeat
@@ -30,6 +31,7 @@ class Runner:
         self._clock = clock
         self._timeouts = timeouts
         self._busy: set[TimerKey] = set()
+        self._skew = clock.utc() - clock.monotonic()
         self.deliveries = Tasks()
         self.bell = Bell()
 
@@ -38,6 +40,10 @@ class Runner:
 
     async def start_due(self) -> float:
         """Returns the seconds until the next timer that is not in delivery."""
+        skew = self._clock.utc() - self._clock.monotonic()
+        if skew < self._skew - CLOCK_CORRECTION:
+            await self._timers.re_anchor()
+        self._skew = skew
         claimed, next_due_at = await self._timers.claim_due(frozenset(self._busy))
         for timer in claimed:
             self._busy.add(timer.key)
@@ -48,21 +54,22 @@ class Runner:
 
     async def _deliver(self, timer: Timer) -> None:
         began, began_at = self._clock.monotonic(), self._clock.utc()
+        sent = [began]  # and once more after any wake
         try:
-            outcome = await self._send(timer)
+            outcome = await self._send(timer, lambda: sent.append(self._clock.monotonic()))
             self._record(timer, outcome, self._clock.monotonic() - began)
             await self._timers.finish(timer, outcome, began_at)
         except Closed:
             pass  # it stays pending, for the next box to deliver
         finally:
-            rest = began + _least_gap(timer) - self._clock.monotonic()
+            rest = sent[-1] + _least_gap(timer) - self._clock.monotonic()
             asyncio.get_running_loop().call_later(max(0, rest), self._free, timer.key)
 
     def _free(self, key: TimerKey) -> None:
         self._busy.discard(key)
         self.bell.ring()
 
-    async def _send(self, timer: Timer) -> Outcome:
+    async def _send(self, timer: Timer, on_send: Callable[[], None]) -> Outcome:
         assert timer.pending is not None
         headers = {
             "X-Carlos-Schedule": timer.name,
@@ -73,7 +80,7 @@ class Runner:
         try:
             async with asyncio.timeout(self._timeouts.tick):
                 reply = await self._activator.tick(
-                    timer.instance_id, timer.name, timer.pending.path, headers
+                    timer.instance_id, timer.name, timer.pending.path, headers, on_send
                 )
         except WakeFailed as error:
             return Outcome(None, f"the wake failed: {error}")

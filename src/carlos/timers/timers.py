@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from carlos.catalog import Catalog, commit_all, delete_all, keys, load_all
 from carlos.core.errors import Conflict, NotFound, TooMany
 from carlos.core.records import InstanceRecord, OneShot, Schedule
-from carlos.core.timers import Outcome, Timer, TimerKey
+from carlos.core.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey
 from carlos.registry import Registry, TimerChange
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
@@ -77,7 +77,8 @@ class Timers:
     async def cancel_once(self, instance: InstanceRecord, name: str) -> None:
         key = TimerKey(instance.id, "once", name)
         async with self._turn(instance.id):
-            await self._refuse_declared(key)
+            if await self._registry.timer(key) is None:
+                await self._refuse_declared(key)
             await self._catalog.commit(deletes=[keys.one_shot(instance.id, name)])
             await self._change({key: lambda _: None})
 
@@ -89,6 +90,14 @@ class Timers:
 
         async with self._turn(instance_id):
             await self._change({TimerKey(instance_id, "schedule", name): requested})
+
+    async def re_anchor(self) -> None:
+        """After the wall clock has been set far back."""
+        now = self._clock.utc()
+        for key in await self._registry.keys_due_after(now + CLOCK_CORRECTION):
+            async with self._turn(key.instance_id):
+                change = {key: lambda timer: timer and timer.re_anchored(now)}
+                await self._change(change, publish_unchanged=False)
 
     async def claim_due(self, busy: Collection[TimerKey]) -> tuple[list[Timer], float | None]:
         return await self._registry.claim_due(self._clock.utc(), busy)
