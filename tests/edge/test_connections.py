@@ -140,3 +140,27 @@ async def test_an_app_that_cannot_be_reached_is_502(dead, tries):
         rig.doors.process_died = process_died
         assert (await (await rig.send(request())).head()).status == 502
         assert len(rig.doors.stays) == tries
+
+
+@pytest.mark.parametrize(("data", "status"), [(request(), 200), (post(body=b"pay"), 502)])
+@on_uvloop
+async def test_only_a_repeatable_request_outlives_a_process_that_took_it_and_died(data, status):
+    async def process_died():
+        return True
+
+    async with a_rig() as rig:
+        rig.doors.process_died = process_died
+        visitor, app = await rig.begin(data)
+        app.close()
+        if status == 200:
+            await (await rig.app.accept()).answer()
+        assert (await visitor.head()).status == status
+
+
+@pytest.mark.parametrize("line", [b"A: b\nContent-Length: 9", b"A: b\r\n c", b"Connection : x"])
+@on_uvloop
+async def test_an_app_cannot_hide_a_header_from_the_edge(line):
+    async with a_rig() as rig:
+        visitor, app = await rig.begin(request())
+        app.send(b"HTTP/1.1 200 OK\r\n%b\r\nContent-Length: 0\r\n\r\n" % line)
+        assert (await visitor.head()).status == 502

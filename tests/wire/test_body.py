@@ -18,7 +18,7 @@ def test_chunks_decode_however_they_are_split(chunks, step, trailers):
         source.buffer += encoded[at : at + step]
         decoded += body.take(source)
     assert (body.done, decoded, source.buffer) == (True, b"".join(chunks), b"NEXT")
-    assert list(body.trailers) == ([(b"sum", b"Sum", b"1")] if trailers else [])
+    assert body.trailers == trailers
 
 
 @pytest.mark.parametrize(

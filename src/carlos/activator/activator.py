@@ -51,10 +51,10 @@ class Activator:
     async def visit(self, host: str, target: bytes, user_agent: bytes) -> Stay:
         instance = self._route(host)
         worker = instance.serving or await self._hold_visitor(instance, target)
-        stay = self._admit(instance, worker, VISITOR)
-        stay.target, stay.user_agent = target, user_agent
-        instance.visits.begin(self._clock.monotonic(), target, user_agent)
-        return stay
+        visit = target, user_agent
+        instance.in_flight += 1
+        instance.visits.begin(self._clock.monotonic(), visit)
+        return Stay(worker, VISITOR, partial(self._leave, instance), visit)
 
     def sidecar(self, host: str) -> Stay:
         instance = self._route(host)
@@ -150,10 +150,11 @@ class Activator:
         return Stay(worker, door, partial(self._leave, instance))
 
     def _leave(self, instance: Instance, stay: Stay) -> None:
-        if stay.door.stamps:
+        door = stay.door
+        if door.stamps:
             instance.last_active = now = self._clock.monotonic()
-            instance.visits.end(now, stay.target, stay.user_agent)
-        self._count_out(instance, stay.door)
+            instance.visits.end(now, stay.visit)
+        self._count_out(instance, door)
 
     def _count_out(self, instance: Instance, door: Door) -> None:
         instance.in_flight -= door.counts

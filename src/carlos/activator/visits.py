@@ -43,21 +43,21 @@ class Visits:
         self._marked = 0.0  # `_busy` is counted up to here
         self._busy = 0.0
         self._count = 0
-        self._last: tuple[float, bytes, bytes] | None = None
+        self._last: tuple[float, tuple[bytes, bytes]] | None = None
 
     @property
     def last(self) -> Visit | None:
         """The visit that last counted, at its time in UTC."""
         if self._last is None:
             return None
-        at, target, user_agent = self._last
+        at, (target, user_agent) = self._last
         return Visit(
             self._clock.utc() - (self._clock.monotonic() - at),
             path_of(target),
             user_agent[:_KEPT_CHARACTERS].decode(errors="replace"),
         )
 
-    def begin(self, now: float, target: bytes, user_agent: bytes) -> None:
+    def begin(self, now: float, visit: tuple[bytes, bytes]) -> None:
         if not self._open:
             if now - self._marked > _JOIN_WITHIN:
                 self.flush(now)
@@ -66,13 +66,13 @@ class Visits:
             self._marked = now
         self._open += 1
         self._count += 1
-        self._last = now, target, user_agent
+        self._last = now, visit
 
-    def end(self, now: float, target: bytes, user_agent: bytes) -> None:
+    def end(self, now: float, visit: tuple[bytes, bytes]) -> None:
         self._open -= 1
         self._busy += now - self._marked
         self._marked = now
-        self._last = now, target, user_agent
+        self._last = now, visit
 
     def flush_if_older(self, now: float, age: float) -> None:
         if self._began is not None and now - self._began >= age:

@@ -14,27 +14,30 @@ _EXIT_NOTICED_WITHIN = 1.0
 class Stay:
     """One request, stream or tick, from its door until `leave`."""
 
-    __slots__ = ("_on_leave", "door", "on_cut", "target", "upstream", "user_agent", "worker")
+    __slots__ = ("_on_leave", "door", "on_cut", "upstream", "version", "visit", "worker")
 
-    def __init__(self, worker: "Worker", door: Door, on_leave: Callable[["Stay"], None]) -> None:
+    def __init__(
+        self,
+        worker: "Worker",
+        door: Door,
+        on_leave: Callable[["Stay"], None],
+        visit: tuple[bytes, bytes] = (b"", b""),
+    ) -> None:
         self.worker = worker
         self.door = door
         self.upstream = worker.server.upstream
+        self.version = worker.version
         self.on_cut: Callable[[], None] | None = None
-        self.target = self.user_agent = b""
+        self.visit = visit  # a visitor's target and user agent
         self._on_leave = on_leave
         worker.stays.add(self)
-
-    @property
-    def version(self) -> bytes:
-        return self.worker.version
 
     def leave(self) -> None:
         self.worker.release(self)
         self._on_leave(self)
 
     async def process_died(self) -> bool:
-        """After a failed connect: whether the door would now lead to a new process."""
+        """After a broken connection: whether the door would now lead to a new process."""
         exited = self.worker.server.process.exited
         await asyncio.wait([exited], timeout=_EXIT_NOTICED_WITHIN)
         return exited.done()

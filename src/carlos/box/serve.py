@@ -1,6 +1,7 @@
 """One box, from taking its directory to its last stopped instance."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -79,6 +80,8 @@ async def _run(
     api = create_api(engine.context, home.operator_token(layout))
     console_url = f"http://{bound_address(console_socket).from_this_machine()}"
     async with engine.running():
+        gc.freeze()  # what exists by now lives for ever, and need not be scanned again
+        gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
         await edge.start(edge_socket)
         files.write(layout.address, console_url.encode())
         async with serving_api(api, console_socket):

@@ -22,7 +22,7 @@ class Stay(Protocol):
         """Called exactly once, however the exchange ends."""
 
     async def process_died(self) -> bool:
-        """Asked after a failed connect. If so, the edge leaves and tries the door once more."""
+        """Asked if a request can be sent again. If so, the edge tries the door once more."""
 
 
 class Doors(Protocol):

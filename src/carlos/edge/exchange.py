@@ -7,7 +7,7 @@ from carlos.edge.client import Client
 from carlos.edge.doors import Doors, Stay
 from carlos.edge.origin import Origin
 from carlos.wire import UpstreamError
-from carlos.wire.body import Body, request_body, response_body
+from carlos.wire.body import Body, next_chunk, request_body, response_body
 from carlos.wire.errors import ProtocolError
 from carlos.wire.head import Request, Response, take_response
 from carlos.wire.link import Link
@@ -16,8 +16,8 @@ from carlos.wire.messages import CONTINUE
 _IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"})
 
 
-class _StaleLink(Exception):
-    """The app closed a reused connection without a word, and the request can be sent again."""
+class _Unanswered(UpstreamError):
+    """The app closed without a word, and the request is one that can be sent again."""
 
 
 class Exchange:
@@ -30,12 +30,12 @@ class Exchange:
         self._client = client
         self._request = request
         self._host = origin.route(request)
-        self._websocket = headers.wants_websocket(request)
+        self._websocket = b"upgrade" in request.options and headers.wants_websocket(request)
         self._body = body = request_body(request)
         self._opening = headers.request_head(request, origin, self._websocket)
         if not body.done:
             data = body.take(client)
-            self._opening += streams.chunk_for_app(data, body) if request.chunked else data
+            self._opening += next_chunk(data, body) if request.chunked else data
         self._repeatable = body.done and request.method in _IDEMPOTENT
 
     async def run(self, doors: Doors, *, retry: bool = True) -> None:
@@ -50,15 +50,16 @@ class Exchange:
             if link := stay.upstream.reuse(self._repeatable):
                 try:
                     return await self._forward(stay, link)
-                except _StaleLink:
+                except _Unanswered:
                     pass
+            link = None
             try:
                 link = await stay.upstream.connect()
-            except UpstreamError:
-                if not (retry and await stay.process_died()):
-                    raise
-            else:
                 return await self._forward(stay, link)
+            except UpstreamError as error:
+                harmless = link is None or isinstance(error, _Unanswered)
+                if not (retry and harmless and await stay.process_died()):
+                    raise
         finally:
             stay.leave()
         return await self.run(doors, retry=False)  # the door starts the app again
@@ -70,6 +71,8 @@ class Exchange:
             client.batch.write(link, self._opening)
             if not self._body.done:
                 self._start_upload(link)
+            if not (link.buffer or link.ended):
+                await link.more()
             while not (response := take_response(link)) or response.interim:
                 if response:
                     self._pass_interim(response, stay.version)
@@ -86,9 +89,9 @@ class Exchange:
                 await streams.download(link, body, client, chunked)
             reusable = keep_link
         except ProtocolError as error:
-            if self._repeatable and link.answers and link.received == received_before:
-                raise _StaleLink from None
-            raise UpstreamError(f"no valid answer from the app: {error}") from error
+            harmless = self._repeatable and link.received == received_before
+            kind = _Unanswered if harmless else UpstreamError
+            raise kind(f"no valid answer from the app: {error}") from error
         finally:
             stay.on_cut = None
             if self._upload:
@@ -148,7 +151,7 @@ class Exchange:
 
         data = body.take(link)
         if chunked:
-            data = streams.chunk_for_client(data, body)
+            data = next_chunk(data, body)
         client.unframed = unframed
         client.respond(headers.response_head(response, version, own_lines) + data)
         return chunked

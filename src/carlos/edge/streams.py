@@ -3,19 +3,10 @@
 import asyncio
 
 from carlos.edge.client import Client
-from carlos.edge.headers import app_lines, client_lines
-from carlos.wire.body import Body, chunk, last_chunk
+from carlos.wire.body import Body, next_chunk
 from carlos.wire.channel import Channel
 from carlos.wire.errors import ProtocolError
 from carlos.wire.link import Link
-
-
-def chunk_for_app(data: bytes, body: Body) -> bytes:
-    return chunk(data) + last_chunk(client_lines(body.trailers)) if body.done else chunk(data)
-
-
-def chunk_for_client(data: bytes, body: Body) -> bytes:
-    return chunk(data) + last_chunk(app_lines(body.trailers)) if body.done else chunk(data)
 
 
 async def upload(client: Client, body: Body, link: Link, chunked: bool) -> None:
@@ -25,7 +16,7 @@ async def upload(client: Client, body: Body, link: Link, chunked: bool) -> None:
             client.uploading = True
             data = await body.read(client)
             client.uploading = False
-            link.write(chunk_for_app(data, body) if chunked else data)
+            link.write(next_chunk(data, body) if chunked else data)
             await link.drain()
     except ProtocolError as error:
         client.refuse(error.status, str(error))
@@ -37,7 +28,7 @@ async def download(link: Link, body: Body, client: Client, chunked: bool) -> Non
     while not body.done:
         await client.drain()
         data = await body.read(link)
-        client.write(chunk_for_client(data, body) if chunked else data)
+        client.write(next_chunk(data, body) if chunked else data)
 
 
 async def tunnel(client: Client, link: Link) -> None:

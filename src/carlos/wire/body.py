@@ -2,11 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 from carlos.wire.channel import Channel
 from carlos.wire.errors import ProtocolError
-from carlos.wire.head import MAX_HEAD, Field, Request, Response, parse_trailers
+from carlos.wire.head import MAX_HEAD, Request, Response, parse_trailers
 
 _SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~\x80-\xff]*)?")
 _MAX_SIZE_LINE = 4096
@@ -14,7 +13,7 @@ _MAX_SIZE_LINE = 4096
 
 class Body(ABC):
     done = False
-    trailers: Sequence[Field] = ()
+    trailers = b""
 
     @abstractmethod
     def take(self, channel: Channel) -> bytes:
@@ -35,8 +34,11 @@ class Sized(Body):
         self.done = not length
 
     def take(self, channel: Channel) -> bytes:
-        left = self._left
-        data, channel.buffer = channel.buffer[:left], channel.buffer[left:]
+        data, left = channel.buffer, self._left
+        if len(data) > left:
+            data, channel.buffer = data[:left], data[left:]
+        else:
+            channel.buffer = b""
         self._left = left = left - len(data)
         self.done = not left
         return data
@@ -126,5 +128,6 @@ def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
-def last_chunk(trailer_lines: bytes) -> bytes:
-    return b"0\r\n%b\r\n" % trailer_lines
+def next_chunk(data: bytes, body: Body) -> bytes:
+    """A piece of a body in chunked form, with the ending if it was the last."""
+    return b"%b0\r\n%b\r\n" % (chunk(data), body.trailers) if body.done else chunk(data)

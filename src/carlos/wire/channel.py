@@ -40,7 +40,8 @@ class Channel(asyncio.Protocol):
         if len(self.buffer) > READ_AHEAD and not self.paused:
             self.paused = True
             self.transport.pause_reading()
-        _wake(self._readable)
+        if (reader := self._readable) is not None and not reader.done():
+            reader.set_result(None)
 
     def eof_received(self) -> bool:
         self.ended = True
@@ -80,14 +81,14 @@ class Channel(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         """Writing to a lost connection does nothing: its reader finds out and deals with it."""
-        if self.unsent:
-            data, self.unsent = self.unsent + data, b""
+        self.unsent += data
+        self.flush()
+
+    def flush(self) -> None:
+        data, self.unsent = self.unsent, b""
         if data and not self.closing and not self.transport.is_closing():
             self.written += len(data)
             self.transport.write(data)
-
-    def flush(self) -> None:
-        self.write(b"")
 
     def write_eof(self) -> None:
         self.flush()

@@ -1,8 +1,11 @@
 """The start line and header fields of a message.
 
-httptools is given one head at a time, and never a body. Left to stream, it has no size limit,
-runs on into pipelined requests, skips the body of an upgrade and waits for one after HEAD.
+httptools checks one head at a time, and is never given a body. Left to stream, it has no size
+limit, runs on into pipelined requests, skips the body of an upgrade and waits for one after HEAD.
+One search then lifts out the few fields that concern a proxy, so the others cost no Python each.
 """
+
+import re
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
@@ -10,34 +13,65 @@ from carlos.wire.channel import Channel
 from carlos.wire.errors import ProtocolError
 
 MAX_HEAD = 64 * 1024
+THIS_HOP_ONLY = (
+    b"connection",
+    b"content-length",
+    b"http2-settings",
+    b"keep-alive",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"transfer-encoding",
+    b"upgrade",
+)
 _NO_OPTIONS: frozenset[bytes] = frozenset()
-_KEEP_ALIVE = frozenset({b"keep-alive"})
+_AT_START, _AT_END = slice(8), slice(-8, None)  # where a start line has its version
 
-Field = tuple[bytes, bytes, bytes]  # the name in lower case, the name as sent, the value
+
+def _fields_named(*names: bytes) -> re.Pattern[bytes]:
+    """A name may end in `*`. WSGI and CGI read `_` as `-`, so either matches."""
+    choices = b"|".join(names).replace(b"-", b"[-_]").replace(b"*", b"[^:]*")
+    return re.compile(rb"\r\n(%b):[ \t]*([^\r]*)" % choices, re.IGNORECASE)
 
 
 class Head:
-    __slots__ = ("chunked", "fields", "http11", "keep_alive", "length", "options", "values")
+    __slots__ = ("chunked", "http11", "keep_alive", "length", "lines", "options", "values")
+    _parser: type[HttpRequestParser | HttpResponseParser]
+    _notable: re.Pattern[bytes]
 
-    def __init__(
-        self, raw: bytes, version: bytes, parser: type[HttpRequestParser | HttpResponseParser]
-    ) -> None:
-        self.fields: list[Field] = []
-        self.values: dict[bytes, bytes] = {}  # by lower-case name; repeats are joined by commas
+    lines: bytes  # the ordinary fields, as they were sent
+    options: frozenset[bytes]  # what `Connection` names, unless that is just keep-alive
+    values: dict[bytes, bytes]  # the notable ones by lower-case name; repeats are joined by commas
+
+    def _parse(self, raw: bytes, version_at: slice) -> bytes:
+        """Returns the start line."""
         try:
-            parser(self).feed_data(raw)
+            self._parser(None).feed_data(raw)
         except HttpParserUpgrade:
             pass  # whether to switch protocols is the caller's decision
         except HttpParserError as error:
             raise ProtocolError(f"malformed headers: {error}") from None
 
-        self.http11 = version == b"HTTP/1.1"
-        if not self.http11 and version != b"HTTP/1.0":
-            raise ProtocolError("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
+        parts = self._notable.split(raw[:-2])
+        start_line, _, self.lines = b"".join(parts[::3]).partition(b"\r\n")
+        values: dict[bytes, bytes] = {}
+        at = 1
+        while at < len(parts):
+            key, value = parts[at].lower(), parts[at + 1].rstrip()
+            values[key] = values[key] + b", " + value if key in values else value
+            at += 3
+        self.values = values
 
-        values = self.values
-        self.options = options = _connection_options(values.get(b"connection"))
-        self.keep_alive = b"close" not in options and (self.http11 or b"keep-alive" in options)
+        self.http11 = http11 = start_line[version_at] == b"HTTP/1.1"
+        connection = values.get(b"connection")
+        if connection is None:
+            self.options, self.keep_alive = _NO_OPTIONS, http11
+        elif connection == b"keep-alive":
+            self.options, self.keep_alive = _NO_OPTIONS, True
+        else:
+            self.options = options = frozenset(map(bytes.strip, connection.lower().split(b",")))
+            self.keep_alive = b"close" not in options and (http11 or b"keep-alive" in options)
 
         length = values.get(b"content-length")
         self.length = None if length is None else int(length.lstrip(b"0") or b"0")
@@ -45,29 +79,39 @@ class Head:
         self.chunked = coding is not None
         if coding is not None and (coding.lower() != b"chunked" or length is not None):
             raise ProtocolError("the length of the body is ambiguous")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        key = name.lower()
-        value = value.rstrip()
-        self.fields.append((key, name, value))
-        values = self.values
-        values[key] = values[key] + b", " + value if key in values else value
+        return start_line
 
     def text_headers(self) -> dict[str, str]:
-        return {key.decode(): value.decode("latin-1") for key, value in self.values.items()}
+        fields = dict(self.values)
+        for line in self.lines.splitlines():
+            name, _, value = line.partition(b":")
+            key, value = name.lower(), value.strip()
+            fields[key] = fields[key] + b", " + value if key in fields else value
+        return {key.decode(): value.decode("latin-1") for key, value in fields.items()}
 
 
 class Request(Head):
     __slots__ = ("method", "target")
+    _parser = HttpRequestParser
+    _notable = _fields_named(
+        b"host",
+        b"user-agent",
+        *THIS_HOP_ONLY,
+        b"expect",
+        b"forwarded",
+        b"x-forwarded-*",
+        b"x-carlos-s*",
+    )
 
     def __init__(self, raw: bytes) -> None:
         try:
-            self.method, self.target, version = raw[: raw.index(b"\r\n")].split(b" ")
+            self.method, self.target, version = self._parse(raw, _AT_END).split(b" ")
         except ValueError:
             raise ProtocolError("malformed request line") from None
-        Head.__init__(self, raw, version, HttpRequestParser)
-        if self.chunked and not self.http11:
-            raise ProtocolError("HTTP/1.0 has no chunked bodies")
+        if version != b"HTTP/1.1":
+            _require_http10(version)
+            if self.chunked:
+                raise ProtocolError("HTTP/1.0 has no chunked bodies")
 
     @property
     def expects_continue(self) -> bool:
@@ -76,14 +120,22 @@ class Request(Head):
 
 class Response(Head):
     __slots__ = ("interim", "status", "status_text")
+    _parser = HttpResponseParser
+    _notable = _fields_named(*THIS_HOP_ONLY, b"x-carlos-version")
 
     def __init__(self, raw: bytes) -> None:
-        version, _, self.status_text = raw[: raw.index(b"\r\n")].partition(b" ")
-        Head.__init__(self, raw, version, HttpResponseParser)
-        self.status = int(self.status_text[:3])
-        if self.status < 100:
-            raise ProtocolError(f"{self.status} is not a status")
-        self.interim = self.status < 200 and self.status != 101
+        version, _, self.status_text = self._parse(raw, _AT_START).partition(b" ")
+        if version != b"HTTP/1.1":
+            _require_http10(version)
+        self.status = status = int(self.status_text[:3])
+        if status < 100:
+            raise ProtocolError(f"{status} is not a status")
+        self.interim = status < 200 and status != 101
+
+
+def _require_http10(version: bytes) -> None:
+    if version != b"HTTP/1.0":
+        raise ProtocolError("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
 
 
 def take_request(channel: Channel, limit: int = MAX_HEAD) -> Request | None:
@@ -111,8 +163,10 @@ async def read_response(channel: Channel) -> Response:
             return response
 
 
-def parse_trailers(lines: bytes) -> list[Field]:
-    return Response(b"HTTP/1.1 200 OK\r\n" + lines).fields
+def parse_trailers(lines: bytes) -> bytes:
+    """The ordinary fields among them. No notable one has a meaning after a body."""
+    ordinary = Request(b"POST / HTTP/1.1\r\n" + lines).lines
+    return Response(b"HTTP/1.1 200 OK\r\n%b\r\n" % ordinary).lines
 
 
 def _take_head(
@@ -132,11 +186,3 @@ def _take_head(
     except (HttpParserError, HttpParserUpgrade) as error:
         raise ProtocolError(f"malformed headers: {error}") from None
     return b""
-
-
-def _connection_options(value: bytes | None) -> frozenset[bytes]:
-    if value is None:
-        return _NO_OPTIONS
-    if value == b"keep-alive":
-        return _KEEP_ALIVE
-    return frozenset(option.strip() for option in value.lower().split(b","))
