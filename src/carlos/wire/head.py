@@ -6,6 +6,7 @@ One search then lifts out the few fields that concern a proxy, so the others cos
 """
 
 import re
+from functools import lru_cache
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
@@ -31,8 +32,13 @@ _AT_START, _AT_END = slice(8), slice(-8, None)  # where a start line has its ver
 
 def _fields_named(*names: bytes) -> re.Pattern[bytes]:
     """A name may end in `*`. WSGI and CGI read `_` as `-`, so either matches."""
-    choices = b"|".join(names).replace(b"-", b"[-_]").replace(b"*", b"[^:]*")
-    return re.compile(rb"\r\n(%b):[ \t]*([^\r]*)" % choices, re.IGNORECASE)
+    # With the first letter spelled out, the search passes over most names at a glance.
+    spelled = (
+        b"%c(?i:%b)" % (first, name[1:].replace(b"-", b"[-_]").replace(b"*", b"[^:]*"))
+        for name in names
+        for first in name[:1].upper() + name[:1]
+    )
+    return re.compile(rb"\r\n(%b):[ \t]*+([^\r]*+)" % b"|".join(spelled))
 
 
 class Head:
@@ -133,6 +139,10 @@ class Response(Head):
         self.interim = status < 200 and status != 101
 
 
+# A busy app repeats its heads, whose Date changes only once a second. Nothing alters a Response.
+_response = lru_cache(maxsize=64)(Response)
+
+
 def _require_http10(version: bytes) -> None:
     if version != b"HTTP/1.0":
         raise ProtocolError("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
@@ -147,7 +157,7 @@ def take_request(channel: Channel, limit: int = MAX_HEAD) -> Request | None:
 def take_response(channel: Channel) -> Response | None:
     """Consume the next response's head, interim or final, if all of it has arrived."""
     if channel.buffer and (raw := _take_head(channel, MAX_HEAD, HttpResponseParser)):
-        return Response(raw)
+        return _response(raw)
     if channel.ended:
         raise ProtocolError("the connection closed before an answer")
     return None
@@ -173,8 +183,8 @@ def _take_head(
     channel: Channel, limit: int, parser: type[HttpRequestParser | HttpResponseParser]
 ) -> bytes:
     buffer = channel.buffer.lstrip(b"\r\n")  # some peers end a body with a spare line break
-    end = buffer.find(b"\r\n\r\n", 0, limit) + 4
-    if end >= 4:
+    end = buffer.find(b"\r\n\r\n") + 4
+    if 4 <= end <= limit:
         channel.buffer = buffer[end:]
         return buffer[:end]
     channel.buffer = buffer
