@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint bench lock clean
+TOOLS := .tools
+export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
+
+.PHONY: run test lint soak bench tools lock clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/tour.py $(ARGS)
@@ -16,18 +19,30 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
+
 bench: $(INSTALLED)
 	$(BIN)/python -m bench $(ONLY)
+
+# The outside programs without which some tests skip.
+tools: $(TOOLS)/installed
 
 lock: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 		--custom-compile-command 'make lock' --group dev pyproject.toml -o requirements-dev.txt
 
 clean:
-	rm -rf .venv .demo dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+	rm -rf .venv $(TOOLS) .demo dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --require-hashes -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(TOOLS)/installed: Makefile
+	rm -rf $(TOOLS)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
+		minio-server jq zstd
 	touch $@

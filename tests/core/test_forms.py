@@ -6,6 +6,7 @@ from carlos.core import names
 from carlos.core.addresses import Address
 from carlos.core.durations import DAY, format_duration, parse_duration
 from carlos.core.errors import BadInput
+from carlos.core.sizes import parse_size
 from carlos.core.times import parse_time
 
 
@@ -62,3 +63,17 @@ def test_bad_variables(variables):
 
 def test_control_characters_are_spelled_out():
     assert names.printable("a\x1b[2J\n\u202e\u00e9") == "a\\x1b[2J\\n\\u202e\u00e9"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("0", 0), ("500MB", 500_000_000), ("1.5 gb", 1_500_000_000), ("2GiB", 2**31), ("64k", 64_000)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "-1GB", "GB", "1 XB", "1e9", "1,5GB", "\u0661GB"])
+def test_a_bad_size_is_named(text):
+    with pytest.raises(BadInput, match="bad size"):
+        parse_size(text)

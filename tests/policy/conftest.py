@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.keeping import Kept
 from tests.support.world import World
 
 
@@ -25,3 +26,8 @@ def world(make_world):
 @pytest.fixture
 def instance(world):
     return world.add()
+
+
+@pytest.fixture
+def kept(make_world):
+    return Kept(make_world("60s"))

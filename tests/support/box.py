@@ -160,3 +160,13 @@ class Box:
 
     def get(self, target="/", **options):
         return self.request("GET", target, **options)
+
+    def sql(self, statement, host="app.localhost"):
+        return self.request("POST", "/sql", statement, host=host).json()
+
+    def until_parked(self, host="app.localhost"):
+        """The newest snapshot, once it is in the store and holds all that a sleeper has."""
+        awake = Path(self.instance(host)["data_dir"]).with_name("awake")
+        until(lambda: not awake.exists(), f"{host} to be parked")
+        until(lambda: self.instance(host)["upload_lag_seconds"] is None, "the upload", timeout=90)
+        return self.call("GET", f"/hosts/{host}/snapshots")["items"][0]

@@ -5,6 +5,7 @@ import logging
 from contextlib import AsyncExitStack, closing
 
 from carlos.activator import Sweeper
+from carlos.blobs import DirectoryStore
 from carlos.box.engine import Engine, EngineSettings
 from carlos.catalog import SqliteCatalog
 from carlos.core.durations import parse_duration
@@ -33,14 +34,30 @@ class _Errors(logging.Handler):
         self.seen.append(self.format(record))
 
 
+class InlineHelpers:
+    """Runs each job in this process, after the virtual seconds that `takes` gives for its name."""
+
+    def __init__(self):
+        self.takes = {}
+        self.ran = []
+
+    async def run(self, lane, job, *arguments, **options):
+        await asyncio.sleep(self.takes.get(job.__name__, 0))
+        self.ran.append(job.__name__)
+        return job(*arguments, **options)
+
+
 class World:
-    def __init__(self, directory, window="15m", concurrent_starts=2):
+    def __init__(self, directory, window="15m", concurrent_starts=2, disk_budget=None):
         self.loop = VirtualTimeLoop()
         self.wall_offset = MIDNIGHT
         self.clock = Clock(self.loop.time, lambda: self.wall_offset + self.loop.time())
         self.runtime = FakeRuntime(self.clock)
         self.layout = Layout(directory)
+        self.store = DirectoryStore(directory / "store")
+        self.helpers = InlineHelpers()
         self._concurrent_starts = concurrent_starts
+        self._disk_budget = disk_budget
         self._errors = _Errors()
         logging.getLogger().addHandler(self._errors)
         files.make_directory(self.layout.incoming)
@@ -52,6 +69,9 @@ class World:
             Site(8080),
             parse_duration(window),
             self._concurrent_starts,
+            self.store,
+            self.helpers,
+            self._disk_budget,
             clock=self.clock,
         )
         self.engine = Engine(settings, lambda *_: self.runtime)

@@ -91,6 +91,15 @@ class Activator:
             instance.failure = None  # a person who asks need not wait out the back-off
         await self._hold(instance, COMMAND, command, up_to_date=True)
 
+    async def interrupt(self, instance_id: str) -> None:
+        """End the awake period once no tick is open. Visitors wait for the next one."""
+        instance = self.find(instance_id)
+        period = instance.period
+        while period and instance.period is period:
+            if instance.state is State.AWAKE and not instance.has_open_tick:
+                self._lifecycle.stop(instance, Ending.COMMAND)
+            await instance.changed()
+
     @contextmanager
     def trial(self, instance: Instance, release: Release) -> Iterator[None]:
         """Run a release on this instance alone. Nothing is stored, so a crash ends the trial."""
@@ -161,6 +170,7 @@ class Activator:
         if instance.closed:
             instance.announce()
         elif door.counts and not door.stamps:
+            instance.announce()
             self._lifecycle.sweep_bell.ring()  # no new window began, so it may sleep right now
 
     async def _hold_visitor(self, instance: Instance, target: bytes) -> Worker:

@@ -74,6 +74,10 @@ class Instance:
         return any(worker.is_busy for worker in self.workers)
 
     @property
+    def has_open_tick(self) -> bool:
+        return any(stay.door.outlasts_release for w in self.workers for stay in w.stays)
+
+    @property
     def is_outdated(self) -> bool:
         return self.serving is not None and not self.serving.blueprint.runs_like(self.blueprint)
 

@@ -24,18 +24,21 @@ from carlos.core.timeouts import Timeouts
 from carlos.journal import EventKind, Journal
 from carlos.process import Supervisor, exit_in_words, until_ready
 from carlos.registry import Registry
+from carlos.storage import Storage
 from carlos.system.clock import Clock
 from carlos.system.tasks import Bell, Tasks
 
 log = logging.getLogger(__name__)
 
 _STEADY_AFTER = MINUTE
+_UNCLEAN = (Ending.CRASH, Ending.FAILED_START)
 
 
 class Lifecycle:
     def __init__(
         self,
         runtime: Runtime,
+        storage: Storage,
         registry: Registry,
         journal: Journal,
         clock: Clock,
@@ -43,6 +46,7 @@ class Lifecycle:
         concurrent_starts: int,
     ) -> None:
         self._runtime = runtime
+        self._storage = storage
         self._registry = registry
         self._journal = journal
         self._clock = clock
@@ -103,8 +107,12 @@ class Lifecycle:
         async with self.slots.hold(instance, urgent=urgent):
             instance.period = Period(cause, detail, self._clock.monotonic())
             self._journal.record(instance.record, EventKind.WOKE, cause=cause, detail=detail)
-            worker = await self._boot(instance, first=self._runtime.open)
+            worker = await self._boot(instance, first=self._open)
         self._finish_wake(instance, worker)
+
+    async def _open(self, blueprint: Blueprint) -> None:
+        await self._storage.open(blueprint)
+        await self._runtime.open(blueprint)
 
     async def _restart(self, instance: Instance) -> None:
         """Keeps trying while a replaced process has work: a stop would hold everyone for that."""
@@ -132,6 +140,8 @@ class Lifecycle:
         self._journal.record(instance.record, EventKind.READY, version=version, seconds=seconds)
 
     async def _swap(self, instance: Instance) -> None:
+        if instance.is_outdated:
+            await self._storage.before_release(instance.blueprint)
         async with self.slots.hold(instance, urgent=False):
             new = await self._boot(instance) if instance.is_outdated else None
         if new is None:
@@ -152,6 +162,7 @@ class Lifecycle:
         try:
             if first:
                 await first(blueprint)
+                blueprint = instance.blueprint  # fetching the data may have taken a while
             worker = Worker(blueprint, self._runtime.start_server(blueprint))
             instance.workers.add(worker)
             instance.booting = blueprint
@@ -206,12 +217,13 @@ class Lifecycle:
     async def _stop(self, instance: Instance, serving: Worker | None, ending: Ending) -> None:
         try:
             try:
-                if serving and ending in (Ending.IDLE, Ending.SHUTDOWN):
+                if serving and ending in (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND):
                     due = await ask_next_due(serving.server, self._timeouts.next_due)
                     await self._registry.record_next_due(instance.record.id, due)
             finally:
                 await asyncio.gather(*(self._retire(instance, w) for w in set(instance.workers)))
                 await self._runtime.close(instance.blueprint)
+                await self._storage.close(instance.record, clean=ending not in _UNCLEAN)
         finally:
             self._end_period(instance, ending)
 

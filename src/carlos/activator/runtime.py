@@ -47,9 +47,7 @@ class LocalRuntime:
         self._starts = count(1)
 
     async def open(self, blueprint: Blueprint) -> None:
-        paths = self._paths(blueprint)
-        for directory in (paths.data, paths.scratch):
-            await asyncio.to_thread(files.make_directory, directory)
+        await asyncio.to_thread(files.make_directory, self._paths(blueprint).scratch)
         self._socket_directory(blueprint).mkdir(exist_ok=True)
         await self._control.open(
             blueprint.instance, self._control_socket(blueprint), self._token(blueprint)
@@ -97,11 +95,14 @@ class LocalRuntime:
             "CARLOS_DATA_DIR": str(paths.data),
             "CARLOS_CONTROL_SOCKET": str(self._control_socket(blueprint)),
             "CARLOS_ADMIN_TOKEN": self._token(blueprint),
-            "CARLOS_INSTANCE_KEY": self._vault.unseal(instance.sealed_instance_key),
+            "CARLOS_INSTANCE_KEY": self._vault.unseal(
+                instance.sealed_instance_key, or_stand_in=instance.key_lost
+            ),
         }
 
     def _token(self, blueprint: Blueprint) -> str:
-        return self._vault.unseal(blueprint.instance.sealed_admin_token)
+        instance = blueprint.instance
+        return self._vault.unseal(instance.sealed_admin_token, or_stand_in=instance.key_lost)
 
     def _paths(self, blueprint: Blueprint) -> InstancePaths:
         return self._layout.instance(blueprint.app.id, blueprint.instance.id)

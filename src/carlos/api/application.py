@@ -4,9 +4,10 @@ from fastapi import FastAPI
 from starlette.responses import PlainTextResponse
 
 from carlos import __version__
-from carlos.api import apps, errors, instances, schedules
+from carlos.api import apps, data, errors, instances, schedules
 from carlos.api.guard import Guard
 from carlos.operations.context import Context
+from carlos.system.tasks import Tasks
 
 
 def create_api(box: Context, operator_token: str) -> FastAPI:
@@ -20,9 +21,10 @@ def create_api(box: Context, operator_token: str) -> FastAPI:
         strict_content_type=False,  # so that `curl -d` works; no browser has the token to misuse
     )
     api.state.box = box
+    api.state.operations = Tasks()  # those that outlive their request
     api.add_middleware(Guard, token=operator_token)
     errors.install(api)
-    for routes in (apps, instances, schedules):
+    for routes in (apps, data, instances, schedules):
         api.include_router(routes.router, prefix="/v1/accounts/{account}")
 
     @api.get("/healthz", include_in_schema=False)

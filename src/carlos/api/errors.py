@@ -1,26 +1,44 @@
 """Every failure leaves the API as {code, message, hint}."""
 
+import asyncio
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from carlos.core.errors import BadInput, CarlosError, NotFound, TooLarge, Unauthorized
+from carlos.core.errors import BadInput, CarlosError, NotFound, TooLarge, Unauthorized, Unavailable
 
 
-def respond(error: CarlosError, status: int | None = None) -> JSONResponse:
+def explained(error: BaseException) -> CarlosError:
+    if isinstance(error, CarlosError):
+        return error
+    if isinstance(error, OSError):
+        return CarlosError(f"the box could not do that: {error}")
+    if isinstance(error, asyncio.CancelledError):
+        return Unavailable("the box shut down before this was finished")
+    return CarlosError("the box failed unexpectedly", "its log has the details")
+
+
+def as_body(error: CarlosError) -> dict[str, str]:
     body = {"code": error.code, "message": error.message, "hint": error.hint}
     if error.output:
         body["output"] = error.output
+    return body
+
+
+def respond(error: CarlosError, status: int | None = None) -> JSONResponse:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else None
-    return JSONResponse(body, status or error.http_status, headers)
+    return JSONResponse(as_body(error), status or error.http_status, headers)
 
 
 def install(api: FastAPI) -> None:
     @api.exception_handler(CarlosError)
-    async def known(_: Request, error: CarlosError) -> JSONResponse:
-        return respond(error)
+    @api.exception_handler(OSError)
+    @api.exception_handler(Exception)
+    async def failed(_: Request, error: Exception) -> JSONResponse:
+        return respond(explained(error))
 
     @api.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -35,11 +53,3 @@ def install(api: FastAPI) -> None:
     @api.exception_handler(ClientDisconnect)
     async def abandoned(_: Request, error: ClientDisconnect) -> JSONResponse:
         return respond(BadInput("the upload was cut short"))
-
-    @api.exception_handler(OSError)
-    async def machine(_: Request, error: OSError) -> JSONResponse:
-        return respond(CarlosError(f"the box could not do that: {error}"))
-
-    @api.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> JSONResponse:
-        return respond(CarlosError("the box failed unexpectedly", "its log has the details"))

@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from carlos.api.errors import respond
-from carlos.core.errors import Unauthorized, Unavailable
+from carlos.api.errors import explained, respond
+from carlos.core.errors import Unauthorized
 
 MAX_JSON_BYTES = 1024 * 1024
 _OPEN_PATHS = {"/healthz"}
@@ -29,10 +29,9 @@ class Guard:
             )
         try:
             return await self._app(scope, _bounded(scope, receive), send)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             with suppress(RuntimeError):  # if the response has begun, it just breaks off
-                stopped = Unavailable("the box shut down before this was finished")
-                await respond(stopped)(scope, receive, send)
+                await respond(explained(error))(scope, receive, send)
 
 
 def _bounded(scope: Scope, receive: Receive) -> Receive:

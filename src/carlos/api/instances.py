@@ -29,6 +29,11 @@ async def delete_instance(box: Box, who: Who, app: str, host: str, purge: bool =
     return await instances.delete_instance(box, who, app, host, purge=purge)
 
 
+@router.delete("/kept/{host}")
+async def purge_kept(box: Box, who: Who, host: str) -> Deleted:
+    return await instances.purge_kept(box, who, host)
+
+
 @router.get("/hosts/{host}")
 async def show_instance(box: Box, who: Who, host: str) -> InstanceRow:
     return await instances.show_instance(box, who, host)

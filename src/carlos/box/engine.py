@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 
 from carlos.activator import Activator, Lifecycle, Runtime, Sweeper
+from carlos.backup import BoxCopy, Budget, Drills, attach
+from carlos.blobs import Store
 from carlos.catalog import SqliteCatalog
 from carlos.converge import Converger, Remover
 from carlos.core.names import OPERATOR
@@ -15,7 +17,9 @@ from carlos.journal import Journal
 from carlos.operations.context import Context, ensure_account
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.storage import Services, Storage
 from carlos.system.clock import Clock
+from carlos.system.helpers import Helpers
 from carlos.system.layout import Layout
 from carlos.system.tasks import Tasks
 from carlos.system.vault import Vault
@@ -29,6 +33,9 @@ class EngineSettings:
     site: Site
     window: float
     concurrent_starts: int
+    store: Store
+    helpers: Helpers
+    disk_budget: int | None = None
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
 
@@ -48,13 +55,17 @@ class Engine:
         shelf = Shelf(layout)
         timers = Timers(registry, catalog, clock, settings.window)
         runtime = make_runtime(vault, timers)
+        storage = Storage(
+            Services(layout, settings.store, catalog, journal, settings.helpers, clock)
+        )
+        self._settings = settings
         self.lifecycle = lifecycle = Lifecycle(
-            runtime, registry, journal, clock, timeouts, settings.concurrent_starts
+            runtime, storage, registry, journal, clock, timeouts, settings.concurrent_starts
         )
         activator = Activator(lifecycle, journal, clock, timeouts)
         sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
         self.runner = Runner(timers, activator, journal, clock, timeouts)
-        self._remover = Remover(catalog, activator, timers, shelf, layout)
+        self._remover = Remover(catalog, activator, timers, storage, shelf, layout)
         self.converger = Converger(catalog, activator, timers, self._remover)
         timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
         self.context = Context(
@@ -65,6 +76,8 @@ class Engine:
             sweeper=sweeper,
             timers=timers,
             shelf=shelf,
+            storage=storage,
+            drills=Drills(storage),
             vault=vault,
             layout=layout,
             site=settings.site,
@@ -73,24 +86,54 @@ class Engine:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Visitors can be served inside the block. Leaving it drains and stops every instance."""
-        box, loops, scribe = self.context, Tasks(), Tasks()
+        """Visitors can be served inside the block. Leaving it stops and saves every instance."""
         with self._databases:
-            await box.journal.close_lost_periods()
-            await ensure_account(box, OPERATOR)
-            await self.converger.load_routes()
-            scribe.spawn(box.journal.run(), "the journal")
-            loops.spawn(self.converger.run(), "the converger")
-            loops.spawn(box.sweeper.run(), "the sweeper")
-            loops.spawn(self._run_ticks(), "the tick runner")
+            async with self._journalling(), self._keeping_data(), self._serving():
+                yield
+
+    @asynccontextmanager
+    async def _journalling(self) -> AsyncIterator[None]:
+        journal, scribe = self.context.journal, Tasks()
+        await journal.close_lost_periods()
+        scribe.spawn(journal.run(), "the journal")
+        try:
+            yield
+        finally:
+            await scribe.cancel()
+            await journal.flush()
+
+    @asynccontextmanager
+    async def _keeping_data(self) -> AsyncIterator[None]:
+        box, settings, loops = self.context, self._settings, Tasks()
+        identity = await attach(box.layout, settings.store, box.catalog, settings.helpers)
+        box_copy = BoxCopy(box.storage, identity)
+        async with box.storage.running(settings.timeouts.save):
+            loops.spawn(box_copy.run(), "the box's copy")
+            loops.spawn(box.drills.run(), "the drills")
+            if settings.disk_budget is not None:
+                loops.spawn(Budget(box.storage, settings.disk_budget).run(), "the disk budget")
             try:
                 yield
             finally:
-                await asyncio.gather(loops.cancel(), box.activator.shut_down())
-                await self.runner.deliveries.join()
-                await self._remover.tasks.join()
-                await scribe.cancel()
-                await box.journal.flush()
+                await loops.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(box_copy.try_to_save(), settings.timeouts.save)
+        await box.storage.services.tasks.join()
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        box, loops = self.context, Tasks()
+        await ensure_account(box, OPERATOR)
+        await self.converger.load_routes()
+        loops.spawn(self.converger.run(), "the converger")
+        loops.spawn(box.sweeper.run(), "the sweeper")
+        loops.spawn(self._run_ticks(), "the tick runner")
+        try:
+            yield
+        finally:
+            await asyncio.gather(loops.cancel(), box.activator.shut_down())
+            await self.runner.deliveries.join()
+            await self._remover.tasks.join()
 
     async def _run_ticks(self) -> None:
         # Or a schedule that was removed just before a crash could fire once more.

@@ -54,3 +54,4 @@ async def serving_api(api: FastAPI, listener: socket.socket) -> AsyncIterator[No
     finally:
         server.should_exit = True
         await task
+        await api.state.operations.cancel()

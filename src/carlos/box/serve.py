@@ -7,8 +7,9 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import uvloop
 
 from carlos.activator import LocalRuntime
 from carlos.api import create_api
+from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.box.engine import Engine, EngineSettings
 from carlos.box.listening import bound_address, listen, serving_api
 from carlos.core.addresses import Address, Network
@@ -24,11 +26,14 @@ from carlos.core.site import Site
 from carlos.edge import Edge, keep_buffers_on_the_heap
 from carlos.process import Launcher
 from carlos.system import files, home
+from carlos.system.helpers import ForkedHelpers
 from carlos.system.layout import Layout
 from carlos.system.vault import Vault
 from carlos.timers import ControlSockets, Timers
 
 log = logging.getLogger(__name__)
+
+_HELPERS_MODULES = ["carlos.snapshots"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Options:
     domain: str
     region: str
     trusted_proxies: Sequence[Network]
+    store: str | None
+    disk_budget: int | None
+    recover: bool
+    key: Path | None
 
 
 def serve(options: Options) -> None:
@@ -47,6 +56,7 @@ def serve(options: Options) -> None:
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     keep_buffers_on_the_heap()
+    store = chosen_store(layout, options.store)
     # Before the ports, which a second box on this directory would most likely find taken too.
     home.refuse_if_occupied(layout)
     with ExitStack() as stack:
@@ -54,20 +64,32 @@ def serve(options: Options) -> None:
         console = stack.enter_context(listen(options.console_listen, "--console-listen"))
         stack.enter_context(home.occupy(layout))
         sockets = stack.enter_context(home.socket_directory(layout))
-        uvloop.run(_run(options, edge, console, sockets))
+        if options.recover:
+            asyncio.run(recover(layout, store, options.key, time.time()))
+        else:
+            refuse_anothers_store(layout, store)
+        cores = len(os.sched_getaffinity(0))
+        helpers = stack.enter_context(closing(ForkedHelpers(cores, *_HELPERS_MODULES)))
+        site = Site(bound_address(edge).port, options.domain, options.region)
+        settings = EngineSettings(
+            layout, site, options.window, cores, store, helpers, options.disk_budget
+        )
+        uvloop.run(_run(options, settings, edge, console, sockets))
 
 
 async def _run(
-    options: Options, edge_socket: socket.socket, console_socket: socket.socket, sockets: Path
+    options: Options,
+    settings: EngineSettings,
+    edge_socket: socket.socket,
+    console_socket: socket.socket,
+    sockets: Path,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    layout, address = options.layout, bound_address(edge_socket)
-    site = Site(address.port, options.domain, options.region)
-    settings = EngineSettings(layout, site, options.window, len(os.sched_getaffinity(0)))
+    layout, site, address = options.layout, settings.site, bound_address(edge_socket)
     launcher = Launcher(layout.running, settings.timeouts.stop)
     await launcher.stop_leftovers()
 

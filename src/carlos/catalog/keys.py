@@ -2,6 +2,8 @@
 
 from carlos.core.timers import TimerKey
 
+BOX = "box"
+STATUS = "status/"
 DECLARED = "declared/"
 APPS = f"{DECLARED}apps/"
 RELEASES = f"{DECLARED}releases/"
@@ -45,17 +47,26 @@ def one_shot(instance_id: str, name: str = "") -> str:
     return f"once/{instance_id}/{name}"
 
 
-def kept(instance_id: str) -> str:
+def kept(instance_id: str = "") -> str:
     """A deleted instance whose data is still there."""
     return f"kept/{instance_id}"
 
 
+def purged(instance_id: str = "") -> str:
+    """An instance whose snapshots have yet to be erased from the store."""
+    return f"purged/{instance_id}"
+
+
+def data(instance_id: str = "") -> str:
+    return f"{STATUS}data/{instance_id}"
+
+
 def observed(declaration_id: str) -> str:
-    return f"status/observed/{declaration_id}"
+    return f"{STATUS}observed/{declaration_id}"
 
 
 def timer_statuses(instance_id: str) -> str:
-    return f"status/timers/{instance_id}/"
+    return f"{STATUS}timers/{instance_id}/"
 
 
 def timer_status(timer: TimerKey) -> str:

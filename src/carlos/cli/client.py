@@ -1,6 +1,9 @@
 """Finds the box and speaks to its API."""
 
+import json
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,28 +30,56 @@ class Client:
     def __init__(self) -> None:
         self._url, self._token = _locate_box()
 
-    def send(self, method: str, path: str, *, query: Any = None, **body: Any) -> Any:
-        """`path` lies below the account. Query values of None are left out."""
+    @contextmanager
+    def stream(
+        self, method: str, path: str, *, query: Any = None, accept: str = "*/*", **body: Any
+    ) -> Iterator["httpx.Response"]:
+        """A success, still unread. `path` lies below the account; None is left out of `query`."""
         import httpx
 
         params = {name: value for name, value in (query or {}).items() if value is not None}
         try:
-            response = httpx.request(
+            with httpx.stream(
                 method,
                 f"{self._url}/v1/accounts/{OPERATOR}{path}",
                 params=params,
-                headers={"Authorization": f"Bearer {self._token}"},
+                headers={"Authorization": f"Bearer {self._token}", "Accept": accept},
                 timeout=httpx.Timeout(None, connect=10),
                 trust_env=False,
                 **body,
-            )
+            ) as response:
+                if not response.is_success:
+                    with self._expecting_a_box(response):
+                        raise Refused(json.loads(response.read()))
+                yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise CarlosError(
                 f"no answer from the box at {self._url}: {error}", "is `carlos serve` running?"
             ) from None
         except UnicodeError as error:
             raise BadInput(f"an argument is not valid text: {error}") from None
-        return self._decode(response)
+
+    def send(self, method: str, path: str, **request: Any) -> Any:
+        with self.stream(method, path, **request) as response, self._expecting_a_box(response):
+            return None if response.status_code == 204 else json.loads(response.read())
+
+    def follow(
+        self, method: str, path: str, hear: Callable[[dict[str, Any]], None], **request: Any
+    ) -> Any:
+        """The result of a long operation. `hear` is given its news meanwhile."""
+        try:
+            with self.stream(method, path, accept="application/x-ndjson", **request) as response:
+                for line in response.iter_lines():
+                    with self._expecting_a_box(response):
+                        news = json.loads(line)
+                    if "error" in news:
+                        raise Refused(news["error"])
+                    if "result" in news:
+                        return news["result"]
+                    hear(news)
+        except KeyboardInterrupt:
+            raise CarlosError("interrupted", "what the box had begun, it finishes") from None
+        raise CarlosError("the box stopped answering before this was finished")
 
     def items(self, path: str) -> list[Any]:
         page = self.send("GET", path)
@@ -76,14 +107,27 @@ class Client:
         """The app that was named, or the one that has this host."""
         return self.app(given if given is not None else self.send("GET", f"/hosts/{host}")["app"])
 
-    def _decode(self, response: "httpx.Response") -> Any:
-        if response.status_code == 204:
-            return None
+    def instances(self, app: str | None) -> list[Any]:
+        """Of the app that was named, or of all."""
+        rows = [row for name in self.apps(app) for row in self.items(f"/apps/{name}/instances")]
+        return sorted(rows, key=lambda row: (row["app"], row["host"]))
+
+    def host(self, given: str | None, app: str | None) -> str:
+        """The host that was named, or the only one."""
+        if given is not None:
+            row = self.send("GET", f"/hosts/{names.host_name(given)}")
+            if app not in (None, row["app"]):
+                raise BadInput(f"{row['host']} belongs to {row['app']}, not to {app!r}")
+            return str(row["host"])
+        rows = self.instances(app)
+        if len(rows) != 1:
+            raise BadInput("name the instance with --host", "see `carlos instances list`")
+        return str(rows[0]["host"])
+
+    @contextmanager
+    def _expecting_a_box(self, response: "httpx.Response") -> Iterator[None]:
         try:
-            body = response.json()
-            if response.is_success:
-                return body
-            raise Refused(body)
+            yield
         except (ValueError, KeyError, TypeError):
             raise CarlosError(
                 f"{self._url} answered {response.status_code}, and not as a box's API does",

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from carlos.cli.client import Client
+from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Host, Json, Purge
-from carlos.cli.output import say, say_json, say_table
+from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
-from carlos.core.errors import BadInput
+from carlos.core.durations import roughly
+from carlos.core.errors import BadInput, NotFound
 
 cli = typer.Typer(name="instances", help="List, create and delete instances.")
 
@@ -17,13 +18,12 @@ cli = typer.Typer(name="instances", help="List, create and delete instances.")
 @cli.command("list")
 def list_instances(app: AppFilter = None, json: Json = False) -> None:
     """List instances and their states."""
-    client = Client()
-    rows = [row for name in client.apps(app) for row in client.items(f"/apps/{name}/instances")]
-    rows.sort(key=lambda row: (row["app"], row["host"]))
+    rows = Client().instances(app)
     if json:
         say_json(rows)
     elif rows:
-        say_table(["HOST", "APP", "STATE", "VERSION", "REASON"], map(_cells, rows))
+        say_table(["HOST", "APP", "STATE", "VERSION", "SAVED", "REASON"], map(_cells, rows))
+        _say_data_news(rows)
     else:
         say("no instances; add one with `carlos instances create --host HOST`")
 
@@ -51,20 +51,41 @@ def delete(host: Host, app: App = None, purge: Purge = False) -> None:
     """Stop an instance and free its host. The data is kept."""
     host = names.host_name(host)
     client = Client()
-    path = f"/apps/{client.app_at(host, app)}/instances/{host}"
-    say_deleted(client.send("DELETE", path, query={"purge": purge}), purge)
+    try:
+        path = f"/apps/{client.app_at(host, app)}/instances/{host}"
+        say_deleted(client.send("DELETE", path, query={"purge": purge}), purge)
+    except Refused as error:
+        if not (purge and error.code == NotFound.code):
+            raise
+        client.send("DELETE", f"/kept/{host}")
+        say(f"destroyed the data that was kept of {host}")
 
 
 def say_deleted(instance: dict[str, Any], purged: bool) -> None:
     if instance["kept_at"]:
         say(f"deleted {instance['host']}; its data is kept in {instance['kept_at']}")
+    elif instance["kept_in_store"]:
+        say(f"deleted {instance['host']}; its snapshots are kept in the store")
     else:
         say(f"deleted {instance['host']}{' and its data' if purged else ', which had no data'}")
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
     state = "! failed" if row["state"] == "failed" else row["state"]
-    return [row["host"], row["app"], state, row["version"], row["reason"]]
+    saved = relative(row["saved_at"])
+    if (lag := row["upload_lag_seconds"]) is not None:
+        saved = f"{'! ' if row['store_error'] else ''}upload {roughly(lag)} behind"
+    return [row["host"], row["app"], state, row["version"], saved, row["reason"]]
+
+
+def _say_data_news(rows: list[dict[str, Any]]) -> None:
+    if outage := rows[0]["store_error"]:
+        say(f"warning: {outage}")
+    for row in rows:
+        for problem in row["data_problems"]:
+            say(f"warning: {row['host']}: {problem}")
+        for notice in row["notices"]:
+            say(f"notice: {row['host']}, {notice['at']}: {notice['text']}")
 
 
 def _parse_variables(pairs: list[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from carlos import __version__
-from carlos.cli import apps, instances, releases, schedule, serve, why
+from carlos.cli import apps, db, instances, releases, schedule, serve, why
 from carlos.cli.output import complain, say
 from carlos.core.errors import BadInput, CarlosError
 
@@ -20,7 +20,7 @@ cli = typer.Typer(
 )
 for command in (serve.serve, releases.deploy, releases.ship, releases.promote, why.why):
     cli.command()(command)
-for group in (apps, instances, schedule):
+for group in (apps, instances, schedule, db):
     cli.add_typer(group.cli, no_args_is_help=True)
 
 

@@ -11,3 +11,6 @@ AppFilter = Annotated[str | None, typer.Option("--app", "-a", help="Only this ap
 Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for good.")]
+OneHost = Annotated[
+    str | None, typer.Option("--host", help="The instance; may be left out if there is only one.")
+]

@@ -10,6 +10,8 @@ import typer
 from carlos.core import names
 from carlos.core.addresses import Address, parse_network
 from carlos.core.durations import parse_duration
+from carlos.core.errors import BadInput
+from carlos.core.sizes import parse_size
 from carlos.system.layout import Layout, default_data_directory
 
 
@@ -30,11 +32,30 @@ def serve(
         list[str] | None,
         typer.Option(help="An address or network whose X-Forwarded-* headers are believed."),
     ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            envvar="CARLOS_STORE",
+            help="For snapshots: a directory or s3://BUCKET/PREFIX. "
+            "[default: the last one given, or else DATA/store]",
+        ),
+    ] = None,
+    disk_budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Past this, sleepers' local copies go.")
+    ] = None,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="First fill an empty --data from the store.")
+    ] = False,
+    key: Annotated[
+        Path | None, typer.Option(help="For --recover: your copy of box/secret.key.")
+    ] = None,
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
     # The server's imports would slow the start of every other command.
     from carlos.box import serve as box
 
+    if key and not recover:
+        raise BadInput("--key means nothing without --recover")
     options = box.Options(
         layout=Layout(data or default_data_directory()),
         listen=Address.parse(listen),
@@ -43,6 +64,10 @@ def serve(
         domain=names.host_name(domain),
         region=region,
         trusted_proxies=[parse_network(proxy) for proxy in trusted_proxy or ()],
+        store=store,
+        disk_budget=None if disk_budget is None else parse_size(disk_budget),
+        recover=recover,
+        key=key,
     )
     logging.Formatter.converter = time.gmtime
     logging.basicConfig(

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 
 from carlos.activator import Activator
@@ -11,6 +10,7 @@ from carlos.catalog import Catalog, delete_all, keys, load_all
 from carlos.core.errors import CarlosError
 from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record
 from carlos.releases import Shelf
+from carlos.storage import Storage
 from carlos.system import files
 from carlos.system.layout import Layout
 from carlos.system.tasks import Tasks
@@ -21,11 +21,18 @@ log = logging.getLogger(__name__)
 
 class Remover:
     def __init__(
-        self, catalog: Catalog, activator: Activator, timers: Timers, shelf: Shelf, layout: Layout
+        self,
+        catalog: Catalog,
+        activator: Activator,
+        timers: Timers,
+        storage: Storage,
+        shelf: Shelf,
+        layout: Layout,
     ) -> None:
         self._catalog = catalog
         self._activator = activator
         self._timers = timers
+        self._storage = storage
         self._shelf = shelf
         self._layout = layout
         self._under_way: dict[str, asyncio.Task[None]] = {}
@@ -62,9 +69,9 @@ class Remover:
         await self._timers.forget(instance.id)
         kept: dict[str, Record] = {}
         if deletion == "purge":
-            root = self._layout.instance(instance.app_id, instance.id).root
-            await asyncio.to_thread(files.remove_tree, root)
+            await self._storage.purge(instance)
         else:
+            await self._storage.keep(instance)
             kept[keys.kept(instance.id)] = instance
         await self._catalog.commit(
             puts=kept, deletes=[key, keys.host_name(instance.host), keys.observed(instance.id)]
@@ -80,10 +87,13 @@ class Remover:
         await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
         if (await self._catalog.page(keys.instance(app.id), limit=1)).entries:
             raise CarlosError(f"an instance of {app.name} could not be deleted")
+        if app.deletion == "purge":
+            for stored in await load_all(self._catalog, keys.kept(), InstanceRecord):
+                if stored.record.app_id == app.id:
+                    await self._storage.purge(stored.record)
         await self._shelf.discard_all(app.id)
         for directory in (self._layout.app(app.id) / "instances", self._layout.app(app.id)):
-            with suppress(OSError):  # it stays while it holds data that was kept
-                directory.rmdir()
+            files.remove_if_empty(directory)  # it stays while it holds data that was kept
         await delete_all(self._catalog, keys.release(app.id))
         await delete_all(self._catalog, keys.version_name(app.id))
         name = keys.app_name(app.account_id, app.name)

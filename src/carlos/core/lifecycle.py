@@ -62,6 +62,7 @@ class Ending(StrEnum):
     FAILED_START = "failed start"
     SHUTDOWN = "shutdown"
     DELETED = "deleted"
+    COMMAND = "command"
     BOX_LOST = "box lost"
 
 

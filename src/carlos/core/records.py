@@ -69,6 +69,7 @@ class InstanceRecord(Declaration):
     hibernate: bool = True
     sealed_admin_token: str
     sealed_instance_key: str
+    key_lost: bool = False  # the box was recovered without the key that sealed those two
 
 
 class OneShot(Record):
@@ -90,3 +91,35 @@ class Observed(Record):
 
     generation: int
     error: str | None = None  # what kept it from finishing
+
+
+class Identity(Record):
+    """The box's own. A recovery keeps the id and raises the epoch."""
+
+    id: str
+    epoch: int = 1
+
+
+class Notice(Record):
+    at: float
+    text: str
+
+
+class Drill(Record):
+    at: float
+    snapshot: int | None
+    checked_copy: bool
+    problems: list[str]
+
+
+class DataStatus(Record):
+    """What must be known of an instance's data even if its directory is lost."""
+
+    epoch: int = 1
+    holds_data: bool = False
+    dropped: bool = False  # there is no local copy, and none is expected
+    stored: str | None = None  # the name of the newest snapshot in the store
+    number: int = 0  # the highest that a stored snapshot has had
+    drill_due: float | None = None
+    drill: Drill | None = None
+    notices: list[Notice] = []

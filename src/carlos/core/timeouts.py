@@ -12,6 +12,8 @@ class Timeouts:
     drain: float = 30
     next_due: float = 2
     tick: float = 30 * MINUTE
+    # How long a shutdown waits for parks and uploads.
+    save: float = MINUTE
     # How long one start may keep others queued, so that a hung app cannot block the box.
     start_slot: float = 3
     # The longest that a loop trusts its plan, in case the wall clock has stepped.

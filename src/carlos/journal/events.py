@@ -12,6 +12,8 @@ class EventKind(StrEnum):
     TICK = "tick"  # `at` is when the delivery began
     HELD = "held"  # from `at`, only the guard keeps the instance awake
     SWAPPED = "swapped"
+    SAVED = "saved"  # a snapshot was taken
+    DATA = "data"  # anything else that went well with the data
     TROUBLE = "trouble"
     SLEPT = "slept"  # the period ends: no process is left
 
@@ -22,6 +24,8 @@ _LINES = {
     EventKind.TICK: "tick {name}: {status} ({detail}) in {seconds:.3f}s",
     EventKind.HELD: "idle, held awake for the tick of {timer}",
     EventKind.SWAPPED: "now on {version}",
+    EventKind.SAVED: "saved snapshot {number} ({occasion})",
+    EventKind.DATA: "{message}",
     EventKind.TROUBLE: "{message}",
     EventKind.SLEPT: "asleep ({ending})",
 }

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from pydantic import BaseModel
 
 from carlos.activator import Activator, Sweeper
+from carlos.backup import Drills
 from carlos.catalog import ABSENT, Catalog, Stored, keys, load, until
 from carlos.core import names
 from carlos.core.errors import CarlosError, Conflict, NotFound
@@ -17,6 +18,7 @@ from carlos.core.site import Site
 from carlos.journal import Journal
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.storage import Storage
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
 from carlos.system.layout import Layout
@@ -44,6 +46,8 @@ class Context:
     sweeper: Sweeper
     timers: Timers
     shelf: Shelf
+    storage: Storage
+    drills: Drills
     vault: Vault
     layout: Layout
     site: Site

@@ -5,11 +5,12 @@ import secrets
 from pydantic import BaseModel
 
 from carlos.activator import Instance
-from carlos.catalog import Stored, keys
+from carlos.catalog import Stored, keys, load_all
 from carlos.core import names
-from carlos.core.errors import Conflict
+from carlos.core.errors import Conflict, NotFound
 from carlos.core.lifecycle import State
 from carlos.core.records import App, InstanceRecord
+from carlos.core.times import format_time
 from carlos.operations.context import (
     Caller,
     Context,
@@ -25,6 +26,11 @@ from carlos.operations.context import (
 from carlos.system.files import new_id
 
 
+class NoticeRow(BaseModel):
+    at: str
+    text: str
+
+
 class InstanceRow(BaseModel):
     host: str
     app: str
@@ -36,6 +42,12 @@ class InstanceRow(BaseModel):
     url: str
     hibernate: bool
     data_dir: str
+    saved_at: str | None
+    upload_lag_seconds: float | None
+    store_error: str | None
+    drilled_at: str | None
+    data_problems: list[str]
+    notices: list[NoticeRow]
 
 
 class InstanceSettings(BaseModel, extra="forbid"):
@@ -49,6 +61,7 @@ class InstanceSettings(BaseModel, extra="forbid"):
 class Deleted(BaseModel):
     host: str
     kept_at: str | None
+    kept_in_store: bool
 
 
 async def list_instances(
@@ -97,6 +110,17 @@ async def delete_instance(
     return deleted(box, stored.record)
 
 
+async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
+    """Destroy what deleted instances at this host left behind."""
+    host = names.host_name(host)
+    kept = await load_all(box.catalog, keys.kept(), InstanceRecord)
+    if not (doomed := [stored.record for stored in kept if stored.record.host == host]):
+        raise NotFound(f"no instance or kept data at {host!r}", "see `carlos instances list`")
+    for instance in doomed:
+        await box.storage.purge(instance)
+    return deleted(box, doomed[0])
+
+
 async def own_instance_at(
     box: Context, app: App | None, host: str
 ) -> Stored[InstanceRecord] | None:
@@ -111,6 +135,9 @@ async def own_instance_at(
 
 def row(box: Context, instance: Instance) -> InstanceRow:
     record, failure = instance.record, instance.current_failure
+    holding = box.storage.holding(record)
+    status, stored, lagging_since = holding.status, holding.stored, holding.lagging_since
+    drill_problems = status.drill.problems if status.drill else []
     return InstanceRow(
         host=record.host,
         app=instance.blueprint.app.name,
@@ -122,12 +149,26 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         url=box.site.url(record.host),
         hibernate=record.hibernate,
         data_dir=str(box.layout.instance(record.app_id, record.id).data),
+        saved_at=format_time(stored.taken_at) if stored else None,
+        upload_lag_seconds=round(box.clock.utc() - lagging_since, 1) if lagging_since else None,
+        store_error=box.storage.uploader.outage,
+        drilled_at=format_time(status.drill.at) if status.drill else None,
+        data_problems=[
+            *([holding.problem] if holding.problem else []),
+            *(f"the last drill found that {problem}" for problem in drill_problems),
+        ],
+        notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
     )
 
 
 def deleted(box: Context, instance: InstanceRecord) -> Deleted:
     data = box.layout.instance(instance.app_id, instance.id).data
-    return Deleted(host=instance.host, kept_at=str(data) if data.exists() else None)
+    holding = box.storage.holdings.get(instance.id)
+    return Deleted(
+        host=instance.host,
+        kept_at=str(data) if data.exists() else None,
+        kept_in_store=bool(holding and holding.stored),
+    )
 
 
 def _new_instance(box: Context, app: App, host: str) -> InstanceRecord:

@@ -1,10 +1,11 @@
 """Writes that are whole or absent after a power cut."""
 
+import asyncio
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,6 +55,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+async def receive(pieces: AsyncIterable[bytes], path: Path) -> None:
+    with path.open("xb") as file:
+        async for piece in pieces:
+            await asyncio.to_thread(file.write, piece)
+
+
+def remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()
 
 
 def remove_tree(path: Path) -> None:

@@ -31,6 +31,34 @@ class InstancePaths:
     def output(self) -> Path:
         return self.root / "output.log"
 
+    @property
+    def label(self) -> Path:
+        return self.root / "copy.json"
+
+    @property
+    def awake(self) -> Path:
+        return self.root / "awake"
+
+    @property
+    def basis(self) -> Path:
+        return self.root / "stored-manifest.json"
+
+    @property
+    def outbox(self) -> Path:
+        return self.root / "outbox"
+
+    @property
+    def staged(self) -> Path:
+        return self.root / "staged"
+
+    @property
+    def plan(self) -> Path:
+        return self.staged / "plan.json"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.root / "set-aside"
+
 
 class Layout:
     def __init__(self, root: Path) -> None:
@@ -47,15 +75,21 @@ class Layout:
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"
+        self.attachment = self.box / "store"
+        self.default_store = self.root / "store"
+        self.apps = self.root / "apps"
 
     def app(self, app_id: str) -> Path:
-        return self.root / "apps" / app_id
+        return self.apps / app_id
 
     def releases(self, app_id: str) -> Path:
         return self.app(app_id) / "releases"
 
+    def release(self, app_id: str, release_id: str) -> Path:
+        return self.releases(app_id) / release_id
+
     def executable(self, app_id: str, release_id: str) -> Path:
-        return self.releases(app_id) / release_id / "app"
+        return self.release(app_id, release_id) / "app"
 
     def instance(self, app_id: str, instance_id: str) -> InstancePaths:
         return InstancePaths(self.app(app_id) / "instances" / instance_id)

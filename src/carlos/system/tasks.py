@@ -4,9 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Tasks:
@@ -70,3 +73,18 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
     if task and not task.done():
         task.cancel()
         await asyncio.wait([task])
+
+
+async def finishing(work: Awaitable[T]) -> T:
+    """A cancellation waits for `work` to end, so its caller's locks cover all of it."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return await finishing(asyncio.to_thread(work, *args, **kwargs))

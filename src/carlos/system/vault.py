@@ -1,6 +1,8 @@
 """Secrets at rest, sealed with the box's key."""
 
+import hmac
 from base64 import b64decode, b64encode
+from contextlib import suppress
 from pathlib import Path
 
 from nacl.exceptions import CryptoError
@@ -12,8 +14,11 @@ from carlos.system import files
 
 
 class Vault:
-    def __init__(self, key: bytes) -> None:
-        self._box = SecretBox(key)
+    """The first key seals. Any other was found again after a recovery without it."""
+
+    def __init__(self, key: bytes, *older: bytes) -> None:
+        self._key = key
+        self._boxes = [SecretBox(each) for each in (key, *older)]
 
     @classmethod
     def open(cls, path: Path, *, create: bool) -> "Vault":
@@ -21,20 +26,32 @@ class Vault:
         if create and not path.exists():
             files.write(path, random(SecretBox.KEY_SIZE).hex().encode() + b"\n")
         try:
-            return cls(bytes.fromhex(path.read_text()))
+            key, *older = map(bytes.fromhex, path.read_text("utf-8-sig").split())
+            return cls(key, *older)
         except (FileNotFoundError, ValueError):
             raise CarlosError(
                 f"the box's key {path} is missing or damaged", "put your copy of it back"
             ) from None
 
     def seal(self, secret: str) -> str:
-        return b64encode(self._box.encrypt(secret.encode())).decode()
+        return b64encode(self._boxes[0].encrypt(secret.encode())).decode()
 
-    def unseal(self, sealed: str) -> str:
-        try:
-            return self._box.decrypt(b64decode(sealed)).decode()
-        except CryptoError:
-            raise CarlosError(
-                "the box's secret.key does not open this instance's secrets",
-                "put the original key back",
-            ) from None
+    def opens(self, sealed: str) -> bool:
+        return self._try(sealed) is not None
+
+    def unseal(self, sealed: str, *, or_stand_in: bool = False) -> str:
+        """A stand-in for a random token is as good as it was, and the same every time."""
+        if (secret := self._try(sealed)) is not None:
+            return secret
+        if or_stand_in:
+            return hmac.new(self._key, sealed.encode(), "sha256").hexdigest()
+        raise CarlosError(
+            "the box's secret.key does not open this instance's secrets",
+            "add the original key to that file as a second line",
+        )
+
+    def _try(self, sealed: str) -> str | None:
+        for box in self._boxes:
+            with suppress(CryptoError):
+                return box.decrypt(b64decode(sealed)).decode()
+        return None

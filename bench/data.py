@@ -1,0 +1,164 @@
+"""Park, local wake and wake from the store as a database grows, beside plain `zstd`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median, quantiles
+
+from bench.support import BenchError, find_tools
+from tests.soak import WRITER
+from tests.support import data
+from tests.support.box import Box
+
+MEGABYTES = (1, 100, 1000)
+ROUNDS = 3
+WAKES = 9
+NEIGHBOUR = "neighbour.localhost"
+
+
+def main() -> None:
+    zstd = find_tools("zstd")["zstd"]
+    with tempfile.TemporaryDirectory(prefix="bench-") as root:
+        box = Box(Path(root), "1s").start()
+        try:
+            release = f"#!{sys.executable} -S\n{WRITER.read_text()}"
+            box.call("POST", "/apps/app/deploy", params={"instance": False}, content=release)
+            subjects = [Subject(box, megabytes) for megabytes in MEGABYTES]
+            columns = [subject.measure(zstd) for subject in subjects]
+            quiet, busy = neighbours_latency(box, subjects[-1])
+        finally:
+            box.stop()
+
+    print(f"\nData: milliseconds, the median of {ROUNDS} ({WAKES} for a local wake)")
+    print(f"  {'':36}" + "".join(f"{megabytes:>7,} MB" for megabytes in MEGABYTES))
+    for name in columns[0]:
+        digits = 2 if " / " in name else 0
+        print(f"  {name:36}" + "".join(f"{column[name]:10,.{digits}f}" for column in columns))
+    print(f"  a neighbour's p99: {quiet:.2f} quiet, {busy:.2f} during the largest park")
+    for name in ("local wake", "the box's peak memory, MB"):
+        if (growth := columns[-1][name] / columns[0][name]) > 1.25:
+            raise BenchError(f"{name} grew {growth:.2f}x with the database")
+
+
+class Subject:
+    def __init__(self, box: Box, megabytes: int) -> None:
+        self.box, self.host = box, f"mb{megabytes}.localhost"
+        self.source = box.directory / f"{megabytes}.db"
+        data.fill(self.source, megabytes)
+        self.writes = 0
+
+    def measure(self, zstd: str) -> dict[str, float]:
+        packed, unpacked = self.box.directory / "packed", self.box.directory / "unpacked"
+        parks, compressions, fetches, decompressions = [], [], [], []
+        for _ in range(ROUNDS):
+            self.start_afresh()
+            parks.append(timed(self.until_stored))
+            compressions.append(timed(partial(run_zstd, zstd, "-1", self.source, packed)))
+            shutil.rmtree(self.directory)
+            fetches.append(timed(self.wake))
+            decompressions.append(timed(partial(run_zstd, zstd, "-d", packed, unpacked)))
+            self.until_stored()
+        small_parks = [self.after_a_write(self.until_stored) for _ in range(ROUNDS)]
+        interruptions = [self.after_a_write(self.wake, delay=0.02) for _ in range(ROUNDS)]
+        wakes = []
+        for _ in range(WAKES):
+            self.until_stored()
+            wakes.append(timed(self.wake))
+        status = Path(f"/proc/{self.box.process.pid}/status").read_text()
+        return {
+            "first park": median(parks),
+            "first park / zstd -1": median(parks) / median(compressions),
+            "park after one write": median(small_parks),
+            "local wake": median(wakes),
+            "wake just after a stop": median(interruptions),
+            "wake from the store": median(fetches),
+            "wake from the store / zstd -d": median(fetches) / median(decompressions),
+            "the box's peak memory, MB": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1000,
+        }
+
+    def start_afresh(self) -> None:
+        """A new instance that has just stopped, with the whole database still to save."""
+        route = f"/apps/app/instances/{self.host}"
+        self.box.api.delete(route, params={"purge": True})
+        row = self.box.call("PUT", route, json={"env": {"JOURNAL": "DELETE"}})
+        self.directory = Path(row["data_dir"])
+        copy = Path(shutil.copy(self.source, self.box.directory / "copy"))
+        os.sync()
+        self.wake()
+        copy.replace(self.directory / "app.db")
+        self.until_stopped()
+
+    def after_a_write(self, action: Callable[[], None], delay: float = 0) -> float:
+        self.until_stored()
+        self.writes += 1
+        self.wake("PUT", f"/{self.writes}")
+        self.until_stopped()
+        time.sleep(delay)
+        return timed(action)
+
+    def wake(self, method: str = "GET", target: str = "/") -> None:
+        if (status := self.box.request(method, target, host=self.host).status) != 200:
+            raise BenchError(f"{self.host} answered {status}:\n{self.box.log}")
+
+    def until_stopped(self) -> None:
+        poll(lambda: self.box.instance(self.host)["state"] == "asleep")
+
+    def until_stored(self) -> None:
+        outbox = self.directory.with_name("outbox")
+        poll(lambda: not (self.directory.with_name("awake").exists() or any(outbox.iterdir())))
+
+
+def neighbours_latency(box: Box, subject: Subject) -> tuple[float, float]:
+    """The p99 of one client's requests, quiet and during a first park of the same length."""
+    settings = {"env": {"JOURNAL": "DELETE"}, "hibernate": False, "wait": True}
+    box.call("PUT", f"/apps/app/instances/{NEIGHBOUR}", json=settings)
+
+    def p99_during(action: Callable[[], object]) -> float:
+        over, latencies = threading.Event(), []
+
+        def keep_asking() -> None:
+            while not over.wait(0.002):
+                latencies.append(timed(lambda: box.get(host=NEIGHBOUR).json()))
+
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(keep_asking)
+            try:
+                action()
+            finally:
+                over.set()
+        asking.result()
+        return quantiles(latencies, n=100)[-1]
+
+    subject.start_afresh()
+    began = time.monotonic()
+    busy = p99_during(subject.until_stored)
+    return p99_during(partial(time.sleep, time.monotonic() - began)), busy
+
+
+def run_zstd(zstd: str, mode: str, source: Path, target: Path) -> None:
+    with target.open("wb") as file:
+        subprocess.run([zstd, mode, "--single-thread", "-c", source], stdout=file, check=True)
+        os.fsync(file.fileno())
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
+
+
+def poll(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline:
+            raise BenchError("a park took over five minutes")
+        time.sleep(0.003)

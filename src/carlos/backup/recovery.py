@@ -1,0 +1,102 @@
+"""`serve --recover`: a whole box, out of its store and onto an empty data directory.
+
+Instances' data is not fetched here. Each is marked as dropped, and its first wake fetches it.
+"""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+
+from carlos.backup.box_copy import BOX_SERIES, RELEASES
+from carlos.blobs import Store
+from carlos.catalog import Catalog, SqliteCatalog, commit_all, keys, list_all, load, load_all
+from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record
+from carlos.core.times import format_time
+from carlos.snapshots import Damaged, Series, marker, restore_newest
+from carlos.system import files
+from carlos.system.layout import Layout
+from carlos.system.vault import Vault
+
+log = logging.getLogger(__name__)
+
+
+async def recover(layout: Layout, store: Store, key: Path | None, now: float) -> None:
+    """The catalog is put in place last, so an interrupted recovery can simply be repeated."""
+    if layout.catalog.exists():
+        raise Conflict(
+            f"{layout.root} already holds a box", "drop --recover, or pass an empty --data"
+        )
+    marker.owner_of(store)  # refuses a newer format
+    fetched = layout.incoming / "box"
+    try:
+        restored = restore_newest(Series(store, BOX_SERIES), fetched)
+    except Damaged as error:
+        raise CarlosError(f"cannot recover a box from {store}: {error}", "check --store") from None
+
+    vault = Vault.open(key or layout.secret_key, create=key is None)
+    with closing(SqliteCatalog(fetched / layout.catalog.name)) as catalog:
+        instances = await _take_over(catalog, store, vault, now, key_given=key is not None)
+        for entry in (await list_all(catalog, keys.RELEASES)).entries:
+            _fetch_release(layout, store, entry.key.removeprefix(keys.RELEASES))
+    if key:
+        files.write(layout.secret_key, key.read_bytes())
+    for path in (layout.registry, layout.catalog):
+        for suffix in ("-wal", "-shm"):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)
+        files.publish(fetched / path.name, path)
+    moment = format_time(restored.snapshot.taken_at)
+    log.info("recovered the box as of %s from %s, with %d instances", moment, store, instances)
+
+
+async def _take_over(
+    catalog: Catalog, store: Store, vault: Vault, now: float, *, key_given: bool
+) -> int:
+    """Raise every epoch, so that nothing which the old box still holds or uploads can win."""
+    identity = await load(catalog, keys.BOX, Identity)
+    assert identity is not None
+    epochs = [identity.record.epoch, *(s.epoch for s in Series(store, BOX_SERIES).stored())]
+    writes: dict[str, Record] = {keys.BOX: identity.record.but(epoch=max(epochs) + 1)}
+
+    living = await load_all(catalog, keys.INSTANCES, InstanceRecord)
+    for stored in (*living, *await load_all(catalog, keys.kept(), InstanceRecord)):
+        record = stored.record
+        known = await load(catalog, keys.data(record.id), DataStatus)
+        status = _recovered(known.record if known else DataStatus(), store, record, now)
+        if not (record.key_lost or vault.opens(record.sealed_admin_token)):
+            if key_given:
+                raise BadInput("--key is not this box's key", "expected its box/secret.key")
+            writes[stored.key] = record.but(key_lost=True)
+            text = "recovered without the box's key, so its token and instance key are new"
+            status = status.but(notices=[*status.notices, Notice(at=now, text=text)])
+        writes[keys.data(record.id)] = status
+    await commit_all(catalog, writes)
+    return len(living)
+
+
+def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
+    snapshots = Series(store, f"instances/{record.id}").stored()
+    status = status.but(epoch=max([status.epoch, *(s.epoch for s in snapshots)]) + 1)
+    if not snapshots:
+        return status.but(stored=None)
+    newest = snapshots[0]
+    text = f"the box was recovered, so the data is that of {format_time(newest.taken_at)}"
+    return status.but(
+        stored=newest.name,
+        number=max(status.number, *(snapshot.number for snapshot in snapshots)),
+        holds_data=True,
+        dropped=True,
+        drill_due=status.drill_due or now,
+        notices=[*status.notices, Notice(at=now, text=f"{text} (snapshot {newest.number})")],
+    )
+
+
+def _fetch_release(layout: Layout, store: Store, release: str) -> None:
+    fetched, place = layout.incoming / files.new_id(), layout.release(*release.split("/"))
+    try:
+        restore_newest(Series(store, f"{RELEASES}/{release}"), fetched)
+    except Damaged as error:
+        log.error("release %s is lost, and must be deployed again: %s", release, error)
+    else:
+        files.remove_tree(place)
+        files.publish(fetched, place)

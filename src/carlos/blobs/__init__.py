@@ -1,0 +1,7 @@
+"""The store: named bytes in a directory or an S3 bucket. Every call blocks."""
+
+from carlos.blobs.address import parse_store
+from carlos.blobs.directory import DirectoryStore
+from carlos.blobs.interface import Store, StoreDown, StoreRefused
+
+__all__ = ["DirectoryStore", "Store", "StoreDown", "StoreRefused", "parse_store"]

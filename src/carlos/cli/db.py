@@ -1,0 +1,159 @@
+"""carlos db"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from carlos.cli import transfers
+from carlos.cli.bars import bars
+from carlos.cli.client import Client
+from carlos.cli.options import App, Json, OneHost
+from carlos.cli.output import relative, say, say_json, say_table
+from carlos.core.errors import BadInput, CarlosError
+from carlos.core.sizes import format_size
+
+cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
+
+Number = Annotated[int | None, typer.Option(metavar="ID", help="From `carlos db snapshots`.")]
+Whole = Annotated[bool, typer.Option("--dir", help="The whole data directory.")]
+Place = Annotated[Path | None, typer.Argument(metavar="[PATH]", hidden=True)]
+
+
+@cli.command()
+def snapshots(host: OneHost = None, app: App = None, json: Json = False) -> None:
+    """List an instance's snapshots, newest first."""
+    client = Client()
+    rows = client.items(f"/hosts/{client.host(host, app)}/snapshots")
+    if json:
+        say_json(rows)
+    elif rows:
+        say_table(["ID", "TAKEN", "AGE", "OCCASION", "SIZE", "WHERE"], map(_cells, rows))
+    else:
+        say("no snapshots yet; one is taken when it sleeps, or by `carlos db backup`")
+
+
+@cli.command()
+def backup(host: OneHost = None, app: App = None, json: Json = False) -> None:
+    """Take a snapshot now, and wait until it is in the store."""
+    client = Client()
+    host = client.host(host, app)
+    with bars() as bar:
+        row = client.follow("POST", f"/hosts/{host}/snapshots", bar.hear)
+    if json:
+        say_json(row)
+    else:
+        say(f"snapshot {row['id']} of {host} is in the store ({format_size(row['size'])})")
+
+
+@cli.command()
+def restore(
+    number: Annotated[int | None, typer.Argument(metavar="[ID]", hidden=True)] = None,
+    host: OneHost = None,
+    app: App = None,
+    snapshot: Number = None,
+) -> None:
+    """Put a snapshot back, the newest by default. The present data is saved first."""
+    client = Client()
+    host, chosen = client.host(host, app), {"snapshot": number if snapshot is None else snapshot}
+    with bars() as bar:
+        result = client.follow("POST", f"/hosts/{host}/restore", bar.hear, json=chosen)
+    restored = result["restored"]
+    say(f"{host} now has its data of {restored['taken_at']} (snapshot {restored['id']})")
+    _say_how_to_undo(host, result)
+
+
+@cli.command()
+def pull(
+    path: Place = None,
+    host: OneHost = None,
+    app: App = None,
+    out: Annotated[Path | None, typer.Option(help="A new file; with --dir, a directory.")] = None,
+    whole: Whole = False,
+    snapshot: Number = None,
+) -> None:
+    """Download the database as it is now, or as a snapshot holds it. Wakes nothing."""
+    out = _one_path(path, out, "--out")
+    transfers.require_vacant(out, whole=whole)
+    client = Client()
+    host = client.host(host, app)
+    with bars() as bar:
+        size = transfers.download(client, host, out, bar, snapshot=snapshot, whole=whole)
+    say(f"pulled {host} to {out} ({format_size(size)})")
+
+
+@cli.command("import")
+def import_data(
+    path: Place = None,
+    host: OneHost = None,
+    app: App = None,
+    file: Annotated[
+        Path | None, typer.Option(help="A SQLite file; with --dir, a directory or a tar file.")
+    ] = None,
+    whole: Whole = False,
+) -> None:
+    """Replace the database, or with --dir all the data. The present data is saved first."""
+    file = _one_path(path, file, "--file")
+    client = Client()
+    host = client.host(host, app)
+    with bars() as bar, transfers.packed(file, bar, whole=whole) as upload:
+        route, query = f"/hosts/{host}/data", {"dir": whole}
+        result = client.follow("PUT", route, bar.hear, query=query, content=bar.sending(upload))
+    say(f"imported {file} into {host}")
+    _say_how_to_undo(host, result)
+
+
+@cli.command()
+def verify(
+    host: OneHost = None,
+    app: App = None,
+    everything: Annotated[bool, typer.Option("--all", help="Older snapshots too.")] = False,
+    json: Json = False,
+) -> None:
+    """Run the drill now: restore and check the newest snapshot, and hash a sleeper's copy."""
+    client = Client()
+    host = client.host(host, app)
+    with bars() as bar:
+        drill = client.follow("POST", f"/hosts/{host}/verify", bar.hear, query={"all": everything})
+    if json:
+        say_json(drill)
+    elif drill["ok"]:
+        number = drill["snapshot"]
+        say(f"snapshot {number} restores and passes its check" if number else "no snapshot yet")
+        say("the local copy is whole" if drill["checked_copy"] else "no sleeping copy to check")
+    if not drill["ok"]:
+        raise CarlosError(f"{host}: {'; '.join(drill['problems'])}")
+
+
+@cli.command()
+def dismiss(
+    host: Annotated[str | None, typer.Option(help="[default: every instance]")] = None,
+    app: App = None,
+) -> None:
+    """Clear the notices that `instances list` shows."""
+    client = Client()
+    noticed = [row["host"] for row in client.instances(app) if row["notices"]]
+    hosts = noticed if host is None else [client.host(host, app)]
+    for name in hosts:
+        client.send("DELETE", f"/hosts/{name}/notices")
+    say(f"cleared the notices of {hosts[0] if len(hosts) == 1 else f'{len(hosts)} instances'}")
+
+
+def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:
+    """`--dir PATH` reads as naturally as `--dir --out PATH`."""
+    if (path := named or positional) is None or (named and positional):
+        raise BadInput(f"expected one path, as {option} PATH")
+    return path
+
+
+def _say_how_to_undo(host: str, result: dict[str, Any]) -> None:
+    if undo := result["undo"]:
+        say(f"to undo: carlos db restore --host {host} --snapshot {undo['id']}")
+    elif result["set_aside"]:
+        say("the old data was damaged and has been set aside; see `carlos instances list`")
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    where = "store" if row["uploaded"] else "waiting for upload"
+    age = relative(row["taken_at"]).removesuffix(" ago")
+    return [row["id"], row["taken_at"], age, row["occasion"], format_size(row["size"]), where]

@@ -1,0 +1,27 @@
+"""Sizes as people type and read them: 500MB, 2GiB."""
+
+import re
+
+from carlos.core.errors import BadInput
+
+_PREFIXES = "kmgt"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?", text.strip().lower()
+    )
+    if match is None:
+        raise BadInput(f"bad size {text!r}", "expected a form like 500MB, 20GB or 2GiB")
+    number, prefix, binary = match.groups()
+    power = _PREFIXES.index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    unit = "B"
+    for prefix in "kMGT":
+        if size < 999.95:
+            break
+        size, unit = size / 1000, f"{prefix}B"
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

@@ -1,0 +1,75 @@
+"""What a snapshot is called, and which snapshots are kept."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+
+from carlos.core.durations import DAY, HOUR
+from carlos.core.times import format_time
+
+KEEP_RECENT = 10
+KEEP_HOURLY = 24
+KEEP_DAILY = 30
+KEEP_DELIBERATE = 20
+
+_STAMP = "%Y%m%dT%H%M%SZ"
+_NAME = re.compile(r"(\d+)_(\d+)_(\d{8}T\d{6}Z)_([a-z-]+)_(\d+)_([0-9a-f]{32})\.json")
+
+
+class Occasion(StrEnum):
+    PARK = "park"
+    ONLINE = "online"
+    BACKUP = "backup"
+    BEFORE_RELEASE = "before-release"
+    BEFORE_RESTORE = "before-restore"
+    BEFORE_IMPORT = "before-import"
+    RESTORED = "restored"
+    IMPORTED = "imported"
+    REPAIR = "repair"
+
+
+ROUTINE = (Occasion.PARK, Occasion.ONLINE)  # skipped when nothing has changed
+
+
+@dataclass(frozen=True, order=True)
+class Snapshot:
+    """All of this is in the manifest's name, so a listing needs to read nothing."""
+
+    epoch: int
+    number: int
+    taken_at: int
+    occasion: str
+    size: int = 0
+    checksum: str = ""  # of the manifest
+
+    @classmethod
+    def named(cls, name: str | None) -> "Snapshot | None":
+        if not (match := _NAME.fullmatch(name or "")):
+            return None
+        epoch, number, stamp, occasion, size, checksum = match.groups()
+        taken_at = datetime.strptime(stamp, _STAMP).replace(tzinfo=UTC).timestamp()
+        return cls(int(epoch), int(number), int(taken_at), occasion, int(size), checksum)
+
+    @property
+    def name(self) -> str:
+        stamp = datetime.fromtimestamp(self.taken_at, UTC).strftime(_STAMP)
+        order = f"{self.epoch:06}_{self.number:08}"
+        return f"{order}_{stamp}_{self.occasion}_{self.size}_{self.checksum}.json"
+
+    def __str__(self) -> str:
+        return f"snapshot {self.number} of {format_time(self.taken_at)}"
+
+
+def retained(snapshots: Collection[Snapshot]) -> set[Snapshot]:
+    """Only hours and days that have a snapshot count, so time alone never removes one."""
+    newest_first = sorted(snapshots, reverse=True)
+    deliberate = [snapshot for snapshot in newest_first if snapshot.occasion not in ROUTINE]
+    kept = {*newest_first[:KEEP_RECENT], *deliberate[:KEEP_DELIBERATE]}
+    for period, count in ((HOUR, KEEP_HOURLY), (DAY, KEEP_DAILY)):
+        last_of_each: dict[int, Snapshot] = {}
+        for snapshot in newest_first:
+            last_of_each.setdefault(snapshot.taken_at // period, snapshot)
+        kept.update(list(last_of_each.values())[:count])
+    return kept

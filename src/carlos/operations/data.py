@@ -1,0 +1,177 @@
+"""An instance's data: its snapshots, backup, restore, pull, import and verify."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from carlos.blobs import StoreDown
+from carlos.core.errors import NotFound
+from carlos.core.snapshots import Occasion, Snapshot
+from carlos.core.times import format_time
+from carlos.operations.context import Caller, Context, Listing, find_instance
+from carlos.snapshots import export_database, export_directory, restore
+from carlos.storage import Holding, Replaced
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.layout import DATABASE_NAME
+from carlos.system.tasks import in_thread
+
+
+class SnapshotRow(BaseModel):
+    id: int
+    epoch: int
+    taken_at: str
+    occasion: str
+    size: int
+    uploaded: bool
+
+
+class RestoreSettings(BaseModel, extra="forbid"):
+    snapshot: int | None = None  # the newest by default
+
+
+class Replacement(BaseModel):
+    restored: SnapshotRow | None
+    undo: SnapshotRow | None
+    set_aside: bool
+
+
+class DrillRow(BaseModel):
+    host: str
+    at: str
+    ok: bool
+    snapshot: int | None
+    checked_copy: bool
+    problems: list[str]
+
+
+async def list_snapshots(box: Context, caller: Caller, host: str) -> Listing[SnapshotRow]:
+    """Newest first."""
+    snapshots = await _snapshots(box, await _holding(box, caller, host))
+    return Listing(items=[_row(snapshot, uploaded) for snapshot, uploaded in snapshots.items()])
+
+
+async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
+    holding = await _holding(box, caller, host)
+    snapshot = await box.storage.saver.save(holding, Occasion.BACKUP)
+    if snapshot is None:
+        raise NotFound(f"{holding.record.host} has no data yet")
+    try:
+        await box.storage.uploader.send(holding)
+    except StoreDown as error:
+        error.hint = f"snapshot {snapshot.number} waits on the box, and its upload will be retried"
+        raise
+    return _row(snapshot)
+
+
+async def restore_snapshot(
+    box: Context, caller: Caller, host: str, settings: RestoreSettings
+) -> Replacement:
+    holding = await _holding(box, caller, host)
+    snapshot = await _find_snapshot(box, holding, settings.snapshot)
+    stop = partial(box.activator.interrupt, holding.record.id)
+    return _replacement(await box.storage.replacer.restore(holding, snapshot, stop), snapshot)
+
+
+@asynccontextmanager
+async def received(box: Context, content: AsyncIterable[bytes]) -> AsyncIterator[Path]:
+    with box.storage.services.workspace() as work:
+        await files.receive(content, work / "upload")
+        yield work / "upload"
+
+
+async def import_data(
+    box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
+) -> Replacement:
+    holding = await _holding(box, caller, host)
+    stop = partial(box.activator.interrupt, holding.record.id)
+    return _replacement(
+        await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
+    )
+
+
+@asynccontextmanager
+async def pulled(
+    box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
+) -> AsyncIterator[Path]:
+    """The data as it is now, or as a snapshot holds it. Wakes nothing."""
+    holding = await _holding(box, caller, host)
+    services = box.storage.services
+    with services.workspace() as work:
+        root = holding.local.paths.data
+        if number is None and not holding.running:
+            inspect = partial(box.storage.custody.inspect, holding, Lane.URGENT)
+            finding = await holding.unless_woken(inspect)
+            if finding and finding.fault and not as_archive:
+                raise NotFound(
+                    finding.fault, "pull a --snapshot, or the files as they are by --dir"
+                )
+        if number is not None or holding.status.dropped:
+            snapshot, root = await _find_snapshot(box, holding, number), work / "data"
+            async with holding.transferring:
+                await services.helpers.run(Lane.URGENT, restore, holding.series, snapshot, root)
+        if as_archive:
+            await services.helpers.run(Lane.URGENT, export_directory, root, work / "out")
+        else:
+            database = root / DATABASE_NAME
+            await services.helpers.run(Lane.URGENT, export_database, database, work / "out")
+        yield work / "out"
+
+
+async def verify(box: Context, caller: Caller, host: str, *, everything: bool) -> DrillRow:
+    holding = await _holding(box, caller, host)
+    drill = await box.drills.drill(holding, Lane.URGENT, everything=everything)
+    return DrillRow(
+        host=holding.record.host,
+        at=format_time(drill.at),
+        ok=not drill.problems,
+        snapshot=drill.snapshot,
+        checked_copy=drill.checked_copy,
+        problems=drill.problems,
+    )
+
+
+async def dismiss_notices(box: Context, caller: Caller, host: str) -> None:
+    await (await _holding(box, caller, host)).update(notices=[])
+
+
+async def _holding(box: Context, caller: Caller, host: str) -> Holding:
+    _, stored = await find_instance(box, caller, host)
+    return box.storage.holding(box.activator.find(stored.record.id).record)
+
+
+async def _snapshots(box: Context, holding: Holding) -> dict[Snapshot, bool]:
+    """Whether each has been uploaded, newest first."""
+    waiting = await in_thread(holding.series.waiting)
+    stored = await box.storage.services.helpers.run(Lane.URGENT, holding.series.stored)
+    return {one: one in stored for one in sorted({*waiting[:1], *stored}, reverse=True)}
+
+
+async def _find_snapshot(box: Context, holding: Holding, number: int | None) -> Snapshot:
+    for snapshot in await _snapshots(box, holding):
+        if number in (None, snapshot.number):
+            return snapshot
+    which = "yet" if number is None else number
+    raise NotFound(f"{holding.record.host} has no snapshot {which}", "see `carlos db snapshots`")
+
+
+def _replacement(replaced: Replaced, restored: Snapshot | None = None) -> Replacement:
+    return Replacement(
+        restored=_row(restored) if restored else None,
+        undo=_row(replaced.before) if replaced.before else None,
+        set_aside=replaced.set_aside,
+    )
+
+
+def _row(snapshot: Snapshot, uploaded: bool = True) -> SnapshotRow:
+    return SnapshotRow(
+        id=snapshot.number,
+        epoch=snapshot.epoch,
+        taken_at=format_time(snapshot.taken_at),
+        occasion=snapshot.occasion,
+        size=snapshot.size,
+        uploaded=uploaded,
+    )

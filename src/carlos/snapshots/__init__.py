@@ -1,0 +1,48 @@
+"""The snapshot format, and all slow work on data. It blocks, so the box runs it in helpers."""
+
+from carlos.snapshots import marker
+from carlos.snapshots.capture import Capture, Order, capture
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.examine import Difference, compare, examine, settle
+from carlos.snapshots.exchange import (
+    accept,
+    copy_all_but_database,
+    export_database,
+    export_directory,
+)
+from carlos.snapshots.manifest import MANIFEST, Contents
+from carlos.snapshots.restore import Restored, rehearse, restore, restore_newest, verify
+from carlos.snapshots.series import Series, series_below
+from carlos.snapshots.transfer import THIN_EVERY, mirror, thin, upload
+from carlos.snapshots.tree import Survey, survey
+
+__all__ = [
+    "MANIFEST",
+    "THIN_EVERY",
+    "Capture",
+    "Contents",
+    "Damaged",
+    "Difference",
+    "Order",
+    "Restored",
+    "Series",
+    "Survey",
+    "accept",
+    "capture",
+    "compare",
+    "copy_all_but_database",
+    "examine",
+    "export_database",
+    "export_directory",
+    "marker",
+    "mirror",
+    "rehearse",
+    "restore",
+    "restore_newest",
+    "series_below",
+    "settle",
+    "survey",
+    "thin",
+    "upload",
+    "verify",
+]

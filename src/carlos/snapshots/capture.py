@@ -1,0 +1,171 @@
+"""Turning a directory into a manifest and the chunks that the store does not have yet."""
+
+import os
+import stat
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from carlos.core.errors import CarlosError
+from carlos.core.snapshots import ROUTINE, Snapshot
+from carlos.snapshots import chunks, databases
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.examine import is_vital, require_nothing_lost
+from carlos.snapshots.manifest import MANIFEST, Contents, Entry, Manifest
+from carlos.snapshots.series import Series
+from carlos.snapshots.tree import COMPANIONS, Found, survey, walk
+from carlos.system import files
+from carlos.system.progress import Meter
+
+# A write this soon after the last might not change a file's stamp.
+_STAMPS_SETTLE_AFTER = 2.0
+
+
+@dataclass(frozen=True)
+class Order:
+    root: Path
+    snapshot: Snapshot  # still without its size and checksum
+    series: Series
+    stored: Snapshot | None = None  # the newest in the store,
+    basis: Path | None = None  # and a local copy of its manifest
+    known: Contents = field(default_factory=Contents)
+    about: dict[str, str] = field(default_factory=dict)
+    at_rest: str | None = None  # the directory's fingerprint, if no process is using it
+    only: Collection[str] | None = None
+
+
+@dataclass(frozen=True)
+class Capture:
+    snapshot: Snapshot
+    is_new: bool  # otherwise `snapshot` already holds the same
+    contents: Contents
+
+
+def capture(order: Order, out: Path) -> Capture:
+    """Writes to `out` alone, so it can be abandoned at any moment. Raises Damaged."""
+    out.mkdir()
+    basis = _basis(order)
+    manifest = _Reader(order, out, basis).read()
+    if order.at_rest and survey(order.root).fingerprint != order.at_rest:
+        raise CarlosError("the files changed while they were being saved")
+
+    if order.snapshot.occasion in ROUTINE:
+        latest, previous = order.stored, basis
+        for latest in order.series.waiting()[:1]:
+            assert order.series.outbox is not None
+            previous = Manifest.at(order.series.outbox / latest.name / MANIFEST, latest)
+        if latest and latest.epoch == order.snapshot.epoch and _adds_nothing(manifest, previous):
+            return Capture(latest, False, manifest.contents)
+    snapshot, encoded = manifest.encode(order.snapshot)
+    files.write(out / MANIFEST, encoded)
+    return Capture(snapshot, True, manifest.contents)
+
+
+def _basis(order: Order) -> Manifest | None:
+    if order.basis and order.stored and order.stored.epoch == order.snapshot.epoch:
+        return Manifest.at(order.basis, order.stored)
+    return None
+
+
+def _adds_nothing(manifest: Manifest, previous: Manifest | None) -> bool:
+    """A first stamp is worth a snapshot: the drill compares only files that have one."""
+    return (
+        previous is not None
+        and manifest == previous
+        and all(old.stamp or not new.stamp for new, old in zip(manifest.files, previous.files))  # noqa: B905
+    )
+
+
+class _Reader:
+    def __init__(self, order: Order, out: Path, basis: Manifest | None) -> None:
+        self._order = order
+        self._out = out
+        self._basis = basis or Manifest([], [], {})
+        self._before = {entry.path: entry for entry in self._basis.files}
+        self._have = self._basis.chunks
+        self._filled: list[str] = []
+        self._meter = Meter("saving", survey(order.root).size if order.only is None else None)
+
+    def read(self) -> Manifest:
+        order, entries = self._order, []
+        if not order.root.is_dir():
+            raise Damaged("the data directory is missing")
+        companions: set[str] = set()
+        for found in walk(order.root):
+            if found.path in companions or (order.only and found.path not in order.only):
+                continue
+            try:
+                entries.append(entry := self._entry(found))
+            except FileNotFoundError:
+                if (order.root / found.path).exists():
+                    raise
+                continue  # a running app has removed it
+            if entry.kind == "database":
+                companions.update(found.path + suffix for suffix in COMPANIONS)
+        require_nothing_lost(order.known, self._filled, app_ran=True)
+        return Manifest(entries, self._filled, order.about)
+
+    def _entry(self, found: Found) -> Entry:
+        if found.is_link:
+            return Entry(found.path, "link", target=found.target())
+        mode = stat.S_IMODE(found.stat.st_mode)
+        if found.is_directory:
+            return Entry(found.path, "directory", mode)
+
+        before = self._before.get(found.path)
+        if before and before.stamp == found.stamp and not found.log_size():
+            self._meter.advance(before.size)
+            if found.path in self._basis.databases:
+                self._filled.append(found.path)
+            return before
+
+        entry = Entry(found.path, "file", mode, modified=found.stat.st_mtime)
+        if is_vital(found, self._order.known):
+            return self._database(found, entry)
+        if found.is_database():
+            with suppress(Damaged):
+                return self._database(found, entry)
+        return self._verbatim(found, entry)
+
+    def _database(self, found: Found, entry: Entry) -> Entry:
+        path, entry = self._order.root / found.path, replace(entry, kind="database")
+        if self._order.at_rest and not found.log_size():
+            filled = databases.check(path, found.path)
+            entry = self._verbatim(found, entry)
+        else:
+            duplicate = self._out / "duplicate"
+            try:
+                databases.copy(path, found.path, duplicate)
+                filled = databases.check(duplicate, found.path)
+                with duplicate.open("rb") as file:
+                    entry = self._chunked(file, entry)
+            finally:
+                duplicate.unlink(missing_ok=True)
+        if filled:
+            self._filled.append(found.path)
+        return entry
+
+    def _verbatim(self, found: Found, entry: Entry) -> Entry:
+        settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
+        with found.open() as file:
+            if self._order.at_rest:
+                os.fsync(file.fileno())  # a parked copy is trusted, after a power cut too
+            entry = self._chunked(file, entry)
+        return replace(entry, stamp=found.stamp) if self._order.at_rest or settled else entry
+
+    def _chunked(self, file: BinaryIO, entry: Entry) -> Entry:
+        names, size = [], 0
+        for name, content in chunks.split(file):
+            if name not in self._have:
+                with (self._out / name).open("wb") as chunk:
+                    chunk.write(chunks.encode(content))
+                    chunk.flush()
+                    os.fsync(chunk.fileno())
+                self._have.add(name)
+            names.append(name)
+            size += len(content)
+            self._meter.advance(len(content))
+        return replace(entry, size=size, chunks=names)

@@ -1,0 +1,105 @@
+"""Checking, checkpointing and copying an app's SQLite files."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from carlos.core.errors import CarlosError
+from carlos.snapshots.tree import SQLITE_MAGIC
+
+_LOCK_PATIENCE = 30.0
+
+# Only the app has the functions and collations that such an index was built with.
+_HAS_CUSTOM_INDEX = """
+    SELECT 1 FROM sqlite_master t, pragma_index_list(t.name) i, pragma_index_xinfo(i.name) c
+    WHERE t.type = 'table' AND t.rootpage
+    AND (i.partial OR c.cid = -2 OR upper(c.coll) NOT IN ('BINARY', 'NOCASE', 'RTRIM'))
+"""
+
+Access = Literal["mode=rw", "mode=ro", "immutable=1"]
+
+
+class Damaged(CarlosError):
+    code = "damaged"
+    http_status = 409
+
+
+def check(path: Path, name: str) -> bool:
+    """Raises Damaged. Returns whether the database has grown past its first page."""
+    has_wal = path.with_name(f"{path.name}-wal").exists()
+    with _opened(path, name, "mode=ro" if has_wal else "immutable=1") as db:
+        try:
+            db.execute("PRAGMA ignore_check_constraints = ON")
+            kind = "quick" if db.execute(_HAS_CUSTOM_INDEX).fetchone() else "integrity"
+            (finding,) = db.execute(f"PRAGMA {kind}_check(1)").fetchone()
+            (pages,) = db.execute("PRAGMA page_count").fetchone()
+        except sqlite3.DatabaseError as error:
+            if _is_beyond_us(error, path):
+                return True
+            raise
+    if finding != b"ok":
+        raise Damaged(f"{name} is damaged: {finding.decode(errors='replace').splitlines()[-1]}")
+    return bool(pages > 1)
+
+
+def checkpoint(path: Path) -> None:
+    """Fold in the WAL, or roll back a journal. What prevents that is for `check` to find."""
+    with suppress(CarlosError), _opened(path, path.name, "mode=rw", patience=0) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def copy(path: Path, name: str, target: Path, access: Access = "mode=ro") -> None:
+    """One moment of a database that may be in use, with what is in its WAL."""
+    deadline = time.monotonic() + _LOCK_PATIENCE
+
+    def give_up_if_locked(status: int, *_: int) -> None:
+        if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
+            raise CarlosError(f"{name} stayed locked for {_LOCK_PATIENCE:g}s")
+
+    with _opened(path, name, access) as db, closing(sqlite3.connect(target)) as duplicate:
+        duplicate.execute("PRAGMA journal_mode = OFF")
+        duplicate.execute("PRAGMA synchronous = OFF")
+        # In one step: a backup in several restarts for ever under steady writes.
+        db.backup(duplicate, progress=give_up_if_locked, sleep=0.01)
+
+
+@contextmanager
+def _opened(
+    path: Path, name: str, access: Access, patience: float = 5
+) -> Iterator[sqlite3.Connection]:
+    # SQLite would take an empty file for a new database, and delete the WAL beside it.
+    if not _header(path).startswith(SQLITE_MAGIC):
+        raise Damaged(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
+    try:
+        uri = f"{path.absolute().as_uri()}?{access}"
+        with closing(sqlite3.connect(uri, uri=True, timeout=patience)) as db:
+            db.text_factory = bytes
+            yield db
+    except UnicodeDecodeError:
+        raise Damaged(f"{name} is damaged: its schema is not text") from None
+    except sqlite3.Error as error:
+        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise Damaged(f"{name} is damaged: {error}") from None
+        raise CarlosError(f"cannot read or copy {name}: {error}") from None
+
+
+def _is_beyond_us(error: sqlite3.Error, path: Path) -> bool:
+    """A database that needs the app's extensions, or a newer SQLite, is not thereby damaged."""
+    if _code(error) == sqlite3.SQLITE_ERROR:
+        return str(error).startswith(("no such", "unknown function", "no query solution"))
+    major, minor, patch = sqlite3.sqlite_version_info
+    ours, writers = (major * 1000 + minor) * 1000 + patch, int.from_bytes(_header(path)[96:100])
+    return ours < writers < 4_000_000 and "syntax error" in str(error)
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+
+
+def _header(path: Path) -> bytes:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        return file.read(100)

@@ -1,0 +1,76 @@
+"""Judging a local copy: is it sound, is anything lost, and is it still what was saved?"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from carlos.core.snapshots import Snapshot
+from carlos.snapshots import chunks, databases
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.manifest import Contents, Manifest
+from carlos.snapshots.tree import Found, Survey, survey, walk
+from carlos.system.layout import DATABASE_NAME
+from carlos.system.progress import Meter
+
+
+def settle(root: Path, largest_wal: float = float("inf")) -> Survey:
+    """Checkpoint every database of a directory that no process is using."""
+    for found in walk(root):
+        has_log = found.is_file and (found.log_size() or (root / f"{found.path}-wal").exists())
+        if has_log and found.log_size(("-wal",)) <= largest_wal:
+            databases.checkpoint(root / found.path)
+    return survey(root)
+
+
+def is_vital(found: Found, known: Contents) -> bool:
+    """Whether damage to this file counts. A broken database that a visitor uploaded does not."""
+    if found.path == DATABASE_NAME:
+        return found.is_file and (found.path in known.databases or found.is_database())
+    return found.is_file and found.path in known.databases and found.stat.st_size > 0
+
+
+def require_nothing_lost(known: Contents, filled: Collection[str], *, app_ran: bool) -> None:
+    """An app may remove its other databases, but nothing else should."""
+    for name in known.databases:
+        if name not in filled and (name == DATABASE_NAME or not app_ran):
+            raise Damaged(f"{name} is missing or has been emptied")
+
+
+def examine(root: Path, known: Contents, *, app_ran: bool) -> Survey:
+    """Raises Damaged."""
+    Meter("checking")
+    state = settle(root)
+    if known.has_files and not state.has_files:
+        raise Damaged("the data directory is missing or has been emptied")
+    filled = [
+        found.path
+        for found in walk(root)
+        if is_vital(found, known) and databases.check(root / found.path, found.path)
+    ]
+    require_nothing_lost(known, filled, app_ran=app_ran)
+    return state
+
+
+@dataclass(frozen=True)
+class Difference:
+    path: str
+    silent: bool  # its size and time show no write, so this is rot
+
+
+def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Difference]:
+    """Hash a sleeper's files against the snapshot that was taken of them."""
+    manifest = Manifest.at(manifest_path, snapshot) or Manifest([], [], {})
+    meter = Meter("hashing the local copy", manifest.size)
+    unseen = {entry.path: entry for entry in manifest.files if entry.stamp}
+    differences = []
+    for found in walk(root):
+        if found.is_file and (entry := unseen.pop(found.path, None)):
+            names = []
+            with found.open() as file:
+                for name, content in chunks.split(file):
+                    names.append(name)
+                    meter.advance(len(content))
+            if names != entry.chunks:
+                silent = (found.stat.st_size, found.stat.st_mtime) == (entry.size, entry.modified)
+                differences.append(Difference(found.path, silent))
+    return differences + [Difference(path, silent=False) for path in unseen]

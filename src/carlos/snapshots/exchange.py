@@ -1,0 +1,98 @@
+"""Data as people hand it in and take it away: one SQLite file, or a tar of a directory."""
+
+import shutil
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+
+from carlos.core.errors import NotFound
+from carlos.snapshots import databases
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.examine import is_vital, settle
+from carlos.snapshots.manifest import Contents
+from carlos.snapshots.tree import COMPANIONS, Found, walk
+from carlos.system import files, trees
+from carlos.system.layout import DATABASE_NAME
+from carlos.system.progress import Meter
+
+
+def export_database(path: Path, target: Path) -> None:
+    """One checked file that needs no WAL, from a database that may be in use."""
+    if path.is_symlink() or not path.is_file():
+        raise NotFound(f"there is no {path.name}", "--dir takes the whole data directory")
+    Meter("copying")
+    databases.copy(path, path.name, target)
+    databases.check(target, path.name)
+
+
+def export_directory(root: Path, target: Path) -> None:
+    Meter("packing")
+    companions: set[str] = set()
+    duplicate = target.with_name(f"{target.name}.database")
+    with tarfile.open(target, "w") as tar:
+        for found in walk(root):
+            if found.path in companions:
+                continue
+            if _copied_as_database(root, found, duplicate):
+                companions.update(found.path + suffix for suffix in COMPANIONS)
+                with duplicate.open("rb") as file:
+                    tar.addfile(_member(found, duplicate.stat().st_size), file)
+            elif found.is_file:
+                with suppress(FileNotFoundError), found.open() as file:
+                    tar.addfile(_member(found, found.stat.st_size), file)
+            else:
+                tar.addfile(_member(found, 0))
+            duplicate.unlink(missing_ok=True)
+
+
+def accept(upload: Path, target: Path, *, is_archive: bool) -> Contents:
+    """Make a checked directory of an upload. Raises Damaged or BadInput."""
+    Meter("checking")
+    if is_archive:
+        trees.unpack(upload, target)
+    else:
+        databases.check(upload, "the file")
+        files.publish(upload, target / DATABASE_NAME)
+    has_files = settle(target).has_files
+    main = Contents((DATABASE_NAME,))
+    filled = [
+        found.path
+        for found in walk(target)
+        if is_vital(found, main) and databases.check(target / found.path, found.path)
+    ]
+    return Contents(tuple(filled), has_files)
+
+
+def copy_all_but_database(root: Path, target: Path) -> None:
+    """Add a sleeper's other files to a directory that holds only a database."""
+    left_out = {DATABASE_NAME + suffix for suffix in ("", *COMPANIONS)}
+    for found in walk(root):
+        if found.path.partition("/")[0] in left_out:
+            continue
+        path = target / found.path
+        if found.is_directory:
+            path.mkdir(found.stat.st_mode & 0o777 | 0o700)
+        else:
+            shutil.copy2(root / found.path, path, follow_symlinks=False)
+        if found.is_file:
+            files.sync(path)
+        files.sync(path.parent)
+
+
+def _copied_as_database(root: Path, found: Found, duplicate: Path) -> bool:
+    """A damaged one travels as it is."""
+    with suppress(Damaged, FileNotFoundError):
+        if found.is_database():
+            databases.copy(root / found.path, found.path, duplicate)
+            return True
+    return False
+
+
+def _member(found: Found, size: int) -> tarfile.TarInfo:
+    member = tarfile.TarInfo(found.path)
+    member.size, member.mode, member.mtime = size, found.stat.st_mode & 0o777, found.stat.st_mtime
+    if found.is_directory:
+        member.type = tarfile.DIRTYPE
+    elif found.is_link:
+        member.type, member.linkname = tarfile.SYMTYPE, found.target()
+    return member

@@ -1,0 +1,91 @@
+"""Turning a snapshot back into a directory, with every byte verified on the way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from carlos.core.snapshots import Snapshot
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.examine import examine
+from carlos.snapshots.manifest import Contents
+from carlos.snapshots.series import Series
+from carlos.system import files
+from carlos.system.progress import Meter
+from carlos.system.trees import TreeWriter
+
+
+@dataclass(frozen=True)
+class Restored:
+    snapshot: Snapshot
+    contents: Contents
+    about: dict[str, str]
+
+
+def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
+    """`target` is made here, and is of no use if this raises."""
+    manifest = series.manifest(snapshot)
+    meter, writer = (
+        Meter(f"restoring snapshot {snapshot.number}", manifest.size),
+        TreeWriter(target),
+    )
+    for entry in manifest.files:
+        if entry.kind == "directory":
+            writer.directory(entry.path, entry.mode)
+        elif entry.kind == "link":
+            writer.link(entry.path, entry.target)
+        else:
+            with writer.file(entry.path, entry.mode, entry.modified) as file:
+                for name in entry.chunks:
+                    meter.advance(file.write(series.chunk(snapshot, name)))
+    writer.finish()
+    return Restored(snapshot, manifest.contents, manifest.about)
+
+
+def restore_newest(series: Series, target: Path) -> Restored:
+    """Only damage leads to an older snapshot. A store that is down does not."""
+    faults = []
+    for snapshot in _newest_first(series):
+        try:
+            return restore(series, snapshot, target)
+        except Damaged as error:
+            faults.append(error.message)
+            files.remove_tree(target)
+    raise Damaged(f"no snapshot verifies ({faults[0]})" if faults else "there is no snapshot")
+
+
+def verify(series: Series, snapshot: Snapshot) -> None:
+    """Read it all and keep nothing. Raises Damaged."""
+    names = series.manifest(snapshot).chunks
+    meter = Meter(f"verifying snapshot {snapshot.number}", len(names))
+    for name in names:
+        series.chunk(snapshot, name)
+        meter.advance(1)
+
+
+def rehearse(
+    series: Series, expected: Snapshot | None, target: Path, everything: bool
+) -> tuple[Snapshot | None, str | None, list[str]]:
+    """The newest stored snapshot, what is wrong with it, and what is wrong with older ones."""
+    snapshots = sorted({*series.stored(), *([expected] if expected else [])}, reverse=True)
+    if not snapshots:
+        return None, None, []
+    newest, *older = snapshots
+    fault = _fault(lambda: examine(target, restore(series, newest, target).contents, app_ran=False))
+    older_faults = (_fault(partial(verify, series, one)) for one in older if everything)
+    return newest, fault, list(filter(None, older_faults))
+
+
+def _fault(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except Damaged as error:
+        return error.message
+    return None
+
+
+def _newest_first(series: Series) -> Iterator[Snapshot]:
+    """The store is not asked if the one that waits for it will do."""
+    waiting = series.waiting()
+    yield from waiting
+    yield from (snapshot for snapshot in series.stored() if snapshot not in waiting)

@@ -1,0 +1,79 @@
+"""Putting snapshots into the store, and taking old ones out."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from carlos.core.snapshots import Snapshot, retained
+from carlos.snapshots import chunks
+from carlos.snapshots.capture import Order, capture
+from carlos.snapshots.databases import Damaged
+from carlos.snapshots.manifest import MANIFEST, Manifest
+from carlos.snapshots.series import Series
+from carlos.system import files
+from carlos.system.progress import Meter
+
+THIN_EVERY = 5  # snapshots; thinning reads every manifest that stays
+_PARALLEL_PUTS = 4
+
+
+def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
+    """The manifest goes last, and is what publishes the snapshot. A repeat carries on."""
+    if (manifest := Manifest.at(source / MANIFEST, snapshot)) is None:
+        raise Damaged(f"the manifest of {snapshot} was damaged before its upload")
+
+    def send(path: Path) -> int:
+        stored = path.read_bytes()
+        if chunks.decode(path.name, stored) is None:
+            raise Damaged(f"a chunk of {snapshot} was damaged before its upload")
+        series.store.put(series.chunk_key(snapshot.epoch, path.name), stored)
+        path.unlink()
+        return len(stored)
+
+    names = manifest.chunks
+    unsent = [path for path in source.iterdir() if path.name in names]
+    meter = Meter("uploading", sum(path.stat().st_size for path in unsent))
+    with ThreadPoolExecutor(_PARALLEL_PUTS) as pool:
+        for size in pool.map(send, unsent):
+            meter.advance(size)
+    if {series.chunk_key(snapshot.epoch, name) for name in names} - series.chunk_keys():
+        raise Damaged(f"the store has lost chunks that {snapshot} builds on")
+    series.store.put(series.manifest_key(snapshot), (source / MANIFEST).read_bytes())
+
+
+def thin(series: Series) -> None:
+    """Apply retention. No upload to this series may be under way."""
+    stored = series.stored()
+    kept = retained(stored)
+    needed: set[str] = set()
+    for snapshot in (*kept, *series.waiting()):
+        with suppress(Damaged):
+            names = series.manifest(snapshot).chunks
+            needed.update(series.chunk_key(snapshot.epoch, name) for name in names)
+    series.store.delete([series.manifest_key(old) for old in stored if old not in kept])
+    series.store.delete(series.chunk_keys() - needed)
+
+
+def mirror(order: Order, work: Path) -> None:
+    """Capture and upload in one go, as the next of its series. For the box's own files."""
+    series, basis = order.series, work / "basis"
+    newest = next(iter(series.stored()), None)
+    if newest:
+        basis.write_bytes(series.store.get(series.manifest_key(newest)) or b"")
+    unnamed = replace(order.snapshot, number=newest.number + 1 if newest else 1)
+    # Every so often nothing is taken on trust, which heals what the store has lost.
+    afresh = unnamed.number % THIN_EVERY == 0
+    order = replace(order, snapshot=unnamed, stored=newest, basis=None if afresh else basis)
+    try:
+        _send(order, work / "out")
+    except Damaged:
+        files.remove_tree(work / "out")
+        _send(replace(order, basis=None), work / "out")
+    if afresh:
+        thin(series)
+
+
+def _send(order: Order, out: Path) -> None:
+    if (taken := capture(order, out)).is_new:
+        upload(order.series, taken.snapshot, out)

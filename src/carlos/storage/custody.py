@@ -1,0 +1,140 @@
+"""Deciding whether the local copy may be used, and replacing it. Callers hold the gate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from carlos.core.errors import Unavailable
+from carlos.core.times import format_time
+from carlos.journal import EventKind
+from carlos.snapshots import Contents, Damaged, Restored, examine, restore_newest
+from carlos.storage.holding import Holding, Services
+from carlos.storage.local import Label, Look, Plan
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.tasks import finishing, in_thread
+
+
+@dataclass(frozen=True)
+class Finding:
+    look: Look
+    label: Label
+    fault: str | None = None
+    dropped: bool = False  # nothing is wrong, but the data is in the store alone
+
+
+class Custody:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def sound_copy(self, holding: Holding) -> Finding:
+        """The local copy if it will do, or else the newest snapshot that verifies."""
+        finding = await self.inspect(holding, Lane.URGENT)
+        if finding.fault or finding.dropped:
+            await self._bring_back(holding, finding)
+            finding = await self.inspect(holding, Lane.URGENT)
+        return finding
+
+    async def inspect(self, holding: Holding, lane: Lane) -> Finding:
+        """Reads no data unless the copy has changed since it was last known to be sound."""
+        if (look := await in_thread(holding.local.look)).staged:
+            await finishing(self._install(holding))
+            look = await in_thread(holding.local.look)
+        status, state = holding.status, look.survey
+        label = look.label or Label(contents=Contents(has_files=status.holds_data))
+        holding.size = state.size
+
+        if not state.has_files and status.dropped:
+            return Finding(look, label, dropped=True)
+        if not (state.has_files or status.holds_data):
+            label = Label(epoch=max(label.epoch, status.epoch), about=label.about)
+            if label != look.label:
+                await in_thread(holding.local.write_label, label)
+            holding.sealed = state.fingerprint
+        elif label.epoch < status.epoch:
+            what = "is from before a restore or import" if state.has_files else "is missing"
+            return Finding(look, label, f"the data directory {what}")
+        elif state.fingerprint == label.fingerprint:
+            holding.sealed = state.fingerprint
+            return Finding(look, label, label.rot)
+        elif state.fingerprint != holding.sealed:
+            return await self._examine(holding, look, label, lane)
+        return Finding(look, label)
+
+    async def _examine(self, holding: Holding, look: Look, label: Label, lane: Lane) -> Finding:
+        slept = holding.sealed is not None or bool(label.fingerprint and not look.was_awake)
+        data, helpers = holding.local.paths.data, self._services.helpers
+        try:
+            state = await helpers.run(lane, examine, data, label.contents, app_ran=not slept)
+        except Damaged as error:
+            return Finding(look, label, error.message)
+        if slept:
+            text = "its files were changed while it slept; they passed their check and were kept"
+            await holding.notify(text, self._services.clock.utc())
+        holding.sealed = state.fingerprint
+        return Finding(Look(label, state, look.was_awake, staged=False), label)
+
+    async def _bring_back(self, holding: Holding, finding: Finding) -> None:
+        with self._services.workspace() as built:
+            try:
+                async with holding.transferring:
+                    restored = await self._services.helpers.run(
+                        Lane.URGENT, restore_newest, holding.series, built / "data"
+                    )
+            except (Damaged, Unavailable) as error:
+                fault = finding.fault or "the data is in the store alone"
+                hint = "see `carlos db import`" if isinstance(error, Damaged) else error.hint
+                raise Unavailable(f"{fault}, and {error.message}", hint) from None
+            if finding.dropped and restored.snapshot == holding.stored:
+                await self._fetched(holding, built, restored)
+            else:
+                fault = finding.fault or "the newest snapshot does not verify"
+                moment = format_time(restored.snapshot.taken_at)
+                notice = f"{fault}, so the data went back to {moment}"
+                notice += f" (snapshot {restored.snapshot.number})"
+                label = Label(contents=restored.contents, about=restored.about)
+                await self.replace(holding, built, label, set_aside=True, notice=notice)
+
+    async def _fetched(self, holding: Holding, built: Path, restored: Restored) -> None:
+        label = Label(epoch=holding.status.epoch, contents=restored.contents, about=restored.about)
+        await self._commit(holding, built, Plan(label=label, at=self._services.clock.utc()))
+        message = f"fetched {restored.snapshot} from the store"
+        self._services.journal.record(holding.record, EventKind.DATA, message=message)
+
+    async def replace(
+        self,
+        holding: Holding,
+        built: Path,
+        label: Label,
+        *,
+        set_aside: bool,
+        notice: str | None = None,
+    ) -> None:
+        """Make `built/data` the instance's data, in a new epoch."""
+        now, old = self._services.clock.utc(), await in_thread(holding.local.look)
+        epoch = max(holding.status.epoch, old.label.epoch if old.label else 0) + 1
+        name = None
+        if set_aside and old.survey.has_files:
+            name = f"{format_time(now).replace(':', '')}-{files.new_id()[:4]}"
+            where = f"the old files are in {holding.local.paths.set_aside / name}"
+            notice = f"{notice}; {where}" if notice else where
+        plan = Plan(label=label.but(epoch=epoch), set_aside_as=name, notice=notice, at=now)
+        await self._commit(holding, built, plan)
+
+    async def _commit(self, holding: Holding, built: Path, plan: Plan) -> None:
+        async def stage_and_install() -> None:
+            await in_thread(holding.local.stage, built, plan)
+            await self._install(holding)
+
+        async with holding.capturing:
+            await finishing(stage_and_install())
+
+    async def _install(self, holding: Holding) -> None:
+        with self._services.workspace() as trash:
+            plan = await in_thread(holding.local.install, trash)
+        has_files = plan.label.contents.has_files
+        await holding.update(epoch=plan.label.epoch, dropped=False, holds_data=has_files)
+        if plan.notice:
+            await holding.notify(plan.notice, plan.at)
+        await in_thread(holding.local.unstage)
+        holding.sealed = (await in_thread(holding.local.look)).survey.fingerprint
+        holding.problem = None

@@ -1,0 +1,135 @@
+"""One instance's data as the box holds it in memory, and what work on it may use."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from carlos.blobs import Store
+from carlos.catalog import Catalog, keys
+from carlos.core.errors import NotFound
+from carlos.core.records import DataStatus, InstanceRecord, Notice
+from carlos.core.snapshots import Snapshot
+from carlos.journal import EventKind, Journal
+from carlos.snapshots import Series
+from carlos.storage.local import LocalCopy
+from carlos.system import files
+from carlos.system.clock import Clock
+from carlos.system.helpers import Helpers
+from carlos.system.layout import Layout
+from carlos.system.tasks import Tasks, cancel
+
+T = TypeVar("T")
+
+_NOTICES_KEPT = 10
+
+
+@dataclass(frozen=True)
+class Services:
+    layout: Layout
+    store: Store
+    catalog: Catalog
+    journal: Journal
+    helpers: Helpers
+    clock: Clock
+    tasks: Tasks = field(default_factory=Tasks)  # parks, and tidying up
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """An empty directory. Nobody waits for its removal, and a start clears what is left."""
+        path = self.layout.incoming / files.new_id()
+        path.mkdir(mode=0o700)
+        try:
+            yield path
+        finally:
+            self.tasks.spawn(asyncio.to_thread(files.remove_tree, path), "tidying up")
+
+
+class Holding:
+    """Take the locks in the order in which they are listed."""
+
+    def __init__(self, services: Services, record: InstanceRecord, status: DataStatus) -> None:
+        self._services = services
+        self.record = record
+        self.status = status
+
+        self.gate = asyncio.Lock()  # while it is held, no process of the app can start
+        self.capturing = asyncio.Lock()
+        self.transferring = asyncio.Lock()
+        self._chores: set[asyncio.Task[Any]] = set()
+        self.reminder: asyncio.Task[None] | None = None
+
+        self.running = False
+        self.purged = False
+        self.version: str | None = None  # of the release that last had the data
+        self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
+        self.size = 0
+        self.thinned_at = status.number
+        self.lagging_since: float | None = None  # the oldest save that has not reached the store
+        self.problem: str | None = None  # what keeps the data from being saved
+
+    @property
+    def local(self) -> LocalCopy:
+        return LocalCopy(self._services.layout.instance(self.record.app_id, self.record.id))
+
+    @property
+    def series(self) -> Series:
+        return Series(self._services.store, f"instances/{self.record.id}", self.local.paths.outbox)
+
+    @property
+    def stored(self) -> Snapshot | None:
+        return Snapshot.named(self.status.stored)
+
+    async def unless_woken(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        """A chore on a sleeper's copy. None if the app is running, or a wake cancels it."""
+
+        async def at_the_gate() -> T | None:
+            async with self.gate:
+                self._refuse_if_purged()
+                return None if self.running else await work()
+
+        task = asyncio.create_task(at_the_gate())
+        self._chores.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._chores.discard(task)
+            await cancel(task)
+        return None if task.cancelled() else task.result()
+
+    def cancel_chores(self) -> None:
+        for task in self._chores:
+            task.cancel()
+
+    @asynccontextmanager
+    async def ahead_of_chores(self) -> AsyncIterator[None]:
+        self.cancel_chores()
+        async with self.gate:
+            self._refuse_if_purged()
+            yield
+
+    async def update(self, **changes: Any) -> None:
+        before, self.status = self.status, self.status.but(**changes)
+        if self.status != before and not self.purged:
+            try:
+                await self._services.catalog.commit(puts={keys.data(self.record.id): self.status})
+            except Exception:
+                self.status = self.status.but(**{name: getattr(before, name) for name in changes})
+                raise
+
+    async def notify(self, text: str, at: float) -> None:
+        """A line in the log, and a notice that stays until a member dismisses it."""
+        if (notice := Notice(at=at, text=text)) not in self.status.notices:
+            await self.update(notices=[*self.status.notices, notice][-_NOTICES_KEPT:])
+            self._services.journal.record(self.record, EventKind.TROUBLE, message=text)
+
+    def complain(self, problem: str) -> None:
+        if problem != self.problem:
+            self._services.journal.record(self.record, EventKind.TROUBLE, message=problem)
+        self.problem = problem
+
+    def _refuse_if_purged(self) -> None:
+        if self.purged:
+            raise NotFound(f"{self.record.host} has been deleted with its data")

@@ -1,0 +1,135 @@
+"""An instance's files on this box, and what the box notes beside them. Every call blocks.
+
+A new data directory is built elsewhere and then renamed to `staged`. That rename is the commit:
+whoever finds `staged` finishes the installation, however often that is interrupted.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+
+from carlos.core.records import Record
+from carlos.core.snapshots import Snapshot
+from carlos.snapshots import MANIFEST, Contents, Survey, survey
+from carlos.system import files
+from carlos.system.formats import require_known_format
+from carlos.system.layout import InstancePaths
+
+FORMAT = 1
+
+
+class Label(Record):
+    """What the box knows of the local copy."""
+
+    format: int = FORMAT
+    epoch: int = 1
+    contents: Contents = Contents()
+    about: dict[str, str] = Field(default_factory=dict)  # travels with the data, in each snapshot
+    fingerprint: str | None = None  # as of the last park,
+    snapshot: str | None = None  # which this snapshot holds
+    rot: str | None = None  # found by the drill, in the copy with that fingerprint
+
+
+class Plan(Record):
+    """All that is left to do once a new data directory is staged."""
+
+    format: int = FORMAT
+    label: Label
+    set_aside_as: str | None = None  # None: what it replaces is in the store
+    notice: str | None = None
+    at: float
+
+
+@dataclass(frozen=True)
+class Look:
+    label: Label | None
+    survey: Survey
+    was_awake: bool  # since the last park
+    staged: bool
+
+
+class LocalCopy:
+    def __init__(self, paths: InstancePaths) -> None:
+        self.paths = paths
+
+    def label(self) -> Label | None:
+        try:
+            label = Label.model_validate_json(self.paths.label.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        require_known_format(self.paths.label, label.format, FORMAT)
+        return label
+
+    def look(self) -> Look:
+        paths = self.paths
+        return Look(self.label(), survey(paths.data), paths.awake.exists(), paths.plan.exists())
+
+    def write_label(self, label: Label) -> None:
+        files.write(self.paths.label, label.model_dump_json().encode())
+
+    def mark_awake(self) -> None:
+        files.make_directory(self.paths.data)
+        with suppress(OSError):  # a full disk must not prevent a wake
+            self.paths.awake.touch()
+
+    def mark_parked(self, label: Label) -> None:
+        if label == self.label():
+            os.utime(self.paths.label)
+        else:
+            self.write_label(label)
+        self.paths.awake.unlink(missing_ok=True)
+
+    def parked_at(self) -> float:
+        return self.paths.label.stat().st_mtime if self.paths.label.exists() else 0
+
+    def enqueue(self, captured: Path, snapshot: Snapshot) -> None:
+        files.publish(captured, self.paths.outbox / snapshot.name)
+
+    def note_stored(self, snapshot: Snapshot) -> None:
+        """Its manifest becomes the list of what the store need not be sent again."""
+        manifest = self.paths.outbox / snapshot.name / MANIFEST
+        files.write(self.paths.basis, manifest.read_bytes())
+
+    def dequeue(self, snapshots: list[Snapshot], trash: Path) -> None:
+        for snapshot in snapshots:
+            (self.paths.outbox / snapshot.name).rename(trash / snapshot.name)
+
+    def distrust_store(self) -> None:
+        """The next snapshot will hold every chunk."""
+        self.paths.basis.unlink(missing_ok=True)
+        if label := self.label():
+            self.write_label(label.but(snapshot=None))
+
+    def stage(self, built: Path, plan: Plan) -> None:
+        """`built` holds the new directory as `data`."""
+        files.write(built / self.paths.plan.name, plan.model_dump_json().encode())
+        files.remove_tree(self.paths.staged)
+        files.publish(built, self.paths.staged)
+
+    def install(self, trash: Path) -> Plan:
+        paths = self.paths
+        plan = Plan.model_validate_json(paths.plan.read_bytes())
+        require_known_format(paths.plan, plan.format, FORMAT)
+        if (new := paths.staged / "data").exists():
+            if plan.set_aside_as and os.path.lexists(paths.data):
+                files.make_directory(paths.set_aside)
+                paths.data.rename(paths.set_aside / plan.set_aside_as)
+                files.sync(paths.set_aside)
+            else:
+                self.drop(trash)
+            files.publish(new, paths.data)
+        self.write_label(plan.label)
+        paths.awake.unlink(missing_ok=True)
+        return plan
+
+    def unstage(self) -> None:
+        files.remove_tree(self.paths.staged)
+        files.sync(self.paths.root)
+
+    def drop(self, trash: Path) -> None:
+        """In one step, so that no part of a copy is ever taken for the whole."""
+        with suppress(FileNotFoundError):
+            self.paths.data.rename(trash / "data")

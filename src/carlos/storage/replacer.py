@@ -1,0 +1,109 @@
+"""Restore and import: the new data is built first, and the old is saved before it gives way."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from carlos.core.errors import BadInput, CarlosError
+from carlos.core.snapshots import Occasion, Snapshot
+from carlos.journal import EventKind
+from carlos.snapshots import Damaged, accept, copy_all_but_database, restore
+from carlos.storage.custody import Custody
+from carlos.storage.holding import Holding, Services
+from carlos.storage.local import Label
+from carlos.storage.saver import Saver
+from carlos.storage.uploader import Uploader
+from carlos.system.helpers import Lane
+
+Stop = Callable[[], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Replaced:
+    before: Snapshot | None  # restoring this undoes it
+    set_aside: bool  # the old data was damaged, so no snapshot could hold it
+
+
+class Replacer:
+    def __init__(
+        self, services: Services, custody: Custody, saver: Saver, uploader: Uploader
+    ) -> None:
+        self._services = services
+        self._custody = custody
+        self._saver = saver
+        self._uploader = uploader
+
+    async def restore(self, holding: Holding, snapshot: Snapshot, stop: Stop) -> Replaced:
+        with self._services.workspace() as built:
+            async with holding.transferring:
+                restored = await self._services.helpers.run(
+                    Lane.URGENT, restore, holding.series, snapshot, built / "data"
+                )
+            label = Label(contents=restored.contents, about=restored.about)
+            replaced = await self._swap_in(holding, built, label, Occasion.BEFORE_RESTORE, stop)
+        await self._announce(holding, f"restored {snapshot}", Occasion.RESTORED)
+        return replaced
+
+    async def take_in(
+        self, holding: Holding, upload: Path, stop: Stop, *, is_archive: bool
+    ) -> Replaced:
+        """A lone database takes the place of the instance's own; its other files stay."""
+        with self._services.workspace() as built:
+            try:
+                contents = await self._services.helpers.run(
+                    Lane.URGENT, accept, upload, built / "data", is_archive=is_archive
+                )
+            except Damaged as error:
+                raise BadInput(error.message, "the instance's data is as it was") from None
+            replaced = await self._swap_in(
+                holding,
+                built,
+                Label(contents=contents),
+                Occasion.BEFORE_IMPORT,
+                stop,
+                keep_others=not is_archive,
+            )
+        await self._announce(holding, "imported new data", Occasion.IMPORTED)
+        return replaced
+
+    async def _swap_in(
+        self,
+        holding: Holding,
+        built: Path,
+        label: Label,
+        occasion: Occasion,
+        stop: Stop,
+        *,
+        keep_others: bool = False,
+    ) -> Replaced:
+        async with holding.ahead_of_chores():
+            if holding.running:
+                await stop()
+            if keep_others and holding.status.dropped:
+                await self._custody.sound_copy(holding)
+            try:
+                (before,) = await self._saver.park(holding, occasion)
+            except Damaged:
+                replaced = Replaced(None, set_aside=True)
+            else:
+                await self._uploader.send(holding)
+                replaced = Replaced(before, set_aside=False)
+            if keep_others:
+                await self._services.helpers.run(
+                    Lane.URGENT, copy_all_but_database, holding.local.paths.data, built / "data"
+                )
+            notice = "the data that was replaced was damaged" if replaced.set_aside else None
+            await self._custody.replace(
+                holding, built, label, set_aside=replaced.set_aside, notice=notice
+            )
+            holding.version = None
+            holding.cancel_chores()  # the park that the stop asked for was of the old data
+        return replaced
+
+    async def _announce(self, holding: Holding, message: str, occasion: Occasion) -> None:
+        self._services.journal.record(holding.record, EventKind.DATA, message=message)
+        try:
+            await self._saver.save(holding, occasion)
+            await self._uploader.send(holding)
+        except (CarlosError, OSError) as error:  # the command has done its work all the same
+            holding.complain(f"the new data is not saved yet: {error}")

@@ -1,0 +1,190 @@
+"""What happens to an instance's data as it wakes, runs, stops and is deleted."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+
+from carlos.catalog import keys, load_all
+from carlos.core.blueprint import Blueprint
+from carlos.core.durations import MINUTE
+from carlos.core.errors import CarlosError, NotFound
+from carlos.core.records import DataStatus, InstanceRecord, Record
+from carlos.core.snapshots import Occasion
+from carlos.snapshots import Contents, Damaged, Survey, settle, survey
+from carlos.storage.custody import Custody
+from carlos.storage.holding import Holding, Services
+from carlos.storage.replacer import Replacer
+from carlos.storage.saver import Saver
+from carlos.storage.uploader import CARRIERS, Uploader
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.layout import DATABASE_NAME
+from carlos.system.tasks import Tasks, cancel, in_thread
+
+UNSAVED_AT_MOST = 5 * MINUTE
+_QUICK_CHECKPOINT = 16 * 2**20  # a longer WAL is left for the app, so that no visitor waits
+
+
+class Storage:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.custody = Custody(services)
+        self.uploader = Uploader(services, self._park_soon)
+        self.saver = Saver(services, self.custody, self.uploader)
+        self.replacer = Replacer(services, self.custody, self.saver, self.uploader)
+        self.holdings: dict[str, Holding] = {}
+        self._statuses: dict[str, DataStatus] = {}
+        self._loops = Tasks()
+        self.listeners = self.uploader.listeners  # told when a copy may have become droppable
+
+    def holding(self, record: InstanceRecord) -> Holding:
+        if record.id not in self.holdings:
+            status = self._statuses.pop(record.id, DataStatus())
+            self.holdings[record.id] = Holding(self.services, record, status)
+        return self.holdings[record.id]
+
+    @asynccontextmanager
+    async def running(self, patience: float) -> AsyncIterator[None]:
+        """Leaving gives parks and uploads `patience` seconds. The next start does the rest."""
+        catalog = self.services.catalog
+        for stored in await load_all(catalog, keys.data(), DataStatus):
+            self._statuses[stored.key.removeprefix(keys.data())] = stored.record
+        for prefix in (keys.INSTANCES, keys.kept()):
+            for instance in await load_all(catalog, prefix, InstanceRecord):
+                self.holding(instance.record)
+        self._loops.spawn(self._resume(), "catching up on parks")
+        for _ in range(CARRIERS):
+            self._loops.spawn(self.uploader.carry(), "uploading")
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError, CarlosError, OSError):
+                async with asyncio.timeout(patience):
+                    await self.services.tasks.join()
+                    for holding in list(self.holdings.values()):
+                        if holding.lagging_since:
+                            await self.uploader.send(holding)
+            await self._loops.cancel()
+            await self.services.tasks.cancel()
+
+    async def open(self, blueprint: Blueprint) -> None:
+        """Return once the app may start on its data directory. Raises CarlosError."""
+        holding = self.holding(blueprint.instance)
+        async with holding.ahead_of_chores():
+            finding = await self.custody.sound_copy(holding)
+            ran = holding.version or finding.label.about.get("version")
+            if ran not in (None, blueprint.version):
+                await self._reported(holding, self.saver.park(holding, Occasion.PARK))
+            await in_thread(holding.local.mark_awake)
+            holding.running, holding.sealed, holding.version = True, None, blueprint.version
+        self._keep_reminding(holding)
+
+    async def before_release(self, blueprint: Blueprint) -> None:
+        """A running instance is about to change release. A failure here does not prevent that."""
+        holding = self.holding(blueprint.instance)
+        if holding.version != blueprint.version:
+            await self._reported(holding, self.saver.save(holding, Occasion.BEFORE_RELEASE))
+            holding.version = blueprint.version
+
+    async def close(self, record: InstanceRecord, *, clean: bool) -> None:
+        """No process is left. The park goes on in the background."""
+        holding = self.holding(record)
+        if holding.running:
+            try:
+                if clean:
+                    await self._reported(holding, self._seal(holding))
+            finally:
+                holding.running = False
+                self._park_soon(holding)
+
+    async def keep(self, record: InstanceRecord) -> None:
+        """A deleted instance's data stays as it is, with a last snapshot."""
+        holding = self.holding(record)
+        await self._reported(holding, self.saver.save(holding, Occasion.PARK))
+
+    async def purge(self, record: InstanceRecord) -> None:
+        """The store's part is left to whoever watches the catalog, as the store may be down."""
+        holding = self.holding(record)
+        await cancel(holding.reminder)
+        async with holding.ahead_of_chores(), holding.capturing, holding.transferring:
+            holding.purged = True
+            await asyncio.to_thread(files.remove_tree, holding.local.paths.root)
+            await self.services.catalog.commit(
+                puts={keys.purged(record.id): Record()},
+                deletes=[keys.data(record.id), keys.kept(record.id)],
+            )
+            del self.holdings[record.id]
+
+    async def _seal(self, holding: Holding) -> None:
+        """Note the files as the app left them, so that a wake can trust them without a check."""
+        data = holding.local.paths.data
+        state = await in_thread(survey, data)
+        if state.has_logs:
+            state = await self.services.helpers.run(Lane.URGENT, settle, data, _QUICK_CHECKPOINT)
+        known = await self._note_first_data(holding, state)
+        lost = DATABASE_NAME in known.databases and not state.has_database
+        if not (lost or holding.problem):
+            holding.sealed = state.fingerprint
+
+    async def _note_first_data(self, holding: Holding, state: Survey) -> Contents:
+        """So that its loss shows even if no snapshot is ever finished."""
+        label = await in_thread(holding.local.label)
+        if label is None:
+            return Contents()
+        if state.has_database and DATABASE_NAME not in label.contents.databases:
+            label = label.but(contents=Contents((*label.contents.databases, DATABASE_NAME), True))
+            await in_thread(holding.local.write_label, label)
+            await holding.update(holds_data=True)
+        return label.contents
+
+    def _park_soon(self, holding: Holding) -> None:
+        self.services.tasks.spawn(self._park(holding), f"parking {holding.record.host}")
+
+    async def _park(self, holding: Holding) -> None:
+        async def park() -> None:
+            try:
+                await self.saver.park(holding, Occasion.PARK)
+                holding.problem = None
+            except Damaged as error:
+                holding.complain(f"{error}; the next wake restores the newest good snapshot")
+            except (CarlosError, OSError) as error:
+                holding.complain(f"its data could not be saved: {error}")
+                self._keep_reminding(holding)
+                return
+            if holding.reminder:
+                holding.reminder.cancel()
+                holding.reminder = None
+            for listener in self.listeners:
+                listener()
+
+        with suppress(NotFound):  # purged meanwhile
+            await holding.unless_woken(park)
+
+    def _keep_reminding(self, holding: Holding) -> None:
+        if holding.reminder is None:
+            name = f"saving {holding.record.host}"
+            holding.reminder = self._loops.spawn(self._remind(holding), name)
+
+    async def _remind(self, holding: Holding) -> None:
+        """Runs from a wake until a park succeeds, so cancelled parks cannot put a save off."""
+        clock = self.services.clock
+        due = clock.monotonic() + UNSAVED_AT_MOST
+        while True:
+            await asyncio.sleep(due - clock.monotonic())
+            due = clock.monotonic() + UNSAVED_AT_MOST
+            await self._reported(holding, self.saver.save(holding, Occasion.ONLINE))
+            if not holding.running:
+                self._park_soon(holding)
+
+    async def _resume(self) -> None:
+        """Take up whatever the last box left unfinished."""
+        for holding in list(self.holdings.values()):
+            for snapshot in (await in_thread(holding.series.waiting))[:1]:
+                await self._reported(holding, self.uploader.enqueue(holding, snapshot))
+            await self._park(holding)
+
+    async def _reported(self, holding: Holding, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except (CarlosError, OSError) as error:
+            holding.complain(f"its data could not be saved: {error}")

@@ -1,0 +1,93 @@
+"""Builds a directory from names that cannot be trusted, such as an archive's."""
+
+import os
+import shutil
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from carlos.core.errors import BadInput, TooLarge
+from carlos.core.sizes import format_size
+from carlos.system import files
+
+
+class TreeWriter:
+    """Links are made last and every parent first, so nothing is ever written through a link."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700)
+        self._root = root
+        self._directories = {root: 0o700}
+        self._links: dict[Path, str] = {}
+
+    def directory(self, name: str, mode: int) -> None:
+        path = self._place(name)
+        path.mkdir(exist_ok=True)
+        self._directories[path] = mode & 0o777 | 0o700
+
+    def link(self, name: str, target: str) -> None:
+        self._links[self._place(name)] = target
+
+    @contextmanager
+    def file(self, name: str, mode: int, modified: float) -> Iterator[BinaryIO]:
+        with self._place(name).open("xb") as file:
+            yield file
+            file.flush()
+            os.fchmod(file.fileno(), mode & 0o777 | 0o400)
+            os.utime(file.fileno(), (modified, modified))
+            os.fsync(file.fileno())
+
+    def finish(self) -> None:
+        for path, target in self._links.items():
+            path.symlink_to(target)
+        for path, mode in self._directories.items():
+            path.chmod(mode)
+            files.sync(path)
+
+    def _place(self, name: str) -> Path:
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts:
+            raise BadInput(f"{name!r} reaches outside its directory")
+        for parent in reversed(relative.parents):
+            if self._root / parent not in self._directories:
+                self.directory(str(parent), 0o755)
+        return self._root / relative
+
+
+def unpack(archive: Path, root: Path, most_bytes: float = float("inf")) -> None:
+    """Takes a tar file, compressed or not, of files, directories and links."""
+    writer, size = TreeWriter(root), 0
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                size += max(member.size, tarfile.BLOCKSIZE)
+                if size > most_bytes:
+                    raise TooLarge(f"the archive unpacks to over {format_size(most_bytes)}")
+                _unpack_member(tar, member, writer)
+            # The library takes a cut between two members for the end.
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError
+        writer.finish()
+    except (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError):
+        raise BadInput("the archive is cut short, damaged or not a tar file") from None
+    except (FileExistsError, NotADirectoryError) as error:
+        name = os.path.relpath(error.filename2 or error.filename, root)
+        raise BadInput(f"the archive holds {name!r} twice, or files behind a link") from None
+
+
+def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, writer: TreeWriter) -> None:
+    if member.isdir():
+        writer.directory(member.name, member.mode)
+    elif member.issym():
+        writer.link(member.name, member.linkname)
+    elif member.isreg() and (content := tar.extractfile(member)):
+        with writer.file(member.name, member.mode, member.mtime) as file:
+            shutil.copyfileobj(content, file)
+    else:
+        raise BadInput(
+            f"{member.name!r} in the archive is not a file, a directory or a symbolic link",
+            "for a hard link, pass --hard-dereference to tar",
+        )

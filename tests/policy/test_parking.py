@@ -1,0 +1,230 @@
+"""When snapshots are taken, uploaded, thinned and drilled, and when local copies go."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from carlos.blobs import StoreDown
+from carlos.core.durations import DAY, HOUR
+from carlos.operations import apps, instances
+from carlos.operations import data as operations
+from tests.support import data
+from tests.support.keeping import WINDOW, Kept
+
+
+@contextmanager
+def store_down(world):
+    away = world.store.root.rename(world.store.root.with_name("away"))
+    yield
+    away.rename(world.store.root)
+
+
+def test_a_sleep_takes_a_snapshot_only_if_something_changed(kept):
+    kept.world.visit()
+    kept.sleep()
+    assert kept.snapshots == []
+    kept.park("a")
+    kept.world.helpers.ran.clear()
+    kept.read()
+    kept.sleep()
+    assert {"capture", "examine"}.isdisjoint(kept.world.helpers.ran)
+    kept.park("b")
+    assert kept.occasions == ["park", "park"]
+
+
+def test_a_park_checkpoints(kept):
+    kept.write("a")
+    data.leave_in_wal(kept.db, "b")
+    kept.sleep()
+    assert list(data.tree(kept.paths.data)) == ["app.db"]
+
+
+def test_a_wake_cancels_a_park_which_publishes_nothing(kept):
+    world = kept.world
+    world.helpers.takes = {"capture": 30, "examine": 30}
+    kept.park("a")
+    asked = world.now
+    assert kept.read() == ["a"]
+    assert world.now == asked
+    world.advance(WINDOW - 1)
+    assert kept.snapshots == []
+    world.advance(40)
+    assert kept.occasions == ["park"]
+
+
+def test_data_is_saved_within_five_minutes_even_if_every_park_is_cancelled(kept):
+    kept.world.helpers.takes = {"capture": 100}
+    for number in range(7):
+        kept.park(number)
+    assert kept.occasions == ["online"]
+
+
+@pytest.mark.parametrize("holder", ["visitor", "schedule", "always on"])
+def test_whatever_keeps_it_awake_a_change_is_saved_after_five_minutes(kept, holder):
+    world = kept.world
+    kept.write("a")
+    stay = world.enter() if holder == "visitor" else None
+    if holder == "schedule":
+        world.schedule(every="30s")
+    if holder == "always on":
+        world.add(hibernate=False)
+    world.advance_to(299)
+    assert kept.snapshots == []
+    world.advance_to(301)
+    assert kept.occasions == ["online"]
+    world.advance_to(1000)
+    assert kept.occasions == ["online"]
+    data.write(kept.db, "b")
+    world.advance_to(1201)
+    assert (kept.occasions, kept.row.state) == (["online", "online"], "awake")
+    if stay:
+        stay.leave()
+
+
+def test_a_snapshot_comes_before_a_change_of_release(kept):
+    world = kept.world
+    kept.write("a")
+    world.helpers.takes = {"capture": 10}
+    world.release("v2")
+    world.advance(9)
+    assert [server.version for server in world.runtime.servers] == ["v1"]
+    world.advance(2)
+    assert (world.visit(), kept.occasions) == ("v2", ["before-release"])
+
+
+def test_a_sleeper_whose_park_is_unfinished_is_saved_before_a_new_release_starts(kept):
+    kept.world.helpers.takes = {"capture": 30}
+    kept.park("a")
+    kept.world.release("v2")
+    assert (kept.world.visit(), len(kept.snapshots)) == ("v2", 1)
+
+
+def test_a_damaged_database_neither_replaces_nor_ages_out_a_good_snapshot(kept):
+    world = kept.world
+    kept.park("a")
+    stay = world.enter()
+    data.wreck(kept.db)
+    world.advance(2 * DAY)
+    assert "app.db is damaged" in kept.row.data_problems[0]
+    stay.leave()
+    kept.sleep()
+    assert kept.occasions == ["park"]
+    assert kept.read() == ["a"]
+    assert kept.row.data_problems == []
+
+
+def test_while_the_store_is_down_one_snapshot_waits_and_the_lag_shows(kept):
+    kept.park("a")
+    with store_down(kept.world):
+        for value in "bcd":
+            kept.park(value)
+        assert len(list(kept.paths.outbox.iterdir())) == 1
+        assert kept.row.upload_lag_seconds == pytest.approx(2 * 65 + 5, abs=1)
+        assert "cannot use the store" in kept.row.store_error
+        for refused in (kept.restore, lambda: kept.do(operations.back_up)):
+            with pytest.raises(StoreDown):
+                refused()
+        kept.paths.data.rename(kept.paths.root / "lost")
+        assert kept.read() == list("abcd")
+    kept.world.advance(16)
+    assert (kept.row.upload_lag_seconds, kept.row.store_error) == (None, None)
+    assert kept.occasions == ["park", "backup"]
+
+
+def test_what_a_store_has_lost_is_sent_again(kept):
+    kept.world.visit()
+    (kept.paths.data / "photo").write_text("old")
+    kept.park("a")
+    for chunk in kept.chunks:
+        chunk.unlink()
+    kept.park("b")
+    assert kept.verify().ok
+
+
+def test_a_new_store_is_filled_without_a_wake(kept):
+    world = kept.world
+    kept.park("a")
+    world.stop()
+    world.store = type(world.store)(world.layout.root / "other")
+    world.start("60s")
+    world.advance(1)
+    assert (kept.occasions, len(world.runtime.servers)) == (["park"], 1)
+
+
+def test_old_snapshots_are_thinned_with_their_chunks(kept):
+    for number in range(30):
+        kept.park(number)
+    assert [snapshot.id for snapshot in kept.snapshots] == list(range(21, 31))
+    assert len(kept.chunks) == 10
+
+
+def test_the_daily_drill_finds_one_flipped_bit_and_the_next_wake_mends_it(kept):
+    kept.park("precious")
+    kept.world.advance(DAY + HOUR)
+    assert kept.row.drilled_at
+    assert kept.row.data_problems == []
+    data.flip_bit(kept.db, kept.db.read_bytes().index(b"precious"))
+    assert data.read(kept.db) == ["qrecious"]
+    kept.world.advance(DAY + HOUR)
+    assert "app.db changed on disk with no sign of a write" in kept.row.data_problems[0]
+    assert len(kept.world.runtime.servers) == 1
+    assert kept.read() == ["precious"]
+
+
+def test_the_drill_replaces_a_damaged_snapshot_from_a_sound_copy(kept):
+    kept.park("a")
+    data.flip_bit(*kept.chunks, 20)
+    (problem,) = kept.verify().problems
+    assert "is damaged; the local copy was saved afresh as snapshot 2" in problem
+    assert kept.verify(everything=True).ok
+
+
+def three_sleepers(world):
+    sleepers = [Kept(world, f"{name}.localhost") for name in "abc"]
+    for sleeper in sleepers:
+        sleeper.park(sleeper.host)
+    return sleepers
+
+
+def test_past_the_budget_the_longest_sleeper_is_dropped_and_comes_back_quietly(make_world):
+    sleepers = a, *_ = three_sleepers(make_world("60s", disk_budget=2 * 8192))
+    assert [sleeper.db.exists() for sleeper in sleepers] == [False, True, True]
+    assert a.verify().ok
+    assert (a.read(), a.notices) == (["a.localhost"], [])
+    a.sleep()
+    assert [sleeper.db.exists() for sleeper in sleepers] == [True, False, True]
+    assert a.occasions == ["park"]
+
+
+def test_no_copy_is_dropped_unless_its_snapshot_verifies_in_the_store(make_world):
+    world = make_world("60s", disk_budget=0)
+    with store_down(world):
+        sleepers = three_sleepers(world)
+        assert all(sleeper.db.exists() for sleeper in sleepers)
+        world.helpers.takes = {"verify": 20}
+    world.advance(16)
+    data.flip_bit(*sleepers[1].chunks, 20)
+    world.advance(HOUR)
+    assert [sleeper.db.exists() for sleeper in sleepers] == [False, True, False]
+
+
+@pytest.mark.parametrize("way", ["at once", "later", "with the app"])
+def test_a_purge_reaches_the_store_even_one_that_is_down(kept, way):
+    world = kept.world
+    kept.write("a")
+    if way == "at once":
+        kept.sleep()
+    else:
+        world.do(instances.delete_instance, "app", kept.host, purge=False)
+        world.advance(1)
+    assert kept.chunks
+    with store_down(world):
+        if way == "at once":
+            world.do(instances.delete_instance, "app", kept.host, purge=True)
+        elif way == "later":
+            kept.do(instances.purge_kept)
+        else:
+            world.do(apps.delete_app, "app", purge=True)
+        world.advance(5)
+    world.advance(20)
+    assert not (kept.in_store.exists() or kept.paths.root.exists())

@@ -1,0 +1,177 @@
+"""What a wake makes of the local copy, and restore."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from carlos.activator import WakeFailed
+from carlos.operations import data as operations
+from tests.support import data
+from tests.support.fake_runtime import answering
+
+
+def replace_with_a_new_database(kept):
+    kept.db.unlink()
+    with closing(sqlite3.connect(kept.db)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+
+
+LOSSES = {
+    "damaged": lambda kept: data.wreck(kept.db),
+    "overwritten": lambda kept: kept.db.write_text("not a database"),
+    "emptied": lambda kept: os.truncate(kept.db, 0),
+    "new": replace_with_a_new_database,
+    "deleted": lambda kept: kept.db.unlink(),
+    "no data directory": lambda kept: shutil.rmtree(kept.paths.data),
+    "no directory at all": lambda kept: shutil.rmtree(kept.paths.root),
+}
+
+
+def test_an_untouched_copy_is_not_read_after_a_restart_either(kept):
+    world = kept.world
+    kept.park("a")
+    world.stop()
+    world.helpers.ran.clear()
+    world.start("60s")
+    assert kept.read() == ["a"]
+    assert {"examine", "capture", "restore_newest"}.isdisjoint(world.helpers.ran)
+
+
+def test_a_sound_change_while_asleep_is_kept_and_reported(kept):
+    kept.park("a")
+    data.write(kept.db, "b")
+    assert kept.read() == ["a", "b"]
+    (notice,) = kept.notices
+    assert "changed while it slept" in notice
+    kept.do(operations.dismiss_notices)
+    assert kept.notices == []
+
+
+def test_what_a_crash_leaves_is_checked_and_kept_without_a_notice(kept):
+    world = kept.world
+    kept.park("a")
+    kept.write("b")
+    data.leave_in_wal(kept.db, "c")
+    world.helpers.takes = {"examine": 10}
+    world.runtime.servers[-1].crash()
+    world.advance(1)
+    asked = world.now
+    assert (kept.read(), kept.notices) == (["a", "b", "c"], [])
+    assert world.now == asked + 10
+
+
+@pytest.mark.parametrize("when", ["asleep", "box stopped", "awake", "crash"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_lost_copy_is_set_aside_and_the_newest_snapshot_restored(kept, loss, when):
+    world = kept.world
+    kept.park("a")
+    kept.park("b")
+    taken_at = kept.snapshots[-1].taken_at
+    if when in ("awake", "crash"):
+        world.visit()
+    if when == "box stopped":
+        world.stop()
+    LOSSES[loss](kept)
+    left = data.tree(kept.paths.data)
+    if when == "box stopped":
+        world.start("60s")
+    if when == "crash":
+        world.runtime.servers[-1].crash()
+    kept.sleep()
+
+    assert kept.read() == ["a", "b"]
+    assert [data.tree(aside) for aside in kept.paths.set_aside.glob("*")] == (
+        [left] if left else []
+    )
+    world.stop()
+    world.start("60s")
+    (notice,) = kept.notices
+    assert f"the data went back to {taken_at} (snapshot 2)" in notice
+
+
+def test_plain_files_alone_are_data_too(kept):
+    kept.world.visit()
+    (note := kept.paths.data / "note").write_text("hello")
+    kept.sleep()
+    note.unlink()
+    kept.world.visit()
+    assert note.read_text() == "hello"
+
+
+def test_an_app_may_remove_its_other_databases_but_nothing_else_may(kept):
+    kept.write("a")
+    for name in ("cache.db", "orders.db"):
+        data.write(kept.paths.data / name, name)
+    kept.sleep()
+    kept.world.visit()
+    (kept.paths.data / "cache.db").unlink()
+    kept.sleep()
+    assert kept.row.data_problems == []
+    (kept.paths.data / "orders.db").unlink()
+    kept.world.visit()
+    assert sorted(data.tree(kept.paths.data)) == ["app.db", "orders.db"]
+
+
+def test_a_damaged_snapshot_is_passed_over(kept):
+    kept.park("a")
+    older = kept.chunks
+    kept.park("b")
+    os.truncate(*(kept.chunks - older), 20)
+    kept.db.unlink()
+    assert kept.read() == ["a"]
+    assert "(snapshot 1)" in kept.notices[0]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("snapshot", ["damaged", "never finished"])
+def test_with_no_good_copy_the_app_is_not_started(kept, loss, snapshot):
+    world = kept.world
+    world.helpers.takes = {"capture": 30} if snapshot == "never finished" else {}
+    kept.park("a")
+    for chunk in kept.chunks:
+        data.flip_bit(chunk, 20)
+    LOSSES[loss](kept)
+    left = data.tree(kept.paths.data)
+    for _ in range(2):
+        with pytest.raises(WakeFailed, match="no snapshot"):
+            world.visit()
+        world.advance(600)
+    assert (len(world.runtime.servers), kept.row.state) == (1, "failed")
+    assert data.tree(kept.paths.data) == left
+
+
+def test_a_copy_from_before_a_restore_never_wins(kept, tmp_path):
+    kept.park("a")
+    kept.park("b")
+    shutil.copytree(kept.paths.root, tmp_path / "old")
+    kept.restore(1)
+    shutil.rmtree(kept.paths.root)
+    shutil.copytree(tmp_path / "old", kept.paths.root, copy_function=shutil.copy)
+    assert kept.read() == ["a"]
+    assert "from before a restore" in kept.notices[0]
+
+
+def test_a_restore_lets_a_tick_finish_holds_visitors_and_can_be_undone(kept):
+    world = kept.world
+    kept.park("a")
+    kept.write("b")
+    world.runtime.handler = answering(200, after=100)
+    world.schedule(every="1d")
+    world.run_now()
+    world.advance(1)
+    world.helpers.takes = {"capture": 10}
+    settings = operations.RestoreSettings(snapshot=1)
+    restoring = world.spawn(
+        operations.restore_snapshot(world.box, world.caller, kept.host, settings)
+    )
+    world.advance(50)
+    assert kept.read() == ["a", "b"]
+    world.advance(52)
+    assert (world.runtime.ticks[0].finished, world.runtime.running()) == (True, [])
+    assert kept.read() == ["a"]
+    kept.restore(world.run(restoring).undo.id)
+    assert kept.read() == ["a", "b"]
+    assert [snapshot.epoch for snapshot in kept.snapshots] == [1, 1, 2, 2, 3]

@@ -1,0 +1,64 @@
+"""One instance of a World, seen from its data's side."""
+
+from carlos.operations import data as operations
+from carlos.operations import instances
+from tests.support import data
+from tests.support.world import HOST
+
+WINDOW = 60
+
+
+class Kept:
+    def __init__(self, world, host=HOST):
+        self.world, self.host = world, host
+        self.instance = world.add(host)
+        record = self.instance.record
+        self.paths = world.layout.instance(record.app_id, record.id)
+        self.db = self.paths.database
+        self.in_store = world.store.root / "instances" / record.id
+
+    def write(self, *values):
+        self.world.visit(self.host)
+        data.write(self.db, *values)
+
+    def sleep(self):
+        self.world.advance(WINDOW + 5)
+        assert self.row.state == "asleep"
+
+    def park(self, *values):
+        self.write(*values)
+        self.sleep()
+
+    def read(self):
+        self.world.visit(self.host)
+        return data.read(self.db)
+
+    def do(self, operation, *arguments, **options):
+        return self.world.do(operation, self.host, *arguments, **options)
+
+    def restore(self, number=None):
+        return self.do(operations.restore_snapshot, operations.RestoreSettings(snapshot=number))
+
+    def verify(self, everything=False):
+        return self.do(operations.verify, everything=everything)
+
+    @property
+    def row(self):
+        return self.do(instances.show_instance)
+
+    @property
+    def notices(self):
+        return [notice.text for notice in self.row.notices]
+
+    @property
+    def snapshots(self):
+        """Oldest first."""
+        return self.do(operations.list_snapshots).items[::-1]
+
+    @property
+    def occasions(self):
+        return [snapshot.occasion for snapshot in self.snapshots]
+
+    @property
+    def chunks(self):
+        return set(self.in_store.glob("chunks/*/*"))
