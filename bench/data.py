@@ -21,7 +21,7 @@ from tests.support.box import Box
 
 MEGABYTES = (1, 100, 1000)
 ROUNDS = 3
-WAKES = 9
+WAKES = 15
 NEIGHBOUR = "neighbour.localhost"
 
 
@@ -34,6 +34,9 @@ def main() -> None:
             box.call("POST", "/apps/app/deploy", params={"instance": False}, content=release)
             subjects = [Subject(box, megabytes) for megabytes in MEGABYTES]
             columns = [subject.measure(zstd) for subject in subjects]
+            turns = [[subject.local_wake() for subject in subjects] for _ in range(WAKES)]
+            for column, wakes in zip(columns, zip(*turns, strict=True), strict=True):
+                column["local wake"] = median(wakes)
             quiet, busy = neighbours_latency(box, subjects[-1])
         finally:
             box.stop()
@@ -69,21 +72,22 @@ class Subject:
             self.until_stored()
         small_parks = [self.after_a_write(self.until_stored) for _ in range(ROUNDS)]
         interruptions = [self.after_a_write(self.wake, delay=0.02) for _ in range(ROUNDS)]
-        wakes = []
-        for _ in range(WAKES):
-            self.until_stored()
-            wakes.append(timed(self.wake))
+        self.until_stored()
         status = Path(f"/proc/{self.box.process.pid}/status").read_text()
         return {
             "first park": median(parks),
             "first park / zstd -1": median(parks) / median(compressions),
             "park after one write": median(small_parks),
-            "local wake": median(wakes),
             "wake just after a stop": median(interruptions),
             "wake from the store": median(fetches),
             "wake from the store / zstd -d": median(fetches) / median(decompressions),
             "the box's peak memory, MB": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1000,
         }
+
+    def local_wake(self) -> float:
+        took = timed(self.wake)
+        self.until_stored()
+        return took
 
     def start_afresh(self) -> None:
         """A new instance that has just stopped, with the whole database still to save."""

@@ -168,11 +168,13 @@ def test_a_box_is_recovered_on_an_empty_machine(start_box, tmp_path, request, ki
     elsewhere = ["serve", *ANY_PORT, "--data", tmp_path / "probe", *store]
     assert "belongs to another box" in refusal(run_cli(*elsewhere, env=env))
     assert box.stop() == 0
-    shutil.rmtree(box.data)
+    old_machine = box.data.rename(tmp_path / "old")
 
     box = start_box("1s", *store, "--recover", "--key", key, env=env)
     assert (box.timers(), notes(box)) == (timers, ["A"])
     assert box.get("/env").json()["env"]["CARLOS_INSTANCE_KEY"] == secrets["CARLOS_INSTANCE_KEY"]
+    revived = run_cli("serve", *ANY_PORT, "--data", old_machine, env=env)
+    assert "has been recovered elsewhere" in refusal(revived)
     assert "the box was recovered" in box.cli("instances", "list")
     box.sql("INSERT INTO notes VALUES ('B')")
     assert box.until_parked()["epoch"] == 2
@@ -208,6 +210,22 @@ def test_apps_serve_sleep_and_restart_while_s3_is_down(start_box, minio):
     box.until_parked()
     shutil.rmtree(box.instance()["data_dir"])
     assert notes(box) == ["A", "B"]
+
+
+def test_an_unmounted_store_is_down_and_not_empty(start_box, tmp_path):
+    box = start_box("1s", "--store", store := tmp_path / "mount")
+    directory = with_notes(box, "A")
+    box.stop()
+    store.rename(tmp_path / "unmounted")
+    store.mkdir()
+    box = start_box("1s", "--disk-budget", "0")
+    box.sql("INSERT INTO notes VALUES ('B')")
+    until(lambda: box.instance()["upload_lag_seconds"])
+    assert "has lost its store.json" in box.cli("instances", "list")
+    assert (list(store.iterdir()), directory.exists()) == ([], True)
+    (tmp_path / "unmounted").rename(store)
+    until(lambda: not directory.exists(), "the local copy to be dropped")
+    assert (notes(box), box.instance()["notices"]) == (["A", "B"], [])
 
 
 def test_a_store_that_is_set_up_wrongly_stops_the_start(tmp_path, minio):

@@ -160,18 +160,21 @@ def test_structural_damage_is_caught_and_never_saved(bench, place, harm):
     assert bench.series.stored() == []
 
 
-def test_a_database_that_needs_its_apps_code_is_not_damaged(bench):
+def test_a_database_that_needs_its_apps_code_is_judged_by_its_structure(bench):
     with closing(sqlite3.connect(bench.db)) as db:
         db.create_collation("backwards", lambda a, b: (a < b) - (a > b))
         db.create_function("lower", 1, lambda text: text[::-1], deterministic=True)
         db.create_function("own", 1, len, deterministic=True)
         db.executescript(
-            """CREATE TABLE t (a, b CHECK (own(b)));
+            """CREATE TABLE t (a, b CHECK (own(b)), c AS (own(a)) NOT NULL);
             CREATE INDEX one ON t (a COLLATE backwards); CREATE INDEX two ON t (lower(a));
             INSERT INTO t VALUES ('ab', 'c'), ('ba', 'd')"""
         )
     assert examine(bench.root, MAIN, app_ran=True).has_database
     bench.save(known=MAIN)
+    data.wreck(bench.db)
+    with pytest.raises(Damaged):
+        examine(bench.root, MAIN, app_ran=True)
 
 
 def test_a_broken_database_that_a_visitor_uploaded_is_just_a_file(bench):

@@ -1,6 +1,8 @@
 """When snapshots are taken, uploaded, thinned and drilled, and when local copies go."""
 
-from contextlib import contextmanager
+import shutil
+import sqlite3
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -8,6 +10,7 @@ from carlos.blobs import StoreDown
 from carlos.core.durations import DAY, HOUR
 from carlos.operations import apps, instances
 from carlos.operations import data as operations
+from carlos.snapshots import thin
 from tests.support import data
 from tests.support.keeping import WINDOW, Kept
 
@@ -168,7 +171,56 @@ def test_the_daily_drill_finds_one_flipped_bit_and_the_next_wake_mends_it(kept):
     kept.world.advance(DAY + HOUR)
     assert "app.db changed on disk with no sign of a write" in kept.row.data_problems[0]
     assert len(kept.world.runtime.servers) == 1
+    (kept.paths.data / "unrelated").touch()
     assert kept.read() == ["precious"]
+
+
+def test_the_drill_hashes_a_database_that_keeps_its_journal(kept):
+    kept.write("precious")
+    with closing(sqlite3.connect(kept.db)) as db:
+        db.executescript("PRAGMA journal_mode = PERSIST; INSERT INTO notes VALUES ('more')")
+    kept.sleep()
+    assert kept.verify().ok
+    data.flip_bit(kept.db, kept.db.read_bytes().index(b"precious"))
+    assert "no sign of a write" in kept.verify().problems[0]
+
+
+def test_a_damaged_manifest_costs_no_chunk_and_the_drill_puts_it_back(make_world):
+    kept = Kept(make_world("60s", disk_budget=0))
+    kept.park("a")
+    kept.park("b")
+    data.flip_bit(max(kept.in_store.glob("snapshots/*")), 20)
+    thin(kept.world.box.storage.holding(kept.instance.record).series)
+    assert "its manifest was uploaded again" in kept.verify().problems[0]
+    assert kept.read() == ["a", "b"]
+
+
+def test_a_drill_does_not_hold_up_a_wake_from_the_store(make_world):
+    kept = Kept(world := make_world("60s", disk_budget=0))
+    kept.park("a")
+    world.helpers.takes = {"rehearse": 300}
+    drill = world.spawn(operations.verify(world.box, world.caller, kept.host, everything=False))
+    world.advance(5)
+    assert (kept.read(), drill.done()) == (["a"], False)
+    assert world.run(drill).ok
+
+
+def test_a_default_store_that_is_emptied_under_the_box_is_filled_again(kept):
+    kept.park("a")
+    shutil.rmtree(kept.world.store.root)
+    kept.world.store.root.mkdir()
+    kept.world.schedule(every="1d")
+    kept.world.advance(5)
+    assert len(kept.snapshots) == 1
+
+
+def test_a_member_hears_of_a_deliberate_snapshot_that_never_reached_the_store(kept):
+    with store_down(kept.world):
+        kept.write("a")
+        kept.world.release("v2")
+        kept.world.advance(1)
+        kept.park("b")
+    assert "(before-release) gave way to a newer one" in kept.notices[0]
 
 
 def test_the_drill_replaces_a_damaged_snapshot_from_a_sound_copy(kept):
@@ -201,11 +253,14 @@ def test_no_copy_is_dropped_unless_its_snapshot_verifies_in_the_store(make_world
     with store_down(world):
         sleepers = three_sleepers(world)
         assert all(sleeper.db.exists() for sleeper in sleepers)
-        world.helpers.takes = {"verify": 20}
+        world.helpers.takes = {"verify": 20, "capture": 1000}
     world.advance(16)
     data.flip_bit(*sleepers[1].chunks, 20)
+    world.advance(900)
+    assert [sleeper.db.exists() for sleeper in sleepers[:2]] == [False, True]
     world.advance(HOUR)
-    assert [sleeper.db.exists() for sleeper in sleepers] == [False, True, False]
+    assert (sleepers[1].db.exists(), sleepers[1].occasions) == (False, ["park", "repair"])
+    assert sleepers[1].read() == ["b.localhost"]
 
 
 @pytest.mark.parametrize("way", ["at once", "later", "with the app"])

@@ -175,3 +175,75 @@ def test_a_restore_lets_a_tick_finish_holds_visitors_and_can_be_undone(kept):
     kept.restore(world.run(restoring).undo.id)
     assert kept.read() == ["a", "b"]
     assert [snapshot.epoch for snapshot in kept.snapshots] == [1, 1, 2, 2, 3]
+
+
+def test_replaced_data_stays_if_the_snapshot_that_would_undo_it_is_rotten(kept):
+    kept.park("a")
+    older = kept.chunks
+    kept.park("b")
+    data.flip_bit(*(kept.chunks - older), 20)
+    replacement = kept.restore(1)
+    assert (replacement.undo, replacement.set_aside) == (None, True)
+    assert data.read(*kept.paths.set_aside.glob("*/app.db")) == ["a", "b"]
+
+
+def test_an_app_may_overwrite_an_uploaded_database_with_any_file(kept):
+    kept.write("a")
+    data.write(upload := kept.paths.data / "upload", "theirs")
+    kept.sleep()
+    kept.write("b")
+    upload.write_text("id,name")
+    kept.sleep()
+    assert (kept.read(), kept.notices, len(kept.snapshots)) == (["a", "b"], [], 2)
+
+
+def test_another_database_that_a_crash_left_empty_is_restored(kept):
+    kept.world.visit()
+    data.write(orders := kept.paths.data / "orders.db", "a")
+    kept.sleep()
+    kept.world.visit()
+    os.truncate(orders, 0)
+    kept.world.runtime.servers[-1].crash()
+    kept.sleep()
+    kept.world.visit()
+    assert data.read(orders) == ["a"]
+
+
+@pytest.mark.parametrize("page_size", [512, 8192, 65536])
+def test_a_database_with_no_tables_yet_is_no_loss(kept, page_size):
+    kept.world.visit()
+    with closing(sqlite3.connect(kept.db)) as db:
+        db.executescript(f"PRAGMA page_size = {page_size}; PRAGMA journal_mode = WAL")
+    kept.sleep()
+    kept.park("a")
+    assert (kept.read(), kept.notices) == (["a"], [])
+
+
+def test_damage_that_the_save_before_a_new_release_finds_is_not_served(kept):
+    kept.park("a")
+    kept.world.helpers.takes = {"capture": 30}
+    kept.write("b")
+    data.wreck(kept.db)
+    kept.sleep()
+    kept.world.release("v2")
+    assert kept.read() == ["a"]
+
+
+def test_a_copy_that_lost_its_label_is_judged_on_its_files(kept):
+    kept.park("a")
+    kept.restore(1)
+    kept.world.helpers.takes = {"capture": 30}
+    kept.park("b")
+    kept.paths.label.write_text("{")
+    assert kept.read() == ["a", "b"]
+    kept.world.advance(100)
+    kept.paths.label.unlink()
+    os.truncate(kept.db, 0)
+    assert kept.read() == ["a", "b"]
+
+
+def test_a_label_of_a_newer_format_is_refused(kept):
+    kept.park("a")
+    kept.paths.label.write_text('{"format": 2, "epoch": "of another shape"}')
+    with pytest.raises(WakeFailed, match="upgrade carlos"):
+        kept.read()

@@ -1,6 +1,7 @@
 """Every failure leaves the API as {code, message, hint}."""
 
 import asyncio
+import errno
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -14,6 +15,8 @@ from carlos.core.errors import BadInput, CarlosError, NotFound, TooLarge, Unauth
 def explained(error: BaseException) -> CarlosError:
     if isinstance(error, CarlosError):
         return error
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return CarlosError("the box's disk is full", "free some space there")
     if isinstance(error, OSError):
         return CarlosError(f"the box could not do that: {error}")
     if isinstance(error, asyncio.CancelledError):

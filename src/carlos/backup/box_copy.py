@@ -6,15 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from carlos.backup.attachment import NotOurs, hold_claim
 from carlos.blobs import StoreDown
 from carlos.catalog import ListAgain, keys, list_all
 from carlos.core.durations import MINUTE, back_off
 from carlos.core.errors import CarlosError
 from carlos.core.records import Identity
 from carlos.core.snapshots import Occasion, Snapshot
-from carlos.snapshots import Contents, Order, Series, marker, mirror, series_below
+from carlos.snapshots import Contents, Order, Series, mirror, series_below
 from carlos.storage import Storage
 from carlos.system.helpers import Lane
+from carlos.system.home import keep_reserve
+from carlos.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,8 @@ class BoxCopy:
             await self._save()
         except StoreDown as error:
             self._storage.uploader.note(error)
+            if isinstance(error, NotOurs):
+                self._storage.uploader.barred = error
         except (CarlosError, OSError) as error:
             log.error("cannot save the catalog to the store: %s", error)
         except Exception:
@@ -84,12 +89,11 @@ class BoxCopy:
         """Releases come first and go last, so that no stored catalog lacks one."""
         catalog, store = self._services.catalog, self._services.store
         run = self._services.helpers.run
+        await in_thread(keep_reserve, self._services.layout)
         declared = await list_all(catalog, keys.RELEASES)
         self._revision, self._stale = declared.revision, False
         wanted = {entry.key.removeprefix(keys.RELEASES) for entry in declared.entries}
-        if await run(Lane.TRANSFER, marker.is_unclaimed, store, self._identity.id):
-            self._releases = None  # somebody has emptied it
-            await run(Lane.TRANSFER, marker.claim, store, self._identity.id)
+        await hold_claim(self._services, self._identity, self._start_over)
         if self._releases is None:
             self._releases = await run(Lane.TRANSFER, series_below, store, RELEASES)
 
@@ -107,6 +111,10 @@ class BoxCopy:
             instance_id = entry.key.removeprefix(keys.purged())
             await run(Lane.TRANSFER, Series(store, f"instances/{instance_id}").erase)
             await catalog.commit(deletes=[entry.key])
+
+    async def _start_over(self) -> None:
+        self._releases = None
+        await self._storage.save_all_anew()
 
     async def _mirror(self, root: Path, prefix: str, databases: tuple[str, ...] | None) -> None:
         now = int(self._services.clock.utc())

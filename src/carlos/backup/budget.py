@@ -8,7 +8,7 @@ from typing import NoReturn
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError
 from carlos.journal import EventKind
-from carlos.snapshots import verify
+from carlos.snapshots import Damaged, verify
 from carlos.storage import Holding, Storage
 from carlos.system.helpers import Lane
 from carlos.system.tasks import Bell, finishing, in_thread, repeat
@@ -40,10 +40,14 @@ class Budget:
 
     async def _try_to_drop(self, holding: Holding) -> int:
         try:
-            return await holding.unless_woken(partial(self._drop, holding)) or 0
+            try:
+                return await holding.unless_woken(partial(self._drop, holding)) or 0
+            except Damaged as error:
+                holding.complain(f"{error}, so its local copy is being saved afresh")
+                await self._storage.saver.repair(holding)
         except (CarlosError, OSError) as error:
             log.warning("%s: its local copy stays: %s", holding.record.host, error)
-            return 0
+        return 0
 
     async def _drop(self, holding: Holding) -> int:
         """Returns the bytes freed."""

@@ -9,10 +9,10 @@ from typing import NoReturn
 from carlos.core.durations import DAY, HOUR
 from carlos.core.errors import CarlosError
 from carlos.core.records import Drill
-from carlos.core.snapshots import Occasion, Snapshot
+from carlos.core.snapshots import Snapshot
 from carlos.journal import EventKind
-from carlos.snapshots import Damaged, Difference, compare, rehearse, thin
-from carlos.storage import Holding, Storage
+from carlos.snapshots import Damaged, Difference, compare, mend_manifest, rehearse, thin
+from carlos.storage import ROTTED, Holding, Storage
 from carlos.system.helpers import Lane
 from carlos.system.tasks import in_thread
 
@@ -38,9 +38,14 @@ class Drills:
             await self._storage.uploader.send(holding)
         with self._services.workspace() as work:
             async with holding.transferring:
-                newest, fault, older_faults = await self._services.helpers.run(
-                    lane, rehearse, holding.series, holding.stored, work / "data", everything
+                run, series, stored = self._services.helpers.run, holding.series, holding.stored
+                newest, fault, older_faults = await run(
+                    lane, rehearse, series, stored, work / "data", everything
                 )
+                basis = holding.local.paths.basis
+                if fault and stored:
+                    mended = await run(lane, mend_manifest, series, stored, basis)
+                    fault += "; its manifest was uploaded again" if mended else ""
         local = await holding.unless_woken(
             partial(self._check_copy, holding, lane, newest, restorable=not fault)
         )
@@ -80,11 +85,9 @@ class Drills:
                 differences = await run(lane, compare, paths.data, paths.basis, newest)
             untouched = label.fingerprint == before.survey.fingerprint
             if rotten := [one.path for one in differences if untouched or one.silent]:
-                rot = f"{rotten[0]} changed on disk with no sign of a write"
                 if not restorable:
-                    return [rot]
-                condemned = label.but(rot=rot, fingerprint=before.survey.fingerprint)
-                await in_thread(holding.local.write_label, condemned)
+                    return [f"{rotten[0]} {ROTTED}"]
+                await in_thread(holding.local.condemn, label, rotten[0])
 
         finding = await self._storage.custody.inspect(holding, lane)
         if finding.fault:
@@ -92,12 +95,10 @@ class Drills:
         return None if finding.dropped else [_changed(one, newest) for one in differences[:5]]
 
     async def _repair(self, holding: Holding) -> str:
-        await in_thread(holding.local.distrust_store)
         try:
-            snapshot = await self._storage.saver.save(holding, Occasion.REPAIR)
+            snapshot = await self._storage.saver.repair(holding)
         except Damaged as error:
             return f", and {error}"
-        await self._storage.uploader.send(holding)
         return f"; the local copy was saved afresh as {snapshot}"
 
 

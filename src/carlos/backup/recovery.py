@@ -27,7 +27,9 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
         raise Conflict(
             f"{layout.root} already holds a box", "drop --recover, or pass an empty --data"
         )
-    marker.owner_of(store)  # refuses a newer format
+    if str(store) == str(layout.default_store) and not layout.default_store.exists():
+        raise BadInput("--recover needs the old box's --store")
+    owner = marker.owner_of(store)
     fetched = layout.incoming / "box"
     try:
         restored = restore_newest(Series(store, BOX_SERIES), fetched)
@@ -36,6 +38,10 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
 
     vault = Vault.open(key or layout.secret_key, create=key is None)
     with closing(SqliteCatalog(fetched / layout.catalog.name)) as catalog:
+        identity = await load(catalog, keys.BOX, Identity)
+        assert identity is not None
+        epoch = max(identity.record.epoch, owner.epoch if owner else 0) + 1
+        await catalog.commit(puts={keys.BOX: identity.record.but(epoch=epoch)})
         instances = await _take_over(catalog, store, vault, now, key_given=key is not None)
         for entry in (await list_all(catalog, keys.RELEASES)).entries:
             _fetch_release(layout, store, entry.key.removeprefix(keys.RELEASES))
@@ -53,11 +59,7 @@ async def _take_over(
     catalog: Catalog, store: Store, vault: Vault, now: float, *, key_given: bool
 ) -> int:
     """Raise every epoch, so that nothing which the old box still holds or uploads can win."""
-    identity = await load(catalog, keys.BOX, Identity)
-    assert identity is not None
-    epochs = [identity.record.epoch, *(s.epoch for s in Series(store, BOX_SERIES).stored())]
-    writes: dict[str, Record] = {keys.BOX: identity.record.but(epoch=max(epochs) + 1)}
-
+    writes: dict[str, Record] = {}
     living = await load_all(catalog, keys.INSTANCES, InstanceRecord)
     for stored in (*living, *await load_all(catalog, keys.kept(), InstanceRecord)):
         record = stored.record

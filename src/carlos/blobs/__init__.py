@@ -2,6 +2,6 @@
 
 from carlos.blobs.address import parse_store
 from carlos.blobs.directory import DirectoryStore
-from carlos.blobs.interface import Store, StoreDown, StoreRefused
+from carlos.blobs.interface import MARKER, Store, StoreDown, StoreRefused
 
-__all__ = ["DirectoryStore", "Store", "StoreDown", "StoreRefused", "parse_store"]
+__all__ = ["MARKER", "DirectoryStore", "Store", "StoreDown", "StoreRefused", "parse_store"]

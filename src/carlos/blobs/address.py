@@ -23,7 +23,7 @@ _VARIABLES = {
 
 def parse_store(address: str, environment: Mapping[str, str]) -> Store:
     if address and "://" not in address:
-        return DirectoryStore(Path(address).expanduser().absolute())
+        return DirectoryStore(Path(address).expanduser().absolute(), may_be_unmounted=True)
     match = re.fullmatch(r"s3://([a-z0-9][a-z0-9._-]+)((?:/\w[\w.-]*)*)/?", address, re.ASCII)
     if match is None:
         raise BadInput(f"bad store {address!r}", "expected a directory, or s3://BUCKET/PREFIX")

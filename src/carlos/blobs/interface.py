@@ -5,6 +5,8 @@ from typing import Protocol
 
 from carlos.core.errors import Unavailable
 
+MARKER = "store.json"
+
 
 class StoreDown(Unavailable):
     code = "store_down"

@@ -105,7 +105,7 @@ class Engine:
     @asynccontextmanager
     async def _keeping_data(self) -> AsyncIterator[None]:
         box, settings, loops = self.context, self._settings, Tasks()
-        identity = await attach(box.layout, settings.store, box.catalog, settings.helpers)
+        identity = await attach(box.storage.services)
         box_copy = BoxCopy(box.storage, identity)
         async with box.storage.running(settings.timeouts.save):
             loops.spawn(box_copy.run(), "the box's copy")

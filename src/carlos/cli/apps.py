@@ -12,7 +12,7 @@ from carlos.core.errors import BadInput
 
 cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 
-Name = Annotated[str | None, typer.Argument(metavar="[APP]", help="The same as --app.")]
+Name = Annotated[str | None, typer.Argument(metavar="APP", help="The same as --app.")]
 
 
 @cli.command("ls", hidden=True)

@@ -17,7 +17,7 @@ cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
 
 Number = Annotated[int | None, typer.Option(metavar="ID", help="From `carlos db snapshots`.")]
 Whole = Annotated[bool, typer.Option("--dir", help="The whole data directory.")]
-Place = Annotated[Path | None, typer.Argument(metavar="[PATH]", hidden=True)]
+Place = Annotated[Path | None, typer.Argument(metavar="PATH", help="The same as --out or --file.")]
 
 
 @cli.command()
@@ -48,14 +48,13 @@ def backup(host: OneHost = None, app: App = None, json: Json = False) -> None:
 
 @cli.command()
 def restore(
-    number: Annotated[int | None, typer.Argument(metavar="[ID]", hidden=True)] = None,
     host: OneHost = None,
     app: App = None,
     snapshot: Number = None,
 ) -> None:
     """Put a snapshot back, the newest by default. The present data is saved first."""
     client = Client()
-    host, chosen = client.host(host, app), {"snapshot": number if snapshot is None else snapshot}
+    host, chosen = client.host(host, app), {"snapshot": snapshot}
     with bars() as bar:
         result = client.follow("POST", f"/hosts/{host}/restore", bar.hear, json=chosen)
     restored = result["restored"]
@@ -141,16 +140,20 @@ def dismiss(
 
 def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:
     """`--dir PATH` reads as naturally as `--dir --out PATH`."""
-    if (path := named or positional) is None or (named and positional):
+    if (path := named or positional) is None or (named and positional) or str(path) == "-":
         raise BadInput(f"expected one path, as {option} PATH")
     return path
 
 
 def _say_how_to_undo(host: str, result: dict[str, Any]) -> None:
+    for warning in result["warnings"]:
+        say(f"warning: {warning}")
     if undo := result["undo"]:
         say(f"to undo: carlos db restore --host {host} --snapshot {undo['id']}")
     elif result["set_aside"]:
-        say("the old data was damaged and has been set aside; see `carlos instances list`")
+        say(
+            "no sound snapshot holds the old data, so it was set aside; see `carlos instances list`"
+        )
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

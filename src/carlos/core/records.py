@@ -117,6 +117,7 @@ class DataStatus(Record):
 
     epoch: int = 1
     holds_data: bool = False
+    databases: list[str] = []
     dropped: bool = False  # there is no local copy, and none is expected
     stored: str | None = None  # the name of the newest snapshot in the store
     number: int = 0  # the highest that a stored snapshot has had

@@ -3,9 +3,11 @@
 import json
 import logging
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from carlos.core.errors import CarlosError
 from carlos.core.lifecycle import Ending
 from carlos.core.names import printable
 from carlos.core.records import InstanceRecord
@@ -51,7 +53,8 @@ class Journal:
 
     async def latest(self, instance_id: str, kind: EventKind, limit: int = 1) -> list[Event]:
         """Newest first."""
-        await self.flush()
+        with suppress(CarlosError):  # what is already written can be read on a full disk too
+            await self.flush()
         rows = await self._database.rows(
             """SELECT at, instance_id, host, kind, data FROM events
             WHERE instance_id = ? AND kind = ? ORDER BY at DESC, id DESC LIMIT ?""",

@@ -21,6 +21,7 @@ from carlos.releases import Shelf
 from carlos.storage import Storage
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
+from carlos.system.home import using_reserve
 from carlos.system.layout import Layout
 from carlos.system.vault import Vault
 from carlos.timers import Timers
@@ -128,7 +129,8 @@ async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:
 async def mark_deleted(box: Context, stored: Stored[D], *, purge: bool) -> None:
     """A repeat is a new generation, which has the box try again."""
     deletion = "purge" if purge else "keep"
-    await amend(box, stored, lambda old: old.but(deletion=deletion, generation=old.generation + 1))
+    with using_reserve(box.layout):
+        await amend(box, stored, lambda d: d.but(deletion=deletion, generation=d.generation + 1))
 
 
 async def until_observed(box: Context, key: str, declared: Declaration) -> None:

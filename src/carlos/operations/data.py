@@ -12,7 +12,7 @@ from carlos.core.errors import NotFound
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context, Listing, find_instance
-from carlos.snapshots import export_database, export_directory, restore
+from carlos.snapshots import Damaged, export_database, export_directory, restore
 from carlos.storage import Holding, Replaced
 from carlos.system import files
 from carlos.system.helpers import Lane
@@ -37,6 +37,7 @@ class Replacement(BaseModel):
     restored: SnapshotRow | None
     undo: SnapshotRow | None
     set_aside: bool
+    warnings: list[str]
 
 
 class DrillRow(BaseModel):
@@ -62,7 +63,9 @@ async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
     try:
         await box.storage.uploader.send(holding)
     except StoreDown as error:
-        error.hint = f"snapshot {snapshot.number} waits on the box, and its upload will be retried"
+        error.hint = (
+            f"snapshot {snapshot.number} waits on the box for the store, or for a newer one"
+        )
         raise
     return _row(snapshot)
 
@@ -73,7 +76,12 @@ async def restore_snapshot(
     holding = await _holding(box, caller, host)
     snapshot = await _find_snapshot(box, holding, settings.snapshot)
     stop = partial(box.activator.interrupt, holding.record.id)
-    return _replacement(await box.storage.replacer.restore(holding, snapshot, stop), snapshot)
+    try:
+        replaced = await box.storage.replacer.restore(holding, snapshot, stop)
+    except Damaged as error:
+        error.hint = "the data is as it was; choose an older --snapshot"
+        raise
+    return _replacement(holding, replaced, snapshot)
 
 
 @asynccontextmanager
@@ -88,9 +96,12 @@ async def import_data(
 ) -> Replacement:
     holding = await _holding(box, caller, host)
     stop = partial(box.activator.interrupt, holding.record.id)
-    return _replacement(
-        await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
-    )
+    had_database = DATABASE_NAME in holding.status.databases
+    replaced = await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
+    result = _replacement(holding, replaced)
+    if had_database and DATABASE_NAME not in holding.status.databases:
+        result.warnings.append(f"the new data has no {DATABASE_NAME} with tables at its top level")
+    return result
 
 
 @asynccontextmanager
@@ -158,11 +169,14 @@ async def _find_snapshot(box: Context, holding: Holding, number: int | None) -> 
     raise NotFound(f"{holding.record.host} has no snapshot {which}", "see `carlos db snapshots`")
 
 
-def _replacement(replaced: Replaced, restored: Snapshot | None = None) -> Replacement:
+def _replacement(
+    holding: Holding, replaced: Replaced, restored: Snapshot | None = None
+) -> Replacement:
     return Replacement(
         restored=_row(restored) if restored else None,
         undo=_row(replaced.before) if replaced.before else None,
         set_aside=replaced.set_aside,
+        warnings=[holding.problem] if holding.problem else [],
     )
 
 

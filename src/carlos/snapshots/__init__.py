@@ -13,7 +13,7 @@ from carlos.snapshots.exchange import (
 from carlos.snapshots.manifest import MANIFEST, Contents
 from carlos.snapshots.restore import Restored, rehearse, restore, restore_newest, verify
 from carlos.snapshots.series import Series, series_below
-from carlos.snapshots.transfer import THIN_EVERY, mirror, thin, upload
+from carlos.snapshots.transfer import THIN_EVERY, mend_manifest, mirror, thin, upload
 from carlos.snapshots.tree import Survey, survey
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "export_database",
     "export_directory",
     "marker",
+    "mend_manifest",
     "mirror",
     "rehearse",
     "restore",

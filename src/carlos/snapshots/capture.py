@@ -18,6 +18,7 @@ from carlos.snapshots.manifest import MANIFEST, Contents, Entry, Manifest
 from carlos.snapshots.series import Series
 from carlos.snapshots.tree import COMPANIONS, Found, survey, walk
 from carlos.system import files
+from carlos.system.layout import DATABASE_NAME
 from carlos.system.progress import Meter
 
 # A write this soon after the last might not change a file's stamp.
@@ -116,14 +117,17 @@ class _Reader:
             return Entry(found.path, "directory", mode)
 
         before = self._before.get(found.path)
-        if before and before.stamp == found.stamp and not found.log_size():
+        if before and before.stamp == found.stamp and not (found.log_size() or before.on_disk):
             self._meter.advance(before.size)
             if found.path in self._basis.databases:
                 self._filled.append(found.path)
             return before
 
         entry = Entry(found.path, "file", mode, modified=found.stat.st_mtime)
-        if is_vital(found, self._order.known):
+        # The app may put any kind of file where a database other than its main one has been.
+        if is_vital(found, self._order.known) and (
+            found.path == DATABASE_NAME or found.is_database()
+        ):
             return self._database(found, entry)
         if found.is_database():
             with suppress(Damaged):
@@ -144,6 +148,10 @@ class _Reader:
                     entry = self._chunked(file, entry)
             finally:
                 duplicate.unlink(missing_ok=True)
+            if self._order.at_rest:
+                with found.open() as file:
+                    on_disk = [name for name, _ in chunks.split(file)]
+                entry = replace(entry, on_disk=on_disk, stamp=found.stamp)
         if filled:
             self._filled.append(found.path)
         return entry

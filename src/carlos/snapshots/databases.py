@@ -1,6 +1,7 @@
 """Checking, checkpointing and copying an app's SQLite files."""
 
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _HAS_CUSTOM_INDEX = """
     AND (i.partial OR c.cid = -2 OR upper(c.coll) NOT IN ('BINARY', 'NOCASE', 'RTRIM'))
 """
 
+_MISSING = re.compile(r"(?:no such collation sequence|no such function|unknown function): ([^(]+)")
+
 Access = Literal["mode=rw", "mode=ro", "immutable=1"]
 
 
@@ -33,17 +36,34 @@ def check(path: Path, name: str) -> bool:
     has_wal = path.with_name(f"{path.name}-wal").exists()
     with _opened(path, name, "mode=ro" if has_wal else "immutable=1") as db:
         try:
-            db.execute("PRAGMA ignore_check_constraints = ON")
-            kind = "quick" if db.execute(_HAS_CUSTOM_INDEX).fetchone() else "integrity"
-            (finding,) = db.execute(f"PRAGMA {kind}_check(1)").fetchone()
+            finding = _first_finding(db)
             (pages,) = db.execute("PRAGMA page_count").fetchone()
         except sqlite3.DatabaseError as error:
             if _is_beyond_us(error, path):
                 return True
             raise
-    if finding != b"ok":
-        raise Damaged(f"{name} is damaged: {finding.decode(errors='replace').splitlines()[-1]}")
+    if finding:
+        raise Damaged(f"{name} is damaged: {finding.splitlines()[-1]}")
     return bool(pages > 1)
+
+
+def _first_finding(db: sqlite3.Connection) -> str | None:
+    """The app's own collations and functions get stand-ins, and then only structure counts."""
+    db.execute("PRAGMA ignore_check_constraints = ON")
+    stand_ins: set[str] = set()
+    while True:
+        try:
+            kind = "quick" if db.execute(_HAS_CUSTOM_INDEX).fetchone() else "integrity"
+            finding: str = db.execute(f"PRAGMA {kind}_check(1)").fetchone()[0]
+        except sqlite3.OperationalError as error:
+            if not (missing := _MISSING.match(str(error))) or missing[0] in stand_ins:
+                raise
+            stand_ins.add(missing[0])
+            db.create_collation(missing[1], lambda a, b: 0)
+            db.create_function(missing[1], -1, lambda *_: 0, deterministic=True)
+        else:
+            counts = finding.startswith("***") or not stand_ins
+            return finding if finding != "ok" and counts else None
 
 
 def checkpoint(path: Path) -> None:
@@ -77,7 +97,7 @@ def _opened(
     try:
         uri = f"{path.absolute().as_uri()}?{access}"
         with closing(sqlite3.connect(uri, uri=True, timeout=patience)) as db:
-            db.text_factory = bytes
+            db.text_factory = lambda text: text.decode(errors="replace")
             yield db
     except UnicodeDecodeError:
         raise Damaged(f"{name} is damaged: its schema is not text") from None
@@ -90,7 +110,7 @@ def _opened(
 def _is_beyond_us(error: sqlite3.Error, path: Path) -> bool:
     """A database that needs the app's extensions, or a newer SQLite, is not thereby damaged."""
     if _code(error) == sqlite3.SQLITE_ERROR:
-        return str(error).startswith(("no such", "unknown function", "no query solution"))
+        return str(error).startswith(("no such module", "no query solution"))
     major, minor, patch = sqlite3.sqlite_version_info
     ours, writers = (major * 1000 + minor) * 1000 + patch, int.from_bytes(_header(path)[96:100])
     return ours < writers < 4_000_000 and "syntax error" in str(error)

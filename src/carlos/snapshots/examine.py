@@ -24,16 +24,15 @@ def settle(root: Path, largest_wal: float = float("inf")) -> Survey:
 
 def is_vital(found: Found, known: Contents) -> bool:
     """Whether damage to this file counts. A broken database that a visitor uploaded does not."""
-    if found.path == DATABASE_NAME:
-        return found.is_file and (found.path in known.databases or found.is_database())
-    return found.is_file and found.path in known.databases and found.stat.st_size > 0
+    is_main = found.path == DATABASE_NAME
+    return found.is_file and (found.path in known.databases or (is_main and found.is_database()))
 
 
 def require_nothing_lost(known: Contents, filled: Collection[str], *, app_ran: bool) -> None:
     """An app may remove its other databases, but nothing else should."""
     for name in known.databases:
         if name not in filled and (name == DATABASE_NAME or not app_ran):
-            raise Damaged(f"{name} is missing or has been emptied")
+            raise Damaged(f"{name} is missing, emptied or no longer a plain file")
 
 
 def examine(root: Path, known: Contents, *, app_ran: bool) -> Survey:
@@ -54,7 +53,7 @@ def examine(root: Path, known: Contents, *, app_ran: bool) -> Survey:
 @dataclass(frozen=True)
 class Difference:
     path: str
-    silent: bool  # its size and time show no write, so this is rot
+    silent: bool  # its time shows no write, so this is rot
 
 
 def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Difference]:
@@ -70,7 +69,6 @@ def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Differe
                 for name, content in chunks.split(file):
                     names.append(name)
                     meter.advance(len(content))
-            if names != entry.chunks:
-                silent = (found.stat.st_size, found.stat.st_mtime) == (entry.size, entry.modified)
-                differences.append(Difference(found.path, silent))
+            if names != (entry.on_disk or entry.chunks):
+                differences.append(Difference(found.path, found.stat.st_mtime == entry.modified))
     return differences + [Difference(path, silent=False) for path in unseen]

@@ -23,7 +23,9 @@ class Entry:
     chunks: list[str] = field(default_factory=list)
     target: str = ""
     modified: float = field(default=0, compare=False)
-    # Set if the chunks are the file's very bytes, for as long as it has this stamp.
+    # The hashes of a parked database itself, where its chunks include what was in its log.
+    on_disk: list[str] = field(default_factory=list)
+    # While the file has this stamp, it should match those hashes, or else its chunks.
     stamp: str = field(default="", compare=False)
 
 

@@ -1,7 +1,6 @@
 """Putting snapshots into the store, and taking old ones out."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,12 +46,27 @@ def thin(series: Series) -> None:
     stored = series.stored()
     kept = retained(stored)
     needed: set[str] = set()
+    unreadable = False
     for snapshot in (*kept, *series.waiting()):
-        with suppress(Damaged):
+        try:
             names = series.manifest(snapshot).chunks
+        except Damaged:
+            unreadable = True  # its chunks may be the only ones, and could be any
+        else:
             needed.update(series.chunk_key(snapshot.epoch, name) for name in names)
     series.store.delete([series.manifest_key(old) for old in stored if old not in kept])
-    series.store.delete(series.chunk_keys() - needed)
+    if not unreadable:
+        series.store.delete(series.chunk_keys() - needed)
+
+
+def mend_manifest(series: Series, snapshot: Snapshot, local: Path) -> bool:
+    """Put a sound local copy in place of a damaged or missing one. Returns whether it did."""
+    if Manifest.at(local, snapshot) is None:
+        return False
+    key, encoded = series.manifest_key(snapshot), local.read_bytes()
+    if mended := series.store.get(key) != encoded:
+        series.store.put(key, encoded)
+    return mended
 
 
 def mirror(order: Order, work: Path) -> None:

@@ -14,7 +14,6 @@ from carlos.system.layout import DATABASE_NAME
 SQLITE_MAGIC = b"SQLite format 3\0"
 LOGS = ("-wal", "-journal")
 COMPANIONS = (*LOGS, "-shm")
-_FIRST_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,15 @@ class Found:
         return os.readlink(self.name, dir_fd=self.parent)
 
     def is_database(self) -> bool:
+        return self.page_size() is not None
+
+    def page_size(self) -> int | None:
         if not self.is_file:
-            return False
+            return None
         with self.open() as file:
-            return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+            header = file.read(18)
+        size = int.from_bytes(header[16:])
+        return (65536 if size <= 1 else size) if header.startswith(SQLITE_MAGIC) else None
 
     def log_size(self, suffixes: tuple[str, ...] = LOGS) -> int:
         """How much of a database lies in its WAL or rollback journal."""
@@ -112,8 +116,8 @@ def survey(root: Path) -> Survey:
         digest.update(os.fsencode(f"{found.path}\0{found.is_directory or found.stamp}\0"))
         if not found.is_directory:
             has_files, size = True, size + found.stat.st_size
-        if found.path == DATABASE_NAME and found.stat.st_size + found.log_size() > _FIRST_PAGE:
-            has_database = found.is_database()
+        if found.path == DATABASE_NAME and (page_size := found.page_size()):
+            has_database = found.stat.st_size > page_size
     return Survey(digest.hexdigest(), size, has_files, has_database, has_logs)
 
 

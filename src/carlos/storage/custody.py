@@ -1,17 +1,21 @@
 """Deciding whether the local copy may be used, and replacing it. Callers hold the gate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carlos.core.errors import Unavailable
 from carlos.core.times import format_time
 from carlos.journal import EventKind
-from carlos.snapshots import Contents, Damaged, Restored, examine, restore_newest
+from carlos.snapshots import Damaged, Restored, examine, restore_newest
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label, Look, Plan
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.tasks import finishing, in_thread
+
+
+class NoGoodCopy(Unavailable):
+    code = "no_good_copy"
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Custody:
             await finishing(self._install(holding))
             look = await in_thread(holding.local.look)
         status, state = holding.status, look.survey
-        label = look.label or Label(contents=Contents(has_files=status.holds_data))
+        label = look.label or holding.assumed_label
         holding.size = state.size
 
         if not state.has_files and status.dropped:
@@ -49,15 +53,18 @@ class Custody:
             label = Label(epoch=max(label.epoch, status.epoch), about=label.about)
             if label != look.label:
                 await in_thread(holding.local.write_label, label)
-            holding.sealed = state.fingerprint
         elif label.epoch < status.epoch:
             what = "is from before a restore or import" if state.has_files else "is missing"
             return Finding(look, label, f"the data directory {what}")
-        elif state.fingerprint == label.fingerprint:
-            holding.sealed = state.fingerprint
-            return Finding(look, label, label.rot)
-        elif state.fingerprint != holding.sealed:
+        elif look.rot:
+            return Finding(look, label, look.rot)
+        elif state.fingerprint not in (label.fingerprint, holding.sealed):
             return await self._examine(holding, look, label, lane)
+        return await self._passed(holding, look, label)
+
+    async def _passed(self, holding: Holding, look: Look, label: Label) -> Finding:
+        holding.sealed = look.survey.fingerprint
+        await holding.update(dropped=False)  # a crash may have cut a drop short
         return Finding(look, label)
 
     async def _examine(self, holding: Holding, look: Look, label: Label, lane: Lane) -> Finding:
@@ -70,55 +77,58 @@ class Custody:
         if slept:
             text = "its files were changed while it slept; they passed their check and were kept"
             await holding.notify(text, self._services.clock.utc())
-        holding.sealed = state.fingerprint
-        return Finding(Look(label, state, look.was_awake, staged=False), label)
+        return await self._passed(holding, replace(look, survey=state), label)
 
     async def _bring_back(self, holding: Holding, finding: Finding) -> None:
         with self._services.workspace() as built:
             try:
-                async with holding.transferring:
-                    restored = await self._services.helpers.run(
-                        Lane.URGENT, restore_newest, holding.series, built / "data"
-                    )
+                # No turn is taken at the store: nothing removes the newest snapshot.
+                restored = await self._services.helpers.run(
+                    Lane.URGENT, restore_newest, holding.series, built / "data"
+                )
             except (Damaged, Unavailable) as error:
                 fault = finding.fault or "the data is in the store alone"
-                hint = "see `carlos db import`" if isinstance(error, Damaged) else error.hint
-                raise Unavailable(f"{fault}, and {error.message}", hint) from None
-            if finding.dropped and restored.snapshot == holding.stored:
+                message = f"{fault}, and {error.message}"
+                if isinstance(error, Damaged):
+                    raise NoGoodCopy(
+                        message, "check the box's --store, or see `carlos db import`"
+                    ) from None
+                raise Unavailable(message, error.hint) from None
+            newest = holding.status.number
+            skipped = f"snapshot {newest} is missing from the store or damaged"
+            is_older = restored.snapshot.number < newest
+            if finding.dropped and not is_older:
                 await self._fetched(holding, built, restored)
             else:
-                fault = finding.fault or "the newest snapshot does not verify"
+                fault = " and ".join(filter(None, [finding.fault, skipped if is_older else None]))
                 moment = format_time(restored.snapshot.taken_at)
                 notice = f"{fault}, so the data went back to {moment}"
                 notice += f" (snapshot {restored.snapshot.number})"
                 label = Label(contents=restored.contents, about=restored.about)
-                await self.replace(holding, built, label, set_aside=True, notice=notice)
+                await self.replace(holding, built, label, notice)
 
     async def _fetched(self, holding: Holding, built: Path, restored: Restored) -> None:
         label = Label(epoch=holding.status.epoch, contents=restored.contents, about=restored.about)
+        drill = holding.status.drill
         await self._commit(holding, built, Plan(label=label, at=self._services.clock.utc()))
+        await holding.update(stored=restored.snapshot.name, drill=drill)
         message = f"fetched {restored.snapshot} from the store"
         self._services.journal.record(holding.record, EventKind.DATA, message=message)
 
     async def replace(
-        self,
-        holding: Holding,
-        built: Path,
-        label: Label,
-        *,
-        set_aside: bool,
-        notice: str | None = None,
-    ) -> None:
-        """Make `built/data` the instance's data, in a new epoch."""
+        self, holding: Holding, built: Path, label: Label, notice: str | None
+    ) -> Path | None:
+        """Make `built/data` the instance's data, in a new epoch. Returns where the old went."""
         now, old = self._services.clock.utc(), await in_thread(holding.local.look)
         epoch = max(holding.status.epoch, old.label.epoch if old.label else 0) + 1
-        name = None
-        if set_aside and old.survey.has_files:
+        name = aside = None
+        if old.survey.has_files:
             name = f"{format_time(now).replace(':', '')}-{files.new_id()[:4]}"
-            where = f"the old files are in {holding.local.paths.set_aside / name}"
-            notice = f"{notice}; {where}" if notice else where
+            aside = holding.local.paths.set_aside / name
+            notice = notice and f"{notice}; the old files are in {aside}"
         plan = Plan(label=label.but(epoch=epoch), set_aside_as=name, notice=notice, at=now)
         await self._commit(holding, built, plan)
+        return aside
 
     async def _commit(self, holding: Holding, built: Path, plan: Plan) -> None:
         async def stage_and_install() -> None:
@@ -131,8 +141,9 @@ class Custody:
     async def _install(self, holding: Holding) -> None:
         with self._services.workspace() as trash:
             plan = await in_thread(holding.local.install, trash)
-        has_files = plan.label.contents.has_files
-        await holding.update(epoch=plan.label.epoch, dropped=False, holds_data=has_files)
+        await holding.note_contents(
+            plan.label.contents, epoch=plan.label.epoch, dropped=False, drill=None
+        )
         if plan.notice:
             await holding.notify(plan.notice, plan.at)
         await in_thread(holding.local.unstage)

@@ -13,8 +13,8 @@ from carlos.core.errors import NotFound
 from carlos.core.records import DataStatus, InstanceRecord, Notice
 from carlos.core.snapshots import Snapshot
 from carlos.journal import EventKind, Journal
-from carlos.snapshots import Series
-from carlos.storage.local import LocalCopy
+from carlos.snapshots import Contents, Series
+from carlos.storage.local import Label, LocalCopy
 from carlos.system import files
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
@@ -79,6 +79,13 @@ class Holding:
         return Series(self._services.store, f"instances/{self.record.id}", self.local.paths.outbox)
 
     @property
+    def assumed_label(self) -> Label:
+        """For a copy that has lost its own."""
+        status = self.status
+        contents = Contents(tuple(status.databases), status.holds_data)
+        return Label(epoch=0 if status.dropped else status.epoch, contents=contents)
+
+    @property
     def stored(self) -> Snapshot | None:
         return Snapshot.named(self.status.stored)
 
@@ -118,6 +125,10 @@ class Holding:
             except Exception:
                 self.status = self.status.but(**{name: getattr(before, name) for name in changes})
                 raise
+
+    async def note_contents(self, contents: Contents, **changes: Any) -> None:
+        databases = list(contents.databases)
+        await self.update(holds_data=contents.has_files, databases=databases, **changes)
 
     async def notify(self, text: str, at: float) -> None:
         """A line in the log, and a notice that stays until a member dismisses it."""

@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -19,26 +20,32 @@ from carlos.system.formats import require_known_format
 from carlos.system.layout import InstancePaths
 
 FORMAT = 1
+ROTTED = "changed on disk with no sign of a write"
 
 
-class Label(Record):
+class _Versioned(Record):
+    format: int = FORMAT
+
+
+V = TypeVar("V", bound=_Versioned)
+
+
+class Label(_Versioned):
     """What the box knows of the local copy."""
 
-    format: int = FORMAT
     epoch: int = 1
     contents: Contents = Contents()
     about: dict[str, str] = Field(default_factory=dict)  # travels with the data, in each snapshot
     fingerprint: str | None = None  # as of the last park,
     snapshot: str | None = None  # which this snapshot holds
-    rot: str | None = None  # found by the drill, in the copy with that fingerprint
+    rot: tuple[str, int] | None = None  # a file that the drill condemned, and its mtime then
 
 
-class Plan(Record):
+class Plan(_Versioned):
     """All that is left to do once a new data directory is staged."""
 
-    format: int = FORMAT
     label: Label
-    set_aside_as: str | None = None  # None: what it replaces is in the store
+    set_aside_as: str | None = None  # None: what it replaces is of no more use
     notice: str | None = None
     at: float
 
@@ -49,6 +56,7 @@ class Look:
     survey: Survey
     was_awake: bool  # since the last park
     staged: bool
+    rot: str | None
 
 
 class LocalCopy:
@@ -57,15 +65,19 @@ class LocalCopy:
 
     def label(self) -> Label | None:
         try:
-            label = Label.model_validate_json(self.paths.label.read_bytes())
+            return _read(self.paths.label, Label)
         except (FileNotFoundError, ValidationError):
             return None
-        require_known_format(self.paths.label, label.format, FORMAT)
-        return label
 
     def look(self) -> Look:
-        paths = self.paths
-        return Look(self.label(), survey(paths.data), paths.awake.exists(), paths.plan.exists())
+        paths, label, rot = self.paths, self.label(), None
+        if label and label.rot and self._modified(label.rot[0]) == label.rot[1]:
+            rot = f"{label.rot[0]} {ROTTED}"
+        return Look(label, survey(paths.data), paths.awake.exists(), paths.plan.exists(), rot)
+
+    def condemn(self, label: Label, path: str) -> None:
+        """The verdict stands until somebody writes to that file."""
+        self.write_label(label.but(rot=(path, self._modified(path))))
 
     def write_label(self, label: Label) -> None:
         files.write(self.paths.label, label.model_dump_json().encode())
@@ -111,8 +123,7 @@ class LocalCopy:
 
     def install(self, trash: Path) -> Plan:
         paths = self.paths
-        plan = Plan.model_validate_json(paths.plan.read_bytes())
-        require_known_format(paths.plan, plan.format, FORMAT)
+        plan = _read(paths.plan, Plan)
         if (new := paths.staged / "data").exists():
             if plan.set_aside_as and os.path.lexists(paths.data):
                 files.make_directory(paths.set_aside)
@@ -133,3 +144,14 @@ class LocalCopy:
         """In one step, so that no part of a copy is ever taken for the whole."""
         with suppress(FileNotFoundError):
             self.paths.data.rename(trash / "data")
+
+    def _modified(self, path: str) -> int:
+        with suppress(OSError):
+            return (self.paths.data / path).lstat().st_mtime_ns
+        return 0
+
+
+def _read(path: Path, shape: type[V]) -> V:
+    content = path.read_bytes()
+    require_known_format(path, _Versioned.model_validate_json(content).format, FORMAT)
+    return shape.model_validate_json(content)

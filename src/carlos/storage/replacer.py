@@ -1,19 +1,22 @@
 """Restore and import: the new data is built first, and the old is saved before it gives way."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from carlos.core.errors import BadInput, CarlosError
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.journal import EventKind
-from carlos.snapshots import Damaged, accept, copy_all_but_database, restore
-from carlos.storage.custody import Custody
+from carlos.snapshots import Damaged, accept, copy_all_but_database, restore, verify
+from carlos.storage.custody import Custody, NoGoodCopy
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label
 from carlos.storage.saver import Saver
 from carlos.storage.uploader import Uploader
+from carlos.system import files
 from carlos.system.helpers import Lane
+from carlos.system.tasks import in_thread
 
 Stop = Callable[[], Awaitable[None]]
 
@@ -21,7 +24,7 @@ Stop = Callable[[], Awaitable[None]]
 @dataclass(frozen=True)
 class Replaced:
     before: Snapshot | None  # restoring this undoes it
-    set_aside: bool  # the old data was damaged, so no snapshot could hold it
+    set_aside: bool  # no sound snapshot holds the old data
 
 
 class Replacer:
@@ -79,26 +82,38 @@ class Replacer:
         async with holding.ahead_of_chores():
             if holding.running:
                 await stop()
-            if keep_others and holding.status.dropped:
-                await self._custody.sound_copy(holding)
+            if keep_others and not (await in_thread(holding.local.look)).survey.has_files:
+                with suppress(NoGoodCopy):
+                    await self._custody.sound_copy(holding)
+            before = notice = None
             try:
                 (before,) = await self._saver.park(holding, occasion)
-            except Damaged:
-                replaced = Replaced(None, set_aside=True)
+            except Damaged as error:
+                notice = f"the data was replaced after {error}"
             else:
                 await self._uploader.send(holding)
-                replaced = Replaced(before, set_aside=False)
             if keep_others:
                 await self._services.helpers.run(
                     Lane.URGENT, copy_all_but_database, holding.local.paths.data, built / "data"
                 )
-            notice = "the data that was replaced was damaged" if replaced.set_aside else None
-            await self._custody.replace(
-                holding, built, label, set_aside=replaced.set_aside, notice=notice
-            )
+            aside = await self._custody.replace(holding, built, label, notice)
             holding.version = None
             holding.cancel_chores()  # the park that the stop asked for was of the old data
-        return replaced
+        if aside and before:
+            return await self._discard_if_saved(holding, aside, before)
+        return Replaced(before, set_aside=aside is not None)
+
+    async def _discard_if_saved(self, holding: Holding, aside: Path, before: Snapshot) -> Replaced:
+        """The snapshot builds on chunks that were stored long ago, so it is read back first."""
+        try:
+            await self._services.helpers.run(Lane.URGENT, verify, holding.series, before)
+        except CarlosError as error:
+            text = f"the replaced files are kept in {aside}, as {error.message}"
+            await holding.notify(text, self._services.clock.utc())
+            return Replaced(None, set_aside=True)
+        await in_thread(files.remove_tree, aside)
+        files.remove_if_empty(aside.parent)
+        return Replaced(before, set_aside=False)
 
     async def _announce(self, holding: Holding, message: str, occasion: Occasion) -> None:
         self._services.journal.record(holding.record, EventKind.DATA, message=message)

@@ -28,10 +28,17 @@ class Saver:
             if saved := await holding.unless_woken(partial(self.park, holding, occasion)):
                 return saved[0]
         async with holding.capturing:
-            label = await in_thread(holding.local.label) or Label(epoch=holding.status.epoch)
+            label = await in_thread(holding.local.label) or holding.assumed_label
             if not (holding.status.holds_data or await self._has_files(holding)):
                 return None
             return await self._capture(holding, label, occasion, at_rest=None)
+
+    async def repair(self, holding: Holding) -> Snapshot | None:
+        """Save and upload all of it, building on nothing that the store has."""
+        await in_thread(holding.local.distrust_store)
+        snapshot = await self.save(holding, Occasion.REPAIR)
+        await self._uploader.send(holding)
+        return snapshot
 
     async def park(self, holding: Holding, occasion: Occasion) -> Saved:
         """The caller holds the gate. Raises Damaged."""
@@ -92,7 +99,7 @@ class Saver:
         self, holding: Holding, taken: Capture, out: Path, label: Label, at_rest: str | None
     ) -> None:
         local, snapshot = holding.local, taken.snapshot
-        await holding.update(holds_data=taken.contents.has_files, dropped=False)
+        await holding.note_contents(taken.contents)
         if taken.is_new:
             await in_thread(local.enqueue, out, snapshot)
             await self._uploader.enqueue(holding, snapshot)

@@ -19,7 +19,7 @@ from carlos.storage.uploader import CARRIERS, Uploader
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import Tasks, cancel, in_thread
+from carlos.system.tasks import Bell, Tasks, cancel, in_thread, repeat
 
 UNSAVED_AT_MOST = 5 * MINUTE
 _QUICK_CHECKPOINT = 16 * 2**20  # a longer WAL is left for the app, so that no visitor waits
@@ -35,6 +35,7 @@ class Storage:
         self.holdings: dict[str, Holding] = {}
         self._statuses: dict[str, DataStatus] = {}
         self._loops = Tasks()
+        self._go_round = Bell()
         self.listeners = self.uploader.listeners  # told when a copy may have become droppable
 
     def holding(self, record: InstanceRecord) -> Holding:
@@ -52,7 +53,7 @@ class Storage:
         for prefix in (keys.INSTANCES, keys.kept()):
             for instance in await load_all(catalog, prefix, InstanceRecord):
                 self.holding(instance.record)
-        self._loops.spawn(self._resume(), "catching up on parks")
+        self._loops.spawn(repeat(self._resume, self._go_round, "catching up"), "catching up")
         for _ in range(CARRIERS):
             self._loops.spawn(self.uploader.carry(), "uploading")
         try:
@@ -73,8 +74,11 @@ class Storage:
         async with holding.ahead_of_chores():
             finding = await self.custody.sound_copy(holding)
             ran = holding.version or finding.label.about.get("version")
-            if ran not in (None, blueprint.version):
-                await self._reported(holding, self.saver.park(holding, Occasion.PARK))
+            if ran not in (None, blueprint.version) and not await self.saver.is_saved(
+                holding, finding
+            ):
+                await self._reported(holding, self.saver.park(holding, Occasion.BEFORE_RELEASE))
+                await self.custody.sound_copy(holding)  # in case that found damage
             await in_thread(holding.local.mark_awake)
             holding.running, holding.sealed, holding.version = True, None, blueprint.version
         self._keep_reminding(holding)
@@ -115,6 +119,12 @@ class Storage:
             )
             del self.holdings[record.id]
 
+    async def save_all_anew(self) -> None:
+        """The store has been emptied."""
+        for holding in list(self.holdings.values()):
+            await holding.update(stored=None)
+        self._go_round.ring()
+
     async def _seal(self, holding: Holding) -> None:
         """Note the files as the app left them, so that a wake can trust them without a check."""
         data = holding.local.paths.data
@@ -134,7 +144,7 @@ class Storage:
         if state.has_database and DATABASE_NAME not in label.contents.databases:
             label = label.but(contents=Contents((*label.contents.databases, DATABASE_NAME), True))
             await in_thread(holding.local.write_label, label)
-            await holding.update(holds_data=True)
+            await holding.note_contents(label.contents)
         return label.contents
 
     def _park_soon(self, holding: Holding) -> None:

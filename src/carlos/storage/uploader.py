@@ -8,7 +8,7 @@ from typing import NoReturn
 from carlos.blobs import StoreDown
 from carlos.core.durations import DAY, back_off
 from carlos.core.errors import CarlosError
-from carlos.core.snapshots import Snapshot
+from carlos.core.snapshots import Occasion, Snapshot
 from carlos.snapshots import THIN_EVERY, Damaged, thin, upload
 from carlos.storage.holding import Holding, Services
 from carlos.system.helpers import Lane
@@ -27,6 +27,7 @@ class Uploader:
         self._queue: asyncio.Queue[Holding] = asyncio.Queue()
         self._queued: set[Holding] = set()
         self.outage: str | None = None
+        self.barred: StoreDown | None = None  # for good: another box has the store
         self.listeners: list[Callable[[], None]] = []
 
     async def enqueue(self, holding: Holding, snapshot: Snapshot) -> None:
@@ -56,6 +57,8 @@ class Uploader:
 
     async def send(self, holding: Holding) -> None:
         """Return once all that was waiting is in the store."""
+        if self.barred:
+            raise self.barred.with_traceback(None)
         async with holding.transferring:
             while snapshot := await self._newest_alone(holding):
                 await self._upload(holding, snapshot)
@@ -106,6 +109,10 @@ class Uploader:
 
     async def _newest_alone(self, holding: Holding) -> Snapshot | None:
         waiting = await in_thread(holding.series.waiting)
+        for superseded in waiting[1:]:
+            if superseded.occasion in (Occasion.BACKUP, Occasion.BEFORE_RELEASE):
+                text = f"{superseded} ({superseded.occasion}) gave way to a newer one"
+                await holding.notify(f"{text} before the store could take it", waiting[0].taken_at)
         await self._dequeue(holding, waiting[1:])
         return waiting[0] if waiting else None
 

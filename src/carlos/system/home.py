@@ -3,9 +3,10 @@
 import fcntl
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from carlos.core.errors import CarlosError, Conflict
@@ -14,6 +15,7 @@ from carlos.system.formats import require_known_format
 from carlos.system.layout import Layout
 
 FORMAT = 1
+_RESERVE = 4 * 2**20
 
 
 @contextmanager
@@ -26,10 +28,27 @@ def occupy(layout: Layout) -> Iterator[None]:
         except (BlockingIOError, PermissionError):
             raise _occupied(layout) from None
         _check_format(layout)
+        layout.reserve.unlink(missing_ok=True)
         layout.address.unlink(missing_ok=True)
         files.remove_tree(layout.incoming)
         files.make_directory(layout.incoming)
         yield
+
+
+def keep_reserve(layout: Layout) -> None:
+    """Space to give back on a full disk, so that a start or a purge can still be recorded."""
+    if shutil.disk_usage(layout.box).free > 2 * _RESERVE:
+        with suppress(OSError), layout.reserve.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, _RESERVE)
+
+
+@contextmanager
+def using_reserve(layout: Layout) -> Iterator[None]:
+    layout.reserve.unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        keep_reserve(layout)
 
 
 def refuse_if_occupied(layout: Layout) -> None:

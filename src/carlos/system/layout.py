@@ -75,6 +75,7 @@ class Layout:
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"
+        self.reserve = self.box / "reserve"
         self.attachment = self.box / "store"
         self.default_store = self.root / "store"
         self.apps = self.root / "apps"

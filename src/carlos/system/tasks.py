@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
+from carlos.core.errors import CarlosError
+
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -57,13 +59,18 @@ class Bell:
 
 async def repeat(step: Callable[[], Awaitable[float | None]], bell: Bell, name: str) -> NoReturn:
     """Run `step` again after the seconds that it returns, or as soon as the bell rings."""
+    last_failure = None
     while True:
         try:
             pause = await step()
-        except Exception:
-            log.exception("%s failed and will try again", name)
+        except Exception as error:
+            if repr(error) != last_failure:
+                bug = not isinstance(error, CarlosError | OSError)
+                log.error("%s failed and will keep trying: %s", name, error, exc_info=bug)
+            last_failure = repr(error)
             await asyncio.sleep(1)
         else:
+            last_failure = None
             # The loop's timers count milliseconds; a shorter wait would spin.
             await bell.wait(None if pause is None else max(pause, 0.001))
 

@@ -10,6 +10,7 @@ from carlos.wire.link import Link
 from carlos.wire.messages import MAX_BODY, Reply
 from carlos.wire.upstream import Upstream
 
+_LINGER = 0.5
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -26,15 +27,20 @@ async def fetch(
     The response is read to its end and its first 64 KiB are kept, unless `head_only` is set.
     """
     request = _encode(method, target, headers)
-    link = await upstream.connect()
+    link, linger = await upstream.connect(), False
     try:
         link.write(request)
         response = await read_response(link)
         body = b"" if head_only else await _read(response_body(response, method.encode()), link)
+        linger = head_only
     except ProtocolError as error:
         raise UpstreamError(f"no valid answer from the app: {error}") from error
     finally:
-        link.close()
+        if linger:  # or the app would log a broken pipe for each probe
+            link.closing = True
+            link.loop.call_later(_LINGER, link.close)
+        else:
+            link.close()
     return Reply(response.status, response.text_headers(), body)
 
 
