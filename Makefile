@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 TOOLS := .tools
+HOSTED := $(wildcard examples/*/requirements.txt tests/projects/*/requirements.txt)
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
 .PHONY: run test lint soak bench tools lock clean
@@ -25,7 +26,7 @@ soak: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m bench $(ONLY)
 
-# The outside programs without which some tests skip.
+# The outside programs, and the hosted apps' packages, without which some tests skip.
 tools: $(TOOLS)/installed
 
 lock: $(INSTALLED)
@@ -41,8 +42,9 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-$(TOOLS)/installed: Makefile
+$(TOOLS)/installed: Makefile $(HOSTED) | $(INSTALLED)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
-		minio-server jq zstd
+		minio-server jq zstd nodejs
+	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED)) radicale
 	touch $@

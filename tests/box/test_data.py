@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import data
-from tests.support.box import run_cli
+from tests.support.box import refusal, run_cli
 from tests.support.minio import Minio
 from tests.support.waiting import until
 
@@ -28,12 +28,6 @@ def with_notes(box, *values):
 
 def notes(box):
     return [value for (value,) in box.sql("SELECT value FROM notes")]
-
-
-def refusal(result):
-    assert result.returncode in (1, 2)
-    assert result.stderr.count("\n") == 1, result.stderr
-    return result.stderr
 
 
 @pytest.fixture

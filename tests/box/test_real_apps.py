@@ -1,80 +1,124 @@
-"""The examples, and the package as users install it."""
+"""Ordinary projects, deployed as they are. Their packages come from `make tools`."""
 
 import os
+import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support.waiting import until
 
-PROJECT = Path(__file__).parents[2]
-EXAMPLES = PROJECT / "examples"
-WITH_THIS_PYTHON = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+ROOT = Path(__file__).parents[2]
+EXAMPLES, PROJECTS, WHEELS = ROOT / "examples", ROOT / "tests/projects", ROOT / ".tools/wheels"
+
+pytestmark = pytest.mark.skipif(not WHEELS.is_dir(), reason="needs the wheels from `make tools`")
 
 
-def processes_in(directory):
-    found = []
-    for link in Path("/proc").glob("[0-9]*/cwd"):
-        if os.path.realpath(link) == directory:
-            found.append(link.parent.name)
-    return found
+@pytest.fixture
+def box(start_box):
+    offline = {"UV_NO_INDEX": "1", "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELS)}
+    return start_box("3s", env=offline)
 
 
-def test_datasette_answers_sleeps_with_no_process_left_and_wakes(start_box):
-    box = start_box("2s", env=WITH_THIS_PYTHON)
-    box.cli("deploy", EXAMPLES / "datasette" / "launch", "--app", "app")
-    data = box.instance()["data_dir"]
+@pytest.fixture
+def visitor(box):
+    url, headers = f"http://127.0.0.1:{box.port}", {"Host": "app.localhost"}
+    with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as client:
+        yield client
+
+
+def deploy(box, project):
+    result = box.try_cli("deploy", project, "--app", "app")
+    assert result.returncode == 0, result.stderr
+    assert "warning" not in result.stdout
+    return result.stderr
+
+
+def processes_of(box):
+    links = Path("/proc").glob("[0-9]*/cwd")
+    return [link for link in links if os.path.realpath(link).startswith(str(box.data))]
+
+
+def sleep_and_lose_the_local_copy(box):
+    """Leaves the next request to wake it, with the data that the store has."""
+    box.until_state("asleep")
+    assert (processes_of(box), box.instance()["reason"]) == ([], None)
+    box.until_parked()
+    shutil.rmtree(box.instance()["data_dir"])
+
+
+def test_django(box, visitor, tmp_path):
+    project = Path(shutil.copytree(EXAMPLES / "django", tmp_path / "project"))
+    assert "static files copied" in deploy(box, project)
+    assert "body" in visitor.get("/static/admin/css/base.css").raise_for_status().text
+    token = re.search(r'csrfmiddlewaretoken" value="(\w+)', visitor.get("/").text)[1]
+    form = {"text": "holiday", "csrfmiddlewaretoken": token}
+    assert visitor.post("/", data=form, files={"file": ("a.jpg", b"photo")}).status_code == 302
+
+    box.schedule(path="/jobs/digest", every="1d")
+    sleep_and_lose_the_local_copy(box)
+    box.cli("schedule", "run", "--name", "job")
+    until(lambda: box.timers()[0]["last_status"] == "ok")
+    assert visitor.post("/jobs/digest").status_code == 403
+
+    (project / "notes/migrations/0002_rename.py").write_text(
+        "from django.db import migrations\n"
+        "class Migration(migrations.Migration):\n"
+        "    dependencies = [('notes', '0001_initial')]\n"
+        "    operations = [migrations.RunSQL('UPDATE notes_note SET text = upper(text)')]\n"
+    )
+    assert "requirements.txt is unchanged" in deploy(box, project)
+    assert re.search("HOLIDAY.*DIGEST OF", visitor.get("/").text, re.DOTALL)
+    assert visitor.get("/notes/1/file").content == b"photo"
+    assert "[X] 0002_rename" in box.cli("run", "--", "python", "manage.py", "showmigrations")
+    assert len(list(box.data.glob("apps/*/environments/*"))) == 1
+    assert list(box.data.glob("apps/*/builds/*/code/notes/__pycache__/views.*.pyc"))
+
+
+def test_datasette(box, visitor):
+    deploy(box, EXAMPLES / "datasette")
+    script = "import os, sqlite3; sqlite3.connect(os.getenv('CARLOS_DB')).execute(input())"
+    box.cli("run", "-i", "--", "python", "-c", script, input="CREATE TABLE t AS SELECT 42")
+    assert processes_of(box)
+    sleep_and_lose_the_local_copy(box)
+    assert visitor.get("/app.json?sql=select+*+from+t").json()["rows"] == [[42]]
+
+
+def test_fastapi_is_woken_by_its_own_timer(box, visitor):
+    deploy(box, EXAMPLES / "fastapi")
+    visitor.post("/reminders", params={"text": "tea", "seconds": 10}).raise_for_status()
+    assert visitor.post("/reminders/1/due").status_code == 403
+    until(lambda: box.json("schedule", "history"))
+    assert box.why()["last_wake"]["cause"] == "tick"
+    assert visitor.get("/").json() == [{"text": "tea", "due": True}]
+
+
+def test_isso(box, visitor):
+    deploy(box, PROJECTS / "isso")
+    visitor.post("/new?uri=/post", json={"text": "first!", "title": "Post"}).raise_for_status()
+    sleep_and_lose_the_local_copy(box)
+    assert "first!" in visitor.get("/?uri=/post").json()["replies"][0]["text"]
+
+
+def test_radicale(box, visitor):
+    deploy(box, PROJECTS / "radicale")
+    visitor.auth = ("me", "any")
+    event = (
+        "BEGIN:VCALENDAR\nVERSION:2.0\nBEGIN:VEVENT\nUID:1\nDTSTAMP:20300101T000000Z\n"
+        "DTSTART:20300101T000000Z\nSUMMARY:party\nEND:VEVENT\nEND:VCALENDAR\n"
+    )
+    visitor.request("MKCALENDAR", "/me/work/").raise_for_status()
+    visitor.put("/me/work/1.ics", content=event).raise_for_status()
+    sleep_and_lose_the_local_copy(box)
+    assert "SUMMARY:party" in visitor.get("/me/work/1.ics").text
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs node and npm")
+def test_node(box, visitor):
+    deploy(box, PROJECTS / "node")
     for _ in range(2):
-        assert box.get("/app.json?sql=select+6*7").json()["rows"] == [[42]]
-        assert processes_in(data)
+        assert visitor.get("/").text == "hello\n"
         box.until_state("asleep")
-        assert processes_in(data) == []
-    assert box.instance()["reason"] is None
-
-
-def test_the_tour_shows_a_wake_a_tick_and_a_sleep(tmp_path):
-    ports = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
-    command = [sys.executable, EXAMPLES / "tour.py", "--data", tmp_path / "data", *ports]
-    shown = tmp_path / "shown"
-    with shown.open("w") as output:
-        tour = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        until(lambda: "Your turn" in shown.read_text() or tour.poll() is not None, timeout=120)
-    finally:
-        tour.terminate()
-    assert tour.wait(60) == 0, shown.read_text()
-    rest = shown.read_text()
-    for line in ("waking (visitor)", "visits: 1", "waking (tick)", "count: ok", "asleep (idle)"):
-        _, found, rest = rest.partition(line)
-        assert found, line
-
-
-def as_wheel(source):
-    build = [sys.executable, "-m", "build", "--outdir", source / "dist", source]
-    subprocess.run(build, check=True, capture_output=True)
-    return str(*(source / "dist").glob("*.whl"))
-
-
-def as_git_url(source):
-    git = ["git", "-C", source, "-c", "user.name=tests", "-c", "user.email=tests@localhost"]
-    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy the project"]):
-        subprocess.run([*git, *step], check=True, capture_output=True)
-    return f"git+file://{source}"
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_installed_package_serves_from_outside_the_checkout(start_box, tmp_path, package):
-    source, venv = tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(PROJECT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin" / "python"]
-    subprocess.run([*pip, "install", "--quiet", "--no-compile", package(source)], check=True)
-    shutil.rmtree(source)
-
-    box = start_box(command=[venv / "bin" / "carlos"])
-    box.cli("deploy", shutil.copy(EXAMPLES / "counter" / "app.py", tmp_path), "--app", "app")
-    assert box.get().body == b"visits: 1, ticks: 0\n"
+        assert processes_of(box) == []

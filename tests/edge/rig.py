@@ -55,7 +55,7 @@ class FakeDoors:
     def in_flight(self):
         return sum(not stay.leaves for stay in self.stays)
 
-    async def visit(self, host, target, user_agent):
+    async def visit(self, host, target, user_agent, method):
         self.entries.append(("visit", host, target, user_agent))
         self.held += 1
         try:

@@ -2,14 +2,13 @@ import asyncio
 import os
 import shutil
 
-from carlos.process import Launch, Launcher
-from carlos.process.output import FILE_BYTES
+from carlos.process import Environment, Launch, Launcher
 from tests.support.waiting import is_running
 
 
-async def launched(launcher, directory, script):
-    spec = Launch(["sh", "-c", script], directory, {"PATH": os.defpath}, directory / "output")
-    child = launcher.launch(spec)
+async def launched(launcher, directory, script, sink=len, secrets=()):
+    environment = Environment({"PATH": os.defpath}, secrets)
+    child = launcher.launch(Launch(["sh", "-c", script], directory, environment, sink))
     async with asyncio.timeout(30):
         while not child.last_output().endswith("ready"):
             await asyncio.sleep(0.01)
@@ -43,12 +42,21 @@ def test_a_copy_of_the_ledger_stops_nothing(tmp_path):
     asyncio.run(scenario())
 
 
-def test_output_is_bounded_on_disk(tmp_path):
+def test_a_secret_is_hidden_however_it_is_split(tmp_path):
+    pieces = []
+
     async def scenario():
-        script = f"head -c {5 * FILE_BYTES} /dev/zero; echo ready"
-        await (await launched(Launcher(tmp_path / "running", 5), tmp_path, script)).stop()
+        script = """printf 'a hunt'; sleep 0.05; echo 'er2 b'; echo second-line
+        for n in $(seq 9000); do printf hunter2-; done; printf ready"""
+        launcher = Launcher(tmp_path / "running", 5)
+        secrets = ["hunter2", "first-line\nsecond-line", "a"]
+        await (await launched(launcher, tmp_path, script, pieces.append, secrets)).stop()
 
     asyncio.run(scenario())
-    assert (
-        FILE_BYTES < sum(path.stat().st_size for path in tmp_path.glob("output*")) < 3 * FILE_BYTES
+    first, second, *long = "".join(pieces).splitlines()
+    assert (first, second, "".join(long)) == (
+        "a [secret] b",
+        "[secret]",
+        "[secret]-" * 9000 + "ready",
     )
+    assert len(long) > 1

@@ -1,14 +1,8 @@
 import pytest
 
 from carlos.activator import WakeFailed
-from carlos.operations import releases
+from carlos.operations import rollouts
 from tests.support.fake_runtime import answering
-from tests.support.world import script
-
-
-def deploy(world, version):
-    options = {"version": version, "host": None, "create_instance": True}
-    return world.do(releases.deploy, "app", script(version), **options)
 
 
 def test_a_guard_held_instance_takes_a_new_release(world, instance):
@@ -87,7 +81,7 @@ def test_a_failed_deploy_leaves_the_app_on_its_previous_version(world, instance,
         world.visit()
     world.runtime.broken.add("v2")
     with pytest.raises(WakeFailed) as failure:
-        deploy(world, "v2")
+        world.deploy("v2")
     assert failure.value.output == "the last line"
     assert world.visit() == "v1"
     world.advance(2000)
@@ -99,7 +93,7 @@ def test_a_deploy_waits_for_every_awake_instance_and_wakes_no_sleeper(world):
     world.runtime.start_takes = 1
     for instance in instances[:3]:
         world.visit(instance.record.host)
-    deploy(world, "v2")
+    world.deploy("v2")
     versions = [one.serving and one.serving.blueprint.version for one in instances]
     assert versions == ["v2", "v2", "v2", None, None]
 
@@ -120,7 +114,7 @@ def test_no_other_instance_runs_a_release_until_one_has_answered_on_it(world, in
     world.runtime.hanging.add("v2")
     options = {"version": "v2", "host": None, "create_instance": True}
     deploying = world.spawn(
-        releases.deploy(world.box, world.caller, "app", script("v2"), **options)
+        rollouts.deploy(world.box, world.caller, "app", world.upload("v2"), **options)
     )
     world.advance_to(5)
     assert [world.visit(host) for host in ("app.localhost", "other.localhost")] == ["v1", "v1"]
@@ -167,7 +161,7 @@ def test_a_failed_restart_beside_a_long_tick_refuses_visitors_and_takes_a_fix(wo
     world.advance_to(20)
     with pytest.raises(WakeFailed):
         world.visit()
-    deploy(world, "v3")
+    world.deploy("v3")
     assert (world.visit(), round(world.now)) == ("v3", 20)
     world.advance_to(2000)
     assert world.runtime.ticks[0].finished

@@ -1,7 +1,7 @@
 """The app that the tests deploy. It notes what happens to it in a file that they read.
 
-A request's query steers it: `gate=NAME` waits until the test opens that gate, and `status=N`
-picks the answer.
+A request's query steers it: `gate=NAME` waits until the test opens that gate, `takes=SECONDS`
+waits so long, and `status=N` picks the answer.
 """
 
 import base64
@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qsl, urlsplit
@@ -55,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         digest = hashlib.sha256(self.body).hexdigest()
         note(kind, method=self.command, target=self.path, headers=headers, sha256=digest)
         wait_at(self.query.get("gate"))
+        time.sleep(float(self.query.get("takes", 0)))
         getattr(self, f"on_{route}", self.describe)()
         note(f"{kind} done", target=self.path)
 
@@ -93,6 +94,11 @@ class Handler(BaseHTTPRequestHandler):
         with closing(sqlite3.connect(os.environ["CARLOS_DB"])) as db, db:
             rows = db.execute(self.body.decode()).fetchall()
         self.reply(rows)
+
+    def on_say(self):
+        for _ in range(int(self.query.get("times", 1))):
+            print(self.body.decode())
+        self.reply(None)
 
     def on_crash(self):
         print("about to crash")
@@ -173,7 +179,10 @@ def web():
         sys.exit(7)
     wait_at(CONFIG.get("start_gate"))
     time.sleep(CONFIG.get("start_takes", 0))
-    server = Server(sys.argv[2], Handler)
+    if interface := CONFIG.get("interface"):
+        server = ThreadingHTTPServer((interface, int(os.environ["PORT"])), Handler)
+    else:
+        server = Server(os.environ["CARLOS_SOCKET"], Handler)
     note("listening")
     server.serve_forever(0.05)
 

@@ -32,6 +32,13 @@ def run_cli(*arguments, env=None, command=CARLOS, **options):
     )
 
 
+def refusal(result):
+    """The one line with which a command failed."""
+    assert result.returncode in (1, 2)
+    assert result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
 @dataclass
 class Response:
     status: int
@@ -87,11 +94,17 @@ class Box:
     def log(self):
         return self._log.read_text()
 
-    def try_cli(self, *arguments):
-        return run_cli(*arguments, env=self.env, command=self._command, cwd=self.directory)
+    def try_cli(self, *arguments, **options):
+        return run_cli(
+            *arguments, env=self.env, command=self._command, cwd=self.directory, **options
+        )
 
-    def cli(self, *arguments):
-        result = self.try_cli(*arguments)
+    def start_cli(self, *arguments, **options):
+        command = [*self._command, *map(str, arguments)]
+        return subprocess.Popen(command, env=os.environ | self.env, text=True, **options)
+
+    def cli(self, *arguments, **options):
+        result = self.try_cli(*arguments, **options)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
@@ -110,6 +123,17 @@ class Box:
         source = APP_SOURCE.read_text().replace("CONFIG = {}", f"CONFIG = {config!r}")
         path.write_text(f"#!{sys.executable} -S\n{source}")
         path.chmod(0o755)
+        return path
+
+    def project(self, *lines, web="./app", files=None, **config):
+        """A directory release around the test app, with these lines added to its Procfile."""
+        path = self.directory / f"project-{next(_numbers)}"
+        path.mkdir()
+        self.release(**config).rename(path / "app")
+        (path / "Procfile").write_text("\n".join([f"web: {web}", *lines]))
+        for name, content in (files or {}).items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).write_text(content)
         return path
 
     def deploy(self, app="app", version="v1", **config):

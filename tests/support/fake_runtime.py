@@ -35,6 +35,9 @@ class FakeProcess:
     def last_output(self):
         return "the last line"
 
+    async def listeners(self):
+        return []
+
     def crash(self, status=1):
         if not self.exited.done():
             self.ended = self.loop.time()
@@ -51,6 +54,8 @@ class FakeServer(FakeProcess):
     def __init__(self, runtime, blueprint):
         super().__init__(runtime, blueprint)
         self.process = self.upstream = self
+        self.place = "its socket"
+        self.blueprint = blueprint
         self.open_work = 0
         self.ready_at = self.started + runtime.start_takes
         if self.version in runtime.broken:
@@ -103,11 +108,31 @@ class FakeRuntime:
         self.handler = answering(200)
         self.next_due = due_at(0)
         self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []
+        self.procfiles = {}
+        self.migrations = []
+        self.migrate = lambda blueprint: 0  # does its work at once, and returns its exit status
+        self.migration_takes = 0
         self.latest_to_accept = {}
         self._open = set()
 
     def running(self, host="app.localhost"):
         return [s for s in self.servers if s.host == host and not s.exited.done()]
+
+    async def build(self, app, release):
+        return self.procfiles[release.version]
+
+    async def prepare(self, blueprint):
+        pass
+
+    async def require_release_untouched(self, blueprint, *, ready):
+        pass
+
+    def start_migration(self, blueprint):
+        if self.running(blueprint.instance.host):
+            self.violations.append(f"{blueprint.instance.host}: migrated under a running app")
+        self.migrations.append(process := FakeProcess(self, blueprint))
+        process.loop.call_later(self.migration_takes, process.crash, self.migrate(blueprint))
+        return process
 
     async def open(self, blueprint):
         host = blueprint.instance.host
@@ -127,7 +152,8 @@ class FakeRuntime:
 
     async def close(self, blueprint):
         host = blueprint.instance.host
-        if any(p.host == host and not p.exited.done() for p in self.servers + self.sidecars):
+        started = self.servers + self.sidecars + self.migrations
+        if any(p.host == host and not p.exited.done() for p in started):
             self.violations.append(f"{host}: asleep with a process left")
         self._open.discard(host)
 

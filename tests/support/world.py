@@ -13,7 +13,7 @@ from carlos.core.names import OPERATOR
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.core.times import parse_time
-from carlos.operations import apps, instances, releases, schedules, why
+from carlos.operations import apps, instances, releases, rollouts, schedules, why
 from carlos.operations.context import Caller, find_account
 from carlos.system import files
 from carlos.system.clock import Clock
@@ -130,8 +130,19 @@ class World:
 
     def release(self, version="v1", app="app"):
         """Ship and promote, which wakes nothing."""
-        self.do(releases.ship, app, script(version), version)
+        self.do(releases.ship, app, self.upload(version), version)
         self.do(releases.promote, app, version)
+
+    def upload(self, version):
+        """An executable, or a directory if the fake runtime has a Procfile for this version."""
+        path = self.layout.incoming / files.new_id()
+        is_directory = version in self.runtime.procfiles
+        path.write_bytes((b"\x1f\x8b" if is_directory else b"#!/bin/sh\n# ") + version.encode())
+        return path
+
+    def deploy(self, version):
+        options = {"version": version, "host": None, "create_instance": True}
+        return self.do(rollouts.deploy, "app", self.upload(version), **options)
 
     def add(self, host=HOST, app="app", **settings):
         row = self.do(instances.create_instance, app, host, instances.InstanceSettings(**settings))
@@ -157,8 +168,8 @@ class World:
     def why(self, host=HOST):
         return self.do(why.why, host)
 
-    def enter(self, host=HOST, target=b"/", user_agent=b"tests"):
-        return self.run(self.box.activator.visit(host, target, user_agent))
+    def enter(self, host=HOST, target=b"/", user_agent=b"tests", method=b"GET"):
+        return self.run(self.box.activator.visit(host, target, user_agent, method))
 
     def visit(self, host=HOST, **request):
         stay = self.enter(host, **request)
@@ -176,7 +187,3 @@ class World:
     def lifetimes(self):
         """Each process's start and end, in whole seconds."""
         return [(round(s.started), s.ended and round(s.ended)) for s in self.runtime.servers]
-
-
-async def script(version):
-    yield f"#!/bin/sh\n# {version}\n".encode()

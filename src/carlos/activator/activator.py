@@ -12,8 +12,20 @@ from carlos.activator.visits import Visits, path_of
 from carlos.activator.worker import Stay, Worker
 from carlos.core.blueprint import Blueprint
 from carlos.core.errors import NotFound, Unavailable
-from carlos.core.lifecycle import COMMAND, SIDECAR, TICK, VISITOR, Door, Ending, State, Step, can
+from carlos.core.lifecycle import (
+    COMMAND,
+    PASSIVE,
+    SIDECAR,
+    TICK,
+    VISITOR,
+    Door,
+    Ending,
+    State,
+    Step,
+    can,
+)
 from carlos.core.records import Release
+from carlos.core.screen import Answered, Screened
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Journal
 from carlos.system.clock import Clock
@@ -48,8 +60,12 @@ class Activator:
         self.instances: dict[str, Instance] = {}
         self.always_on: set[Instance] = set()
 
-    async def visit(self, host: str, target: bytes, user_agent: bytes) -> Stay:
+    async def visit(
+        self, host: str, target: bytes, user_agent: bytes, method: bytes = b"GET"
+    ) -> Stay:
         instance = self._route(host)
+        if instance.screen and (screened := instance.screen.judge(method, target)):
+            return self._without_waking(instance, screened)
         worker = instance.serving or await self._hold_visitor(instance, target)
         visit = target, user_agent
         instance.in_flight += 1
@@ -89,7 +105,18 @@ class Activator:
         instance = self.find(instance_id)
         if instance.current_failure:
             instance.failure = None  # a person who asks need not wait out the back-off
+        if instance.is_set_back:
+            instance.standing = instance.standing.but(setback=None)
+            self._lifecycle.aim(instance)
         await self._hold(instance, COMMAND, command, up_to_date=True)
+        if instance.is_set_back and instance.trouble:
+            raise WakeFailed(instance.trouble, self._clock.monotonic())
+
+    async def enter_for_command(self, instance_id: str, command: str) -> Stay:
+        """Wakes it and holds it awake, as a tick does. Raises WakeFailed."""
+        instance = self.find(instance_id)
+        worker = instance.serving or await self._hold(instance, COMMAND, command)
+        return self._admit(instance, worker, COMMAND)
 
     async def interrupt(self, instance_id: str) -> None:
         """End the awake period once no tick is open. Visitors wait for the next one."""
@@ -121,7 +148,8 @@ class Activator:
         record = blueprint.instance
         instance = self.instances.get(record.id)
         if instance is None:
-            instance = Instance(blueprint, Visits(record, self._journal, self._clock))
+            standing = self._lifecycle.crew.standings.of(record.id)
+            instance = Instance(blueprint, standing, Visits(record, self._journal, self._clock))
             instance.closed = self._closed
             self.instances[record.id] = self._by_host[record.host] = instance
         instance.declared = blueprint
@@ -137,6 +165,7 @@ class Activator:
             await self._close(instance, Ending.DELETED)
             self.always_on.discard(instance)
             self.instances.pop(instance_id, None)
+            self._lifecycle.crew.standings.forget(instance_id)
 
     async def shut_down(self) -> None:
         """Admit nothing more, let open work finish, and stop every instance."""
@@ -153,6 +182,15 @@ class Activator:
         if instance.closed:
             raise Closed
         return instance
+
+    def _without_waking(self, instance: Instance, screened: Screened) -> Stay:
+        if screened is Screened.BLOCKED:
+            raise Answered(404, "not found")
+        if instance.serving:
+            return self._admit(instance, instance.serving, PASSIVE)
+        if (failure := instance.current_failure) and not failure.crash:
+            raise WakeFailed(failure, self._clock.monotonic())
+        raise Answered(200, "asleep")
 
     def _admit(self, instance: Instance, worker: Worker, door: Door) -> Stay:
         instance.in_flight += door.counts

@@ -8,7 +8,8 @@ from carlos.activator.worker import Worker
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import back_off
 from carlos.core.lifecycle import TRANSITIONS, Cause, State, Step, can
-from carlos.core.records import InstanceRecord, Release
+from carlos.core.records import InstanceRecord, Release, Standing
+from carlos.core.screen import Screen, screen_for
 from carlos.core.sleep import Facts, NextTimer
 
 
@@ -38,10 +39,13 @@ class Period:
 class Instance:
     """Times here are on the monotonic clock."""
 
-    def __init__(self, blueprint: Blueprint, visits: Visits) -> None:
+    def __init__(self, blueprint: Blueprint, standing: Standing, visits: Visits) -> None:
         self.declared = blueprint
         self.on_trial: Release | None = None  # a deploy's release, before it is promoted
-        self.blueprint = blueprint  # what should run: `declared`, with any release on trial
+        self.blueprint = blueprint  # what should run now; see `aim`
+        self.standing = standing
+        self.last_served: Blueprint | None = None  # in this awake period
+        self.screen: Screen | None = None
         self.booting: Blueprint | None = None
         self.visits = visits
         self.state = State.ASLEEP
@@ -63,7 +67,29 @@ class Instance:
 
     @property
     def record(self) -> InstanceRecord:
-        return self.blueprint.instance
+        return self.declared.instance
+
+    @property
+    def wanted(self) -> Blueprint:
+        return self.declared.with_release(self.on_trial) if self.on_trial else self.declared
+
+    @property
+    def fallback(self) -> Blueprint | None:
+        """What it ran before the change to `wanted`, if it has yet to make that change."""
+        proven, served, wanted = self.standing.release, self.last_served, self.wanted
+        if proven and proven.id != wanted.app.release_id:
+            return self.declared.with_release(proven)
+        return served if served and not served.runs_like(wanted) else None
+
+    @property
+    def is_set_back(self) -> bool:
+        setback = self.standing.setback
+        return bool(setback and setback.signature == self.wanted.signature and self.fallback)
+
+    def aim(self) -> None:
+        self.blueprint = (self.is_set_back and self.fallback) or self.wanted
+        app = self.declared.app
+        self.screen = screen_for(tuple(app.block), tuple(app.passive))
 
     @property
     def is_down(self) -> bool:
@@ -86,6 +112,13 @@ class Instance:
         """A failure of what should run now, rather than of something since replaced."""
         failure = self.failure
         return failure if failure and failure.blueprint.runs_like(self.blueprint) else None
+
+    @property
+    def trouble(self) -> Failure | None:
+        """What a member should be shown."""
+        if self.current_failure or not (setback := self.standing.setback):
+            return self.current_failure
+        return Failure(self.wanted, setback.reason, setback.output, retry_at=0, crash=False)
 
     def retry_in(self, now: float) -> float:
         failure = self.current_failure

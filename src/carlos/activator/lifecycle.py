@@ -6,53 +6,35 @@ because every process is in `instance.workers` from its spawn, and a stop retire
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+from carlos.activator.crew import Crew
 from carlos.activator.instance import Instance, Period
 from carlos.activator.next_due import ask_next_due
-from carlos.activator.runtime import Runtime
 from carlos.activator.slots import StartSlots
 from carlos.activator.worker import Worker
-from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
-from carlos.core.errors import CarlosError
 from carlos.core.lifecycle import Cause, Ending, State, Step
-from carlos.core.timeouts import Timeouts
-from carlos.journal import EventKind, Journal
-from carlos.process import Supervisor, exit_in_words, until_ready
+from carlos.journal import EventKind
+from carlos.process import exit_in_words
 from carlos.registry import Registry
-from carlos.storage import Storage
-from carlos.system.clock import Clock
-from carlos.system.tasks import Bell, Tasks
-
-log = logging.getLogger(__name__)
+from carlos.system.tasks import Bell, Tasks, finishing
 
 _STEADY_AFTER = MINUTE
 _UNCLEAN = (Ending.CRASH, Ending.FAILED_START)
+_ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND)
 
 
 class Lifecycle:
-    def __init__(
-        self,
-        runtime: Runtime,
-        storage: Storage,
-        registry: Registry,
-        journal: Journal,
-        clock: Clock,
-        timeouts: Timeouts,
-        concurrent_starts: int,
-    ) -> None:
-        self._runtime = runtime
-        self._storage = storage
+    def __init__(self, crew: Crew, registry: Registry, concurrent_starts: int) -> None:
+        self.crew = crew
         self._registry = registry
-        self._journal = journal
-        self._clock = clock
-        self._timeouts = timeouts
+        self._journal = crew.journal
+        self._clock = crew.clock
         self._tasks = Tasks()
-        self.slots = StartSlots(concurrent_starts, timeouts.start_slot)
+        self.slots = StartSlots(concurrent_starts, crew.timeouts.start_slot)
         self.awake: dict[str, Instance] = {}
         self.sweep_bell = Bell()
 
@@ -62,8 +44,7 @@ class Lifecycle:
 
     def aim(self, instance: Instance) -> None:
         """Take note of what the instance should run now, and give up a start of anything else."""
-        declared, trial = instance.declared, instance.on_trial
-        instance.blueprint = declared.with_release(trial) if trial else declared
+        instance.aim()
         if instance.state is State.FAILED and not instance.current_failure:
             instance.take(Step.FORGIVE)
         if instance.booting and not instance.booting.runs_like(instance.blueprint):
@@ -92,7 +73,7 @@ class Lifecycle:
         async def transition() -> None:
             try:
                 if previous:
-                    await asyncio.wait([previous])
+                    await finishing(asyncio.wait([previous]))
                 await work()
             finally:
                 if instance.transition is asyncio.current_task():
@@ -107,81 +88,85 @@ class Lifecycle:
         async with self.slots.hold(instance, urgent=urgent):
             instance.period = Period(cause, detail, self._clock.monotonic())
             self._journal.record(instance.record, EventKind.WOKE, cause=cause, detail=detail)
-            worker = await self._boot(instance, first=self._open)
+            worker = await self._boot_alone(instance)
         self._finish_wake(instance, worker)
 
-    async def _open(self, blueprint: Blueprint) -> None:
-        await self._storage.open(blueprint)
-        await self._runtime.open(blueprint)
+    async def _boot_alone(self, instance: Instance) -> Worker | None:
+        """If the first start sets the instance back, those who wait get what it ran before."""
+        while True:
+            tried = instance.blueprint
+            worker = await self.crew.boot(instance, alone=True)
+            if worker or instance.blueprint.runs_like(tried):
+                return worker
+            await self.crew.vacate(instance, clean=False)
 
     async def _restart(self, instance: Instance) -> None:
         """Keeps trying while a replaced process has work: a stop would hold everyone for that."""
         for worker in list(instance.workers):
             if worker.server.process.exited.done():
-                await self._retire(instance, worker)
-        while not (booted := await self._boot(instance)) and instance.has_open_work:
+                await self.crew.retire(instance, worker)
+        while instance.has_open_work and not self._must_run_alone(instance):
+            if booted := await self.crew.boot(instance, alone=False):
+                return self._finish_wake(instance, booted)
             with suppress(TimeoutError):
                 async with asyncio.timeout(instance.retry_in(self._clock.monotonic())):
                     while instance.current_failure:
                         await instance.changed()
-        self._finish_wake(instance, booted)
+        await self.crew.vacate(instance, clean=False)
+        return self._finish_wake(instance, await self._boot_alone(instance))
 
     def _finish_wake(self, instance: Instance, worker: Worker | None) -> None:
         if worker is None:
             self.stop(instance, Ending.FAILED_START)
             return
-        assert instance.period is not None
-        instance.last_active = self._clock.monotonic()
+        if instance.last_served is None:
+            instance.last_active = self._clock.monotonic()
         instance.take(Step.READY)
         self._hand_over(instance, worker)
-        self._start_sidecar(instance, worker)
-        seconds = instance.last_active - instance.period.began
-        version = worker.blueprint.version
-        self._journal.record(instance.record, EventKind.READY, version=version, seconds=seconds)
+        self.crew.start_sidecar(instance, worker)
 
     async def _swap(self, instance: Instance) -> None:
-        if instance.is_outdated:
-            await self._storage.before_release(instance.blueprint)
+        storage = self.crew.storage
+        if instance.is_outdated and not storage.must_migrate(instance.blueprint):
+            await storage.before_release(instance.blueprint)
+        while instance.is_outdated and self._must_run_alone(instance) and instance.has_open_tick:
+            await instance.changed()
         async with self.slots.hold(instance, urgent=False):
-            new = await self._boot(instance) if instance.is_outdated else None
-        if new is None:
-            return
-        old = instance.serving
-        assert old is not None
-        self._hand_over(instance, new)
-        self._journal.record(instance.record, EventKind.SWAPPED, version=new.blueprint.version)
-        self._tasks.spawn(self._retire(instance, old), f"retiring {instance.record.host}")
-        await old.stop_sidecar()
-        self._start_sidecar(instance, new)
+            if not instance.is_outdated:
+                return
+            if not self._must_run_alone(instance):
+                await self._overlap(instance)
+            elif not instance.has_open_tick:  # or else the next sweep tries again
+                await self._stop_and_start(instance)
 
-    async def _boot(
-        self, instance: Instance, first: Callable[[Blueprint], Awaitable[None]] | None = None
-    ) -> Worker | None:
-        """A new process that answers, or None with the failure noted."""
-        blueprint, worker = instance.blueprint, None
-        try:
-            if first:
-                await first(blueprint)
-                blueprint = instance.blueprint  # fetching the data may have taken a while
-            worker = Worker(blueprint, self._runtime.start_server(blueprint))
-            instance.workers.add(worker)
-            instance.booting = blueprint
-            await until_ready(worker.server, blueprint.app.health, self._timeouts.ready)
-        except BaseException as error:
-            if worker:
-                self._tasks.spawn(self._retire(instance, worker), "ending an unready process")
-            if not isinstance(error, Exception):
-                raise
-            if not isinstance(error, CarlosError | OSError):
-                log.exception("%s: unexpected failure of a start", instance.record.host)
-            self._note_failure(instance, blueprint, worker, str(error))
-            return None
-        finally:
-            instance.booting = None
-        return worker
+    def _must_run_alone(self, instance: Instance) -> bool:
+        blueprint = instance.blueprint
+        return blueprint.app.swap == "hold" or self.crew.storage.must_migrate(blueprint)
+
+    async def _overlap(self, instance: Instance) -> None:
+        if new := await self.crew.boot(instance, alone=False):
+            old = instance.serving
+            assert old is not None
+            self._hand_over(instance, new)
+            self.crew.retire_soon(instance, old)
+            await old.stop_sidecar()
+            self.crew.start_sidecar(instance, new)
+
+    async def _stop_and_start(self, instance: Instance) -> None:
+        instance.take(Step.RESTART)
+        self._withdraw(instance)
+        await self.crew.vacate(instance, clean=True)
+        self._finish_wake(instance, await self._boot_alone(instance))
 
     def _hand_over(self, instance: Instance, worker: Worker) -> None:
-        instance.serving = worker
+        before, version = instance.last_served, worker.blueprint.version
+        if before and not before.runs_like(worker.blueprint):
+            self._journal.record(instance.record, EventKind.SWAPPED, version=version)
+        else:
+            assert instance.period is not None
+            seconds = self._clock.monotonic() - instance.period.began
+            self._journal.record(instance.record, EventKind.READY, version=version, seconds=seconds)
+        instance.serving, instance.last_served = worker, worker.blueprint
         instance.failure = None
         instance.announce()
         self.awake[instance.record.id] = instance
@@ -193,20 +178,15 @@ class Lifecycle:
         serving, instance.serving = instance.serving, None
         return serving
 
-    def _start_sidecar(self, instance: Instance, worker: Worker) -> None:
-        if worker.blueprint.app.sidecar:
-            worker.sidecar = Supervisor(
-                lambda: self._runtime.start_sidecar(worker.blueprint, worker.server),
-                lambda ending: self._trouble(instance, f"the sidecar {ending}"),
-            )
-
     def _on_exit(self, instance: Instance, worker: Worker) -> None:
         if instance.serving is not worker:
             return
-        if instance.period and self._clock.monotonic() - instance.period.began >= _STEADY_AFTER:
+        now, process, blueprint = self._clock.monotonic(), worker.server.process, worker.blueprint
+        if instance.period and now - instance.period.began >= _STEADY_AFTER:
             instance.failures_in_a_row = 0
-        ending = exit_in_words(worker.server.process.exited.result())
-        self._note_failure(instance, worker.blueprint, worker, f"crashed: it {ending}")
+        reason = f"version {blueprint.version} crashed: it {exit_in_words(process.exited.result())}"
+        instance.fail(blueprint, reason, process.last_output(), now, crash=True)
+        self.crew.trouble(instance, str(instance.failure))
         if any(other.is_busy for other in instance.workers - {worker}):
             instance.take(Step.RESTART)
             self._withdraw(instance)
@@ -217,13 +197,11 @@ class Lifecycle:
     async def _stop(self, instance: Instance, serving: Worker | None, ending: Ending) -> None:
         try:
             try:
-                if serving and ending in (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND):
-                    due = await ask_next_due(serving.server, self._timeouts.next_due)
+                if serving and ending in _ASKED_WHEN_DUE:
+                    due = await ask_next_due(serving.server, self.crew.timeouts.next_due)
                     await self._registry.record_next_due(instance.record.id, due)
             finally:
-                await asyncio.gather(*(self._retire(instance, w) for w in set(instance.workers)))
-                await self._runtime.close(instance.blueprint)
-                await self._storage.close(instance.record, clean=ending not in _UNCLEAN)
+                await self.crew.vacate(instance, clean=ending not in _UNCLEAN)
         finally:
             self._end_period(instance, ending)
 
@@ -231,24 +209,9 @@ class Lifecycle:
         instance.visits.flush(self._clock.monotonic())
         if instance.period:
             self._journal.record(instance.record, EventKind.SLEPT, ending=ending)
-        instance.period = None
+        instance.period = instance.last_served = None
+        instance.aim()
         if ending is Ending.IDLE:
             instance.failures_in_a_row = 0
         failed = ending is Ending.FAILED_START and instance.current_failure
         instance.take(Step.GAVE_UP if failed else Step.STOPPED)
-
-    async def _retire(self, instance: Instance, worker: Worker) -> None:
-        await worker.retire(self._timeouts.drain)
-        instance.workers.discard(worker)
-
-    def _note_failure(
-        self, instance: Instance, blueprint: Blueprint, worker: Worker | None, what: str
-    ) -> None:
-        reason = f"version {blueprint.version} {what}" if worker else what
-        output = worker.server.process.last_output() if worker else ""
-        crash = worker is not None and worker is instance.serving
-        instance.fail(blueprint, reason, output, self._clock.monotonic(), crash=crash)
-        self._trouble(instance, str(instance.failure))
-
-    def _trouble(self, instance: Instance, message: str) -> None:
-        self._journal.record(instance.record, EventKind.TROUBLE, message=message)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from carlos.core.blueprint import Blueprint
-from carlos.core.lifecycle import Door
-from carlos.process import Server, Supervisor
+from carlos.core.lifecycle import PASSIVE, Door
+from carlos.process import Process, Server, Supervisor
 
 _EXIT_NOTICED_WITHIN = 1.0
+_PASSIVE_GRACE = 1.0  # so that a monitor which calls just before a stop gets its answer
 
 
 class Stay:
@@ -47,6 +48,7 @@ class Worker:
     def __init__(self, blueprint: Blueprint, server: Server) -> None:
         self.blueprint = blueprint
         self.server = server
+        self.commands: set[Process] = set()
         self.version = (blueprint.version or "").encode()
         self.stays: set[Stay] = set()
         self.sidecar: Supervisor | None = None
@@ -78,12 +80,15 @@ class Worker:
         if not self.server.process.exited.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    await self._until_quiet()
+                    await self._while(lambda: self.is_busy)
             self.cut(spare_ticks=True)
-            await self._until_quiet()
-        await self.server.stop()
+            await self._while(lambda: self.is_busy)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PASSIVE_GRACE):
+                    await self._while(lambda: any(stay.door is PASSIVE for stay in self.stays))
+        await asyncio.gather(self.server.stop(), *(command.stop() for command in self.commands))
 
-    async def _until_quiet(self) -> None:
-        while self.is_busy:
+    async def _while(self, condition: Callable[[], bool]) -> None:
+        while condition():
             self._stay_ended.clear()
             await self._stay_ended.wait()

@@ -1,9 +1,9 @@
-"""Routes for apps and their releases."""
+"""Routes for apps."""
 
 from fastapi import APIRouter
 
-from carlos.api.inputs import PAGE, Box, Limit, Upload, Who
-from carlos.operations import apps, releases
+from carlos.api.inputs import PAGE, Box, Limit, Who
+from carlos.operations import apps
 from carlos.operations.context import Listing
 from carlos.operations.instances import Deleted
 
@@ -25,30 +25,3 @@ async def set_app(box: Box, who: Who, app: str, settings: apps.AppSettings) -> a
 @router.delete("/apps/{app}")
 async def delete_app(box: Box, who: Who, app: str, purge: bool = False) -> Listing[Deleted]:
     return await apps.delete_app(box, who, app, purge=purge)
-
-
-@router.post("/apps/{app}/releases")
-async def ship(
-    box: Box, who: Who, app: str, content: Upload, version: str | None = None
-) -> releases.ReleaseRow:
-    return await releases.ship(box, who, app, content, version)
-
-
-@router.post("/apps/{app}/releases/{version}/promote")
-async def promote(box: Box, who: Who, app: str, version: str) -> releases.ReleaseRow:
-    return await releases.promote(box, who, app, version)
-
-
-@router.post("/apps/{app}/deploy")
-async def deploy(
-    box: Box,
-    who: Who,
-    app: str,
-    content: Upload,
-    version: str | None = None,
-    host: str | None = None,
-    instance: bool = True,
-) -> releases.Deployment:
-    return await releases.deploy(
-        box, who, app, content, version=version, host=host, create_instance=instance
-    )

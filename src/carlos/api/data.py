@@ -12,6 +12,7 @@ from carlos.api.inputs import Box, Upload, Who
 from carlos.api.news import Narrated
 from carlos.operations import data
 from carlos.operations.context import Listing, find_instance
+from carlos.operations.uploads import received
 
 router = APIRouter(prefix="/hosts/{host}")
 
@@ -46,7 +47,7 @@ async def import_data(
     box: Box, who: Who, host: str, content: Upload, narrator: Narrated, dir: bool = False
 ) -> Response:
     await find_instance(box, who, host)
-    upload = await narrator.held.enter_async_context(data.received(box, content))
+    upload = await narrator.held.enter_async_context(received(box, content))
     return await narrator.tell_of(lambda: data.import_data(box, who, host, upload, is_archive=dir))
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 
-from carlos.activator import Activator, Lifecycle, Runtime, Sweeper
+from carlos.activator import Activator, Crew, Lifecycle, Standings, Sweeper
 from carlos.backup import BoxCopy, Budget, Drills, attach
 from carlos.blobs import Store
 from carlos.catalog import SqliteCatalog
@@ -13,10 +13,11 @@ from carlos.converge import Converger, Remover
 from carlos.core.names import OPERATOR
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
-from carlos.journal import Journal
+from carlos.journal import Journal, Logbook
 from carlos.operations.context import Context, ensure_account
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.runtime import Runtime
 from carlos.storage import Services, Storage
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
@@ -42,26 +43,26 @@ class EngineSettings:
 
 class Engine:
     def __init__(
-        self, settings: EngineSettings, make_runtime: Callable[[Vault, Timers], Runtime]
+        self, settings: EngineSettings, make_runtime: Callable[[Vault, Timers, Logbook], Runtime]
     ) -> None:
         layout, clock, timeouts = settings.layout, settings.clock, settings.timeouts
         vault = Vault.open(layout.secret_key, create=not layout.catalog.exists())
+        logbook = Logbook(layout, clock)
         with ExitStack() as databases:
             catalog = databases.enter_context(closing(SqliteCatalog(layout.catalog)))
             registry = databases.enter_context(closing(Registry(layout.registry)))
-            journal = databases.enter_context(closing(Journal(layout.journal, clock)))
+            journal = databases.enter_context(closing(Journal(layout.journal, logbook, clock)))
             self._databases = databases.pop_all()
 
         shelf = Shelf(layout)
         timers = Timers(registry, catalog, clock, settings.window)
-        runtime = make_runtime(vault, timers)
+        runtime = make_runtime(vault, timers, logbook)
         storage = Storage(
             Services(layout, settings.store, catalog, journal, settings.helpers, clock)
         )
         self._settings = settings
-        self.lifecycle = lifecycle = Lifecycle(
-            runtime, storage, registry, journal, clock, timeouts, settings.concurrent_starts
-        )
+        crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
+        self.lifecycle = lifecycle = Lifecycle(crew, registry, settings.concurrent_starts)
         activator = Activator(lifecycle, journal, clock, timeouts)
         sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
         self.runner = Runner(timers, activator, journal, clock, timeouts)
@@ -72,6 +73,8 @@ class Engine:
             catalog=catalog,
             registry=registry,
             journal=journal,
+            logbook=logbook,
+            runtime=runtime,
             activator=activator,
             sweeper=sweeper,
             timers=timers,
@@ -124,6 +127,7 @@ class Engine:
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
         await ensure_account(box, OPERATOR)
+        await self.lifecycle.crew.standings.load()
         await self.converger.load_routes()
         loops.spawn(self.converger.run(), "the converger")
         loops.spawn(box.sweeper.run(), "the sweeper")

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import uvloop
 
-from carlos.activator import LocalRuntime
 from carlos.api import create_api
 from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.box.engine import Engine, EngineSettings
@@ -24,7 +23,10 @@ from carlos.core.addresses import Address, Network
 from carlos.core.durations import format_duration
 from carlos.core.site import Site
 from carlos.edge import Edge, keep_buffers_on_the_heap
-from carlos.process import Launcher
+from carlos.journal import Logbook
+from carlos.process import Launcher, make_children_heed_modes
+from carlos.releases import Builder
+from carlos.runtime import Environments, LocalRuntime
 from carlos.system import files, home
 from carlos.system.helpers import ForkedHelpers
 from carlos.system.layout import Layout
@@ -93,9 +95,16 @@ async def _run(
     launcher = Launcher(layout.running, settings.timeouts.stop)
     await launcher.stop_leftovers()
 
-    def make_runtime(vault: Vault, timers: Timers) -> LocalRuntime:
+    make_children_heed_modes()
+
+    def make_runtime(vault: Vault, timers: Timers, logbook: Logbook) -> LocalRuntime:
+        environments = Environments(layout, site, vault)
+        environments.install_library()
+        builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
         control = ControlSockets(timers, settings.clock)
-        return LocalRuntime(layout, sockets, site, vault, launcher, control)
+        return LocalRuntime(
+            layout, sockets, site, environments, launcher, builder, control, logbook
+        )
 
     engine = Engine(settings, make_runtime)
     edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)

@@ -61,6 +61,10 @@ def data(instance_id: str = "") -> str:
     return f"{STATUS}data/{instance_id}"
 
 
+def standing(instance_id: str = "") -> str:
+    return f"{STATUS}standing/{instance_id}"
+
+
 def observed(declaration_id: str) -> str:
     return f"{STATUS}observed/{declaration_id}"
 

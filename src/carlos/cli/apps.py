@@ -1,6 +1,6 @@
 """carlos apps"""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,6 +13,12 @@ from carlos.core.errors import BadInput
 cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 
 Name = Annotated[str | None, typer.Argument(metavar="APP", help="The same as --app.")]
+
+
+def _globs(meaning: str) -> Any:
+    return typer.Option(
+        metavar="GLOB", help=f"{meaning} Repeatable; replaces the list; '' clears it."
+    )
 
 
 @cli.command("ls", hidden=True)
@@ -41,15 +47,23 @@ def set_app(
     health: Annotated[
         str | None, typer.Option(metavar="PATH", help="The path whose answer means ready.")
     ] = None,
+    swap: Annotated[
+        Literal["overlap", "hold"] | None,
+        typer.Option(help="Whether a new process starts beside the old one, or after it."),
+    ] = None,
+    passive: Annotated[
+        list[str] | None, _globs("Paths whose GETs neither wake it nor count.")
+    ] = None,
+    block: Annotated[list[str] | None, _globs("Paths that get 404 at the edge.")] = None,
 ) -> None:
-    """Change an app's settings. Awake instances take them as they do a release."""
-    settings = {"sidecar": sidecar, "health": health}
-    if all(value is None for value in settings.values()):
+    """Change an app's settings."""
+    given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
+    settings = {setting: value for setting, value in given.items() if value not in (None, [])}
+    if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")
     client = Client()
     row = client.send("PATCH", f"/apps/{client.app(_either(name, app))}", json=settings)
-    sidecar_state = "on" if row["sidecar"] else "off"
-    say(f"recorded for {row['name']}: sidecar {sidecar_state}, health path {row['health']}")
+    say(f"recorded for {row['name']}: {', '.join(f'{s} {_in_words(row[s])}' for s in settings)}")
 
 
 @cli.command()
@@ -66,3 +80,9 @@ def _either(name: str | None, app: str | None) -> str | None:
     if name is not None and app not in (None, name):
         raise BadInput(f"two apps were named, {name!r} and {app!r}", "name one")
     return app if name is None else name
+
+
+def _in_words(value: bool | str | list[str]) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value if isinstance(value, str) else " ".join(value) or "none"

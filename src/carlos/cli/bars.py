@@ -1,10 +1,14 @@
-"""Progress bars, on standard error and only if that is a terminal."""
+"""The progress of long work, on standard error. Bars show only on a terminal."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from carlos.cli.output import plain
+from carlos.core.errors import CarlosError
+from carlos.core.names import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -30,6 +34,12 @@ class Bars:
     def hear(self, news: dict[str, Any]) -> None:
         if "stage" in news:
             self.show(news["stage"], news["done"], news["total"])
+        elif "step" in news:
+            self.show("working")
+            print(printable(news["step"]), file=sys.stderr)
+        elif "output" in news:
+            for line in news["output"].splitlines():
+                print(f"  | {plain(line)}", file=sys.stderr)
 
     def sending(self, path: Path) -> Iterator[bytes]:
         done, total = 0, path.stat().st_size
@@ -47,4 +57,11 @@ def bars() -> Iterator[Bars]:
 
     shown = sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=not shown) as progress:
-        yield Bars(progress)
+        try:
+            yield Bars(progress)
+        except KeyboardInterrupt:
+            raise CarlosError("interrupted", "what the box had begun, it finishes") from None
+        except CarlosError as error:
+            if error.code == "build_failed":
+                error.output = ""  # it has just been shown
+            raise

@@ -67,18 +67,15 @@ class Client:
         self, method: str, path: str, hear: Callable[[dict[str, Any]], None], **request: Any
     ) -> Any:
         """The result of a long operation. `hear` is given its news meanwhile."""
-        try:
-            with self.stream(method, path, accept="application/x-ndjson", **request) as response:
-                for line in response.iter_lines():
-                    with self._expecting_a_box(response):
-                        news = json.loads(line)
-                    if "error" in news:
-                        raise Refused(news["error"])
-                    if "result" in news:
-                        return news["result"]
-                    hear(news)
-        except KeyboardInterrupt:
-            raise CarlosError("interrupted", "what the box had begun, it finishes") from None
+        with self.stream(method, path, accept="application/x-ndjson", **request) as response:
+            for line in response.iter_lines():
+                with self._expecting_a_box(response):
+                    news = json.loads(line)
+                if "error" in news:
+                    raise Refused(news["error"])
+                if "result" in news:
+                    return news["result"]
+                hear(news)
         raise CarlosError("the box stopped answering before this was finished")
 
     def items(self, path: str) -> list[Any]:
@@ -106,6 +103,9 @@ class Client:
     def app_at(self, host: str, given: str | None) -> str:
         """The app that was named, or the one that has this host."""
         return self.app(given if given is not None else self.send("GET", f"/hosts/{host}")["app"])
+
+    def app_for(self, host: str | None, given: str | None) -> str:
+        return self.app(given) if host is None else self.app_at(names.host_name(host), given)
 
     def instances(self, app: str | None) -> list[Any]:
         """Of the app that was named, or of all."""

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
+from carlos.cli import assignments
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Host, Json, Purge
 from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.durations import roughly
-from carlos.core.errors import BadInput, NotFound
+from carlos.core.errors import NotFound
 
 cli = typer.Typer(name="instances", help="List, create and delete instances.")
 
@@ -40,7 +41,7 @@ def create(
 ) -> None:
     """Create an instance with its own database. Safe to repeat."""
     host = names.host_name(host)
-    settings = {"env": _parse_variables(env or []), "hibernate": hibernate, "wait": wait}
+    settings = {"env": assignments.from_arguments(env or []), "hibernate": hibernate, "wait": wait}
     client = Client()
     row = client.send("PUT", f"/apps/{client.app(app)}/instances/{host}", json=settings)
     say(f"{row['url']} is an instance of {row['app']} ({row['state']})")
@@ -86,12 +87,3 @@ def _say_data_news(rows: list[dict[str, Any]]) -> None:
             say(f"warning: {row['host']}: {problem}")
         for notice in row["notices"]:
             say(f"notice: {row['host']}, {notice['at']}: {notice['text']}")
-
-
-def _parse_variables(pairs: list[str]) -> dict[str, str]:
-    variables = {}
-    for pair in pairs:
-        name, equals, variables[name] = pair.partition("=")
-        if not equals:
-            raise BadInput(f"bad variable {pair!r}", "expected NAME=VALUE")
-    return names.environment(variables)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from carlos import __version__
-from carlos.cli import apps, db, instances, releases, schedule, serve, why
+from carlos.cli import apps, db, instances, logs, releases, run, schedule, serve, variables, why
 from carlos.cli.output import complain, say
 from carlos.core.errors import BadInput, CarlosError
 
@@ -18,10 +18,21 @@ cli = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, releases.deploy, releases.ship, releases.promote, why.why):
+for command in (
+    serve.serve,
+    releases.deploy,
+    releases.ship,
+    releases.promote,
+    releases.rollback,
+    releases.releases,
+    releases.restart,
+    logs.logs,
+    why.why,
+):
     cli.command()(command)
-for group in (apps, instances, schedule, db):
-    cli.add_typer(group.cli, no_args_is_help=True)
+cli.command(context_settings={"allow_interspersed_args": False})(run.run)
+for group in (apps.cli, instances.cli, schedule.cli, variables.env, variables.secrets, db.cli):
+    cli.add_typer(group, no_args_is_help=True)
 
 
 def _show_version(asked: bool) -> None:

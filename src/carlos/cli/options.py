@@ -14,3 +14,4 @@ Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for
 OneHost = Annotated[
     str | None, typer.Option("--host", help="The instance; may be left out if there is only one.")
 ]
+OnlyHost = Annotated[str | None, typer.Option("--host", help="Only this instance.")]

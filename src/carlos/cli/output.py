@@ -1,6 +1,7 @@
 """What the commands print. Text from apps and visitors never reaches a terminal raw."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,11 @@ def say(line: str) -> None:
     print(printable(line))
 
 
+def plain(line: str) -> str:
+    """A line of a program's output, without its colours."""
+    return printable(re.sub(r"\x1b\[[0-9;]*m", "", line).expandtabs())
+
+
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
@@ -26,8 +32,8 @@ def complain(line: str, app_output: str = "") -> None:
 
 
 def quoted(app_output: str | None) -> list[str]:
-    lines = (app_output or "").expandtabs().splitlines()
-    return ["The app's last output:", *(f"  | {printable(x)}" for x in lines)] if lines else []
+    lines = (app_output or "").splitlines()
+    return ["The app's last output:", *(f"  | {plain(x)}" for x in lines)] if lines else []
 
 
 def relative(moment: str | None) -> str:

@@ -1,29 +1,55 @@
-"""carlos ship, promote and deploy"""
+"""carlos deploy, ship, promote, rollback, releases and restart"""
 
 import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
-from carlos.cli.options import App
-from carlos.cli.output import say
+from carlos.cli.options import App, AppFilter, Json, OnlyHost
+from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
-from carlos.core.errors import BadInput, CarlosError
+from carlos.core.errors import BadInput
+from carlos.core.sizes import format_size
 
 _HOSTS_SHOWN = 10
 
-Executable = Annotated[Path, typer.Argument(help="An executable: a binary or a #! script.")]
+Source = Annotated[Path, typer.Argument(help="A directory with a Procfile, or an executable.")]
 Version = Annotated[str | None, typer.Option(help="[default: the start of its SHA-256]")]
 
 
-def ship(path: Executable, app: App = None, version: Version = None) -> None:
-    """Store a release without running it."""
-    _check(path, version)
-    client = Client()
-    release = _upload(client, f"/apps/{client.app(app)}/releases", path, {"version": version})
+def deploy(
+    path: Source,
+    app: App = None,
+    version: Version = None,
+    host: Annotated[
+        str | None, typer.Option(help="For the app's first instance. [default: APP.DOMAIN]")
+    ] = None,
+    no_instance: Annotated[bool, typer.Option("--no-instance", help="Create none.")] = False,
+) -> None:
+    """Ship and promote a release, and wait until it has answered."""
+    if host is not None:
+        host = names.host_name(host)
+    result = _upload("deploy", path, app, version, host=host, instance=not no_instance)
+    _say_rolled_out("deployed {app} version {version}", result)
+    if not result["answered"]:
+        say("it has no instance yet; add one with `carlos instances create --host HOST`")
+    elif host and all(instance["host"] != host for instance in result["answered"]):
+        say("--host only names an app's first instance; add others with `carlos instances create`")
+
+
+def ship(path: Source, app: App = None, version: Version = None) -> None:
+    """Store and build a release without running it."""
+    release = _upload("releases", path, app, version)
     say(f"shipped {release['app']} version {release['version']}")
+    for warning in release["warnings"]:
+        say(f"warning: {warning}")
 
 
 def promote(version: str, app: App = None) -> None:
@@ -34,50 +60,95 @@ def promote(version: str, app: App = None) -> None:
     say(f"promoted {release['app']} to version {release['version']}")
 
 
-def deploy(
-    path: Executable,
+def rollback(
+    version: Annotated[str | None, typer.Argument(help="[default: the one before]")] = None,
     app: App = None,
-    version: Version = None,
-    host: Annotated[
-        str | None, typer.Option(help="For the app's first instance. [default: APP.DOMAIN]")
-    ] = None,
-    no_instance: Annotated[bool, typer.Option("--no-instance", help="Create none.")] = False,
 ) -> None:
-    """Ship and promote a release, and wait until it has answered."""
-    _check(path, version)
-    if host is not None:
-        host = names.host_name(host)
+    """Go back to an earlier version, as a deploy would. The data stays as it is."""
     client = Client()
-    query = {"version": version, "host": host, "instance": not no_instance}
-    result = _upload(client, f"/apps/{client.app(app)}/deploy", path, query)
-
-    release, answered = result["release"], result["answered"]
-    say(f"deployed {release['app']} version {release['version']}")
-    for instance in answered[:_HOSTS_SHOWN]:
-        say(f"it answers at {instance['url']}")
-    if len(answered) > _HOSTS_SHOWN:
-        say(f"and at {len(answered) - _HOSTS_SHOWN} more hosts")
-    if not answered:
-        say("it has no instance yet; add one with `carlos instances create --host HOST`")
-    elif host and all(instance["host"] != host for instance in answered):
-        say("--host only names an app's first instance; add others with `carlos instances create`")
+    route = f"/apps/{client.app(app)}/rollback"
+    with bars() as bar:
+        result = client.follow("POST", route, bar.hear, query={"version": version})
+    _say_rolled_out("rolled {app} back to version {version}", result)
 
 
-def _check(path: Path, version: str | None) -> None:
+def releases(app: AppFilter = None, json: Json = False) -> None:
+    """List the releases that the box has, newest first."""
+    client = Client()
+    rows = [row for name in client.apps(app) for row in client.items(f"/apps/{name}/releases")]
+    if json:
+        say_json(rows)
+    elif rows:
+        say_table(["APP", "VERSION", "KIND", "SIZE", "SHIPPED", "CURRENT"], map(_cells, rows))
+    else:
+        say("no releases yet; add one with `carlos deploy PATH --app NAME`")
+
+
+def restart(app: App = None, host: OnlyHost = None) -> None:
+    """Replace the processes of awake instances, as a deploy would, and retry what failed."""
+    client = Client()
+    rows = client.send("POST", f"/apps/{client.app_for(host, app)}/restart", query={"host": host})
+    hosts = [row["host"] for row in rows["items"]]
+    if hosts:
+        say(f"restarted {hosts[0] if len(hosts) == 1 else f'{len(hosts)} instances'}")
+    else:
+        say("nothing is awake; a sleeper starts afresh when it wakes")
+
+
+def _upload(route: str, path: Path, app: str | None, version: str | None, **query: Any) -> Any:
     if version is not None:
         names.version_name(version)
+    with bars() as bar, _as_file(path, bar) as file:
+        client = Client()
+        return client.follow(
+            "POST",
+            f"/apps/{_app_for(client, path, app)}/{route}",
+            bar.hear,
+            query={"version": version, **query},
+            content=bar.sending(file),
+        )
+
+
+@contextmanager
+def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
+    if path.is_dir():
+        from carlos.cli.packing import pack
+
+        with tempfile.NamedTemporaryFile(prefix="carlos-") as archive:
+            pack(path, Path(archive.name), bar)
+            yield Path(archive.name)
+        return
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
-        raise BadInput(f"{str(path)!r} {problem}", "expected the path of an executable")
+        raise BadInput(f"{str(path)!r} {problem}", "expected a directory or an executable")
     if not os.access(path, os.X_OK):
         raise BadInput(f"{str(path)!r} is not executable", "make it so with chmod +x")
     if path.stat().st_size > names.MAX_RELEASE_BYTES:
         raise BadInput(f"{str(path)!r} is too large", "expected at most 1 GiB")
+    yield path
 
 
-def _upload(client: Client, route: str, path: Path, query: dict[str, Any]) -> Any:
-    try:
-        with path.open("rb") as file:
-            return client.send("POST", route, query=query, content=file)
-    except KeyboardInterrupt:
-        raise CarlosError("interrupted", "if the upload had finished, the box carries on") from None
+def _app_for(client: Client, path: Path, given: str | None) -> str:
+    """A directory gives its name to a box's first app, and picks out its namesake later."""
+    if given is None and path.is_dir():
+        name = re.sub("[^a-z0-9]+", "-", path.resolve().name.lower())[:63].strip("-")
+        known = client.apps(None)
+        if name and (name in known or not known):
+            return name
+    return client.app(given)
+
+
+def _say_rolled_out(headline: str, result: dict[str, Any]) -> None:
+    say(headline.format_map(result["release"]))
+    answered = result["answered"]
+    for instance in answered[:_HOSTS_SHOWN]:
+        say(f"it answers at {instance['url']}")
+    if len(answered) > _HOSTS_SHOWN:
+        say(f"and at {len(answered) - _HOSTS_SHOWN} more hosts")
+    for warning in result["warnings"]:
+        say(f"warning: {warning}")
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    facts = row["kind"], format_size(row["size"]), relative(row["created_at"])
+    return [row["app"], row["version"], *facts, "yes" if row["current"] else None]

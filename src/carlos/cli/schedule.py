@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import App, AppFilter, Json
+from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.cron import Cron
@@ -71,16 +71,38 @@ def remove(name: Name, app: App = None) -> None:
 @cli.command()
 def run(
     name: Name,
-    host: Annotated[str | None, typer.Option(help="Only on this instance.")] = None,
+    host: OnlyHost = None,
     app: App = None,
 ) -> None:
     """Make a schedule due now. Its rhythm does not move."""
     names.timer_name(name)
     client = Client()
-    app = client.app(app) if host is None else client.app_at(names.host_name(host), app)
+    app = client.app_for(host, app)
     hosts = client.send("POST", f"/apps/{app}/schedules/{name}/run", query={"host": host})["items"]
     where = hosts[0] if len(hosts) == 1 else f"{len(hosts)} instances"
     say(f"requested a run of {name} on {where}; `carlos schedule ls` shows the result")
+
+
+@cli.command()
+def history(
+    name: Annotated[str | None, typer.Option("--name", help="Only this timer.")] = None,
+    host: OnlyHost = None,
+    app: AppFilter = None,
+    count: Annotated[int, typer.Option("-n", min=1, max=10_000, help="How many.")] = 50,
+    json: Json = False,
+) -> None:
+    """List the latest deliveries, oldest first."""
+    client = Client()
+    apps = client.apps(app) if host is None else [client.app_for(host, app)]
+    query = {"name": name, "host": host, "limit": count}
+    pages = (client.send("GET", f"/apps/{each}/ticks", query=query) for each in apps)
+    rows = sorted((row for page in pages for row in page["items"]), key=lambda r: r["at"])[-count:]
+    if json:
+        say_json(rows)
+    elif rows:
+        say_table(["AT", "NAME", "HOST", "FOR", "TRY", "TOOK", "STATUS"], map(_history_cells, rows))
+    else:
+        say("no tick has been delivered yet")
 
 
 @cli.command("next")
@@ -108,6 +130,12 @@ def _cells(row: dict[str, Any]) -> list[object]:
         status = f"{status}, {row['skipped']} skipped"
     times = relative(row["next_at"]), relative(row["last_at"])
     return [row["name"], row["host"], row["when"], row["path"], *times, status]
+
+
+def _history_cells(row: dict[str, Any]) -> list[object]:
+    status = f"{'' if row['status'] == 'ok' else '! '}{row['status']} ({row['detail']})"
+    took = f"{row['seconds']:.3f}s"
+    return [row["at"], row["name"], row["host"], row["occurrence"], row["attempt"], took, status]
 
 
 def _warn_of_holding(timers: list[dict[str, Any]]) -> None:

@@ -67,6 +67,7 @@ class Remover:
             return
         await self._activator.remove(instance.id)
         await self._timers.forget(instance.id)
+        statuses = keys.observed(instance.id), keys.standing(instance.id)
         kept: dict[str, Record] = {}
         if deletion == "purge":
             await self._storage.purge(instance)
@@ -74,7 +75,7 @@ class Remover:
             await self._storage.keep(instance)
             kept[keys.kept(instance.id)] = instance
         await self._catalog.commit(
-            puts=kept, deletes=[key, keys.host_name(instance.host), keys.observed(instance.id)]
+            puts=kept, deletes=[key, keys.host_name(instance.host), *statuses]
         )
 
     async def _remove_app(self, app: App) -> None:
@@ -91,7 +92,7 @@ class Remover:
             for stored in await load_all(self._catalog, keys.kept(), InstanceRecord):
                 if stored.record.app_id == app.id:
                     await self._storage.purge(stored.record)
-        await self._shelf.discard_all(app.id)
+        await self._shelf.keep_only(app.id, ())
         for directory in (self._layout.app(app.id) / "instances", self._layout.app(app.id)):
             files.remove_if_empty(directory)  # it stays while it holds data that was kept
         await delete_all(self._catalog, keys.release(app.id))

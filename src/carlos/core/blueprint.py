@@ -1,5 +1,7 @@
 """What an instance should be running, gathered from its declarations."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 
 from carlos.core.records import App, InstanceRecord, Release
@@ -15,6 +17,24 @@ class Blueprint:
     def version(self) -> str | None:
         return self.release.version if self.release else None
 
+    @property
+    def has_sidecar(self) -> bool:
+        if self.release and self.release.procfile:
+            return "sidecar" in self.release.procfile
+        return self.app.sidecar
+
+    @property
+    def migration(self) -> str | None:
+        """The id of its release, if that has a `release:` line."""
+        release = self.release
+        return release.id if release and "release" in (release.procfile or ()) else None
+
+    @property
+    def signature(self) -> str:
+        """The same for any two that run alike."""
+        settings = json.dumps(self._launch_settings(), sort_keys=True)
+        return hashlib.sha256(settings.encode()).hexdigest()
+
     def with_release(self, release: Release) -> "Blueprint":
         return Blueprint(self.app.but(release_id=release.id), self.instance, release)
 
@@ -23,4 +43,6 @@ class Blueprint:
         return self is other or self._launch_settings() == other._launch_settings()
 
     def _launch_settings(self) -> tuple[object, ...]:
-        return self.app.release_id, self.app.sidecar, self.app.health, self.instance.env
+        app = self.app
+        scopes = [(scope.env, scope.secrets, scope.restarts) for scope in (app, self.instance)]
+        return app.release_id, app.sidecar, app.health, scopes

@@ -20,7 +20,7 @@ class State(StrEnum):
 class Step(StrEnum):
     WAKE = "wake"
     READY = "ready"
-    RESTART = "restart"  # after a crash, while a replaced process is still finishing its work
+    RESTART = "restart"  # a swap by hold, or a crash while a replaced process still has work
     STOP = "stop"
     STOPPED = "stopped"
     GAVE_UP = "gave up"
@@ -77,4 +77,5 @@ class Door:
 VISITOR = Door(Cause.VISITOR, counts=True, stamps=True, outlasts_release=False)
 TICK = Door(Cause.TICK, counts=True, stamps=False, outlasts_release=True)
 SIDECAR = Door(None, counts=False, stamps=False, outlasts_release=False)
+PASSIVE = Door(None, counts=False, stamps=False, outlasts_release=False)
 COMMAND = Door(Cause.COMMAND, counts=True, stamps=False, outlasts_release=True)

@@ -63,16 +63,22 @@ def request_path(value: str) -> str:
     )
 
 
-def environment(variables: Mapping[str, str]) -> dict[str, str]:
+def environment(variables: Mapping[str, str], *, secret: bool = False) -> dict[str, str]:
     for name, value in variables.items():
-        _matching("variable name", name, "[A-Za-z_][A-Za-z0-9_]*", "a name like API_URL")
+        if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
+            shown = "" if secret else f" {name[:80]!r}"  # it may be a secret in the wrong place
+            raise BadInput(f"bad variable name{shown}", "expected a name like API_URL")
         if name.startswith("CARLOS_"):
             raise BadInput(f"bad variable name {name!r}", "names that start CARLOS_ are the box's")
         if re.search("[\0\ud800-\udfff]", value):
             raise BadInput(f"bad value for {name}", "expected UTF-8 text without a NUL")
-    if sum(len(f"{k}={v}".encode()) for k, v in variables.items()) > MAX_ENVIRONMENT_BYTES:
-        raise BadInput("the variables are too large", "expected at most 64 KiB in all")
+    require_room(sum(len(f"{name}={value}".encode()) for name, value in variables.items()))
     return dict(variables)
+
+
+def require_room(variable_bytes: int) -> None:
+    if variable_bytes > MAX_ENVIRONMENT_BYTES:
+        raise BadInput("the variables are too large", "expected at most 64 KiB in all")
 
 
 def printable(text: str) -> str:

@@ -13,6 +13,7 @@ from carlos.core.schedules import Every, Rhythm, grid_offset
 
 # Set on a declaration to have the converger take it down, which survives a crash of the box.
 Deletion = Literal["keep", "purge"]
+Swap = Literal["overlap", "hold"]
 
 
 class Record(BaseModel):
@@ -27,6 +28,14 @@ class Declaration(Record):
     created_at: float
     generation: int = 1
     deletion: Deletion | None = None
+
+
+class Configurable(Declaration):
+    """A change to any of these replaces the running processes."""
+
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}  # sealed
+    restarts: int = 0
 
 
 class Account(Declaration):
@@ -46,10 +55,14 @@ class Schedule(Record):
         return Cron(self.cron, self.tz)
 
 
-class App(Declaration):
+class App(Configurable):
     account_id: str
     name: str
     release_id: str | None = None
+    earlier_releases: list[str] = []  # for rollback, oldest first
+    swap: Swap = "overlap"
+    passive: list[str] = []
+    block: list[str] = []
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
@@ -60,12 +73,16 @@ class Release(Declaration):
     version: str
     sha256: str
     size: int
+    procfile: dict[str, str] | None = None  # None for an executable
+
+    @property
+    def is_directory(self) -> bool:
+        return self.procfile is not None
 
 
-class InstanceRecord(Declaration):
+class InstanceRecord(Configurable):
     app_id: str
     host: str
-    env: dict[str, str] = {}
     hibernate: bool = True
     sealed_admin_token: str
     sealed_instance_key: str
@@ -91,6 +108,20 @@ class Observed(Record):
 
     generation: int
     error: str | None = None  # what kept it from finishing
+
+
+class Setback(Record):
+    """A change that one instance failed to take, and does not try again unasked."""
+
+    signature: str  # of the blueprint that failed,
+    instead: str  # and of the one that it went back to
+    reason: str
+    output: str
+
+
+class Standing(Record):
+    release: Release | None = None  # the last that answered on this instance
+    setback: Setback | None = None
 
 
 class Identity(Record):

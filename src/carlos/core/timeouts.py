@@ -11,6 +11,8 @@ class Timeouts:
     stop: float = 20
     drain: float = 30
     next_due: float = 2
+    build: float = 30 * MINUTE
+    migrate: float = 10 * MINUTE
     tick: float = 30 * MINUTE
     # How long a shutdown waits for parks and uploads.
     save: float = MINUTE

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from carlos.core.durations import DAY, parse_duration
 from carlos.core.errors import BadInput
 
 
@@ -17,8 +18,18 @@ def parse_time(text: str) -> float:
     return moment.timestamp()
 
 
-def format_time(instant: float) -> str:
-    return datetime.fromtimestamp(instant, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def parse_moment(text: str, now: float) -> float:
+    """A time, or a duration before now."""
+    try:
+        return parse_time(text) if ":" in text else now - parse_duration(text, longest=3650 * DAY)
+    except BadInput:
+        expected = "expected a duration like 90s or 1h, or a time like 2030-01-31T09:00:00Z"
+        raise BadInput(f"bad time {text!r}", expected) from None
+
+
+def format_time(instant: float, *, milliseconds: bool = False) -> str:
+    precision = "milliseconds" if milliseconds else "seconds"
+    return datetime.fromtimestamp(instant, UTC).isoformat("T", precision).replace("+00:00", "Z")
 
 
 def format_optional_time(instant: float | None) -> str | None:

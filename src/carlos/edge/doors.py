@@ -28,8 +28,8 @@ class Stay(Protocol):
 class Doors(Protocol):
     """Both doors raise NotFound for an unknown host, and Unavailable when they cannot open."""
 
-    async def visit(self, host: str, target: bytes, user_agent: bytes) -> Stay:
-        """Wait until the instance is awake. Cancelled if the visitor leaves first."""
+    async def visit(self, host: str, target: bytes, user_agent: bytes, method: bytes) -> Stay:
+        """Wait until it is awake. Cancelled if the visitor leaves first. May raise Answered."""
 
     def sidecar(self, host: str) -> Stay:
         """Enter without waking the instance or keeping it awake."""

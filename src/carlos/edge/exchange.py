@@ -45,7 +45,7 @@ class Exchange:
             stay = doors.sidecar(self._host)
         else:
             user_agent = request.values.get(b"user-agent", b"")
-            stay = await doors.visit(self._host, request.target, user_agent)
+            stay = await doors.visit(self._host, request.target, user_agent, request.method)
         try:
             if link := stay.upstream.reuse(self._repeatable):
                 try:

@@ -6,6 +6,7 @@ import socket
 from time import monotonic
 
 from carlos.core.errors import NotFound, Unavailable
+from carlos.core.screen import Answered
 from carlos.edge import tcp
 from carlos.edge.batch import Batch
 from carlos.edge.client import Client
@@ -84,6 +85,8 @@ class Edge:
             await self._serve_requests(client)
         except ProtocolError as error:
             client.refuse(error.status, str(error))
+        except Answered as answer:
+            client.refuse(answer.status, str(answer), {"cache-control": "no-store"})
         except NotFound:
             client.refuse(404, "there is no app at this host")
         except Unavailable as error:

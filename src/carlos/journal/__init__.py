@@ -1,6 +1,7 @@
-"""What happened to each instance, as one stream of events."""
+"""What happened to each instance: the box's events, and the app's output."""
 
 from carlos.journal.events import Event, EventKind
 from carlos.journal.journal import Journal
+from carlos.journal.logbook import Entry, Logbook, matching_lines, read_output
 
-__all__ = ["Event", "EventKind", "Journal"]
+__all__ = ["Entry", "Event", "EventKind", "Journal", "Logbook", "matching_lines", "read_output"]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from carlos.journal.logbook import Entry
+
 
 class EventKind(StrEnum):
     WOKE = "woke"  # an awake period begins
@@ -12,6 +14,8 @@ class EventKind(StrEnum):
     TICK = "tick"  # `at` is when the delivery began
     HELD = "held"  # from `at`, only the guard keeps the instance awake
     SWAPPED = "swapped"
+    MIGRATING = "migrating"
+    RAN = "ran"  # a one-off command has ended
     SAVED = "saved"  # a snapshot was taken
     DATA = "data"  # anything else that went well with the data
     TROUBLE = "trouble"
@@ -24,6 +28,8 @@ _LINES = {
     EventKind.TICK: "tick {name}: {status} ({detail}) in {seconds:.3f}s",
     EventKind.HELD: "idle, held awake for the tick of {timer}",
     EventKind.SWAPPED: "now on {version}",
+    EventKind.MIGRATING: "running the release: line of {version}",
+    EventKind.RAN: "run: {program} {ending}",
     EventKind.SAVED: "saved snapshot {number} ({occasion})",
     EventKind.DATA: "{message}",
     EventKind.TROUBLE: "{message}",
@@ -42,3 +48,6 @@ class Event:
     def in_words(self) -> str | None:
         line = _LINES.get(EventKind(self.kind))
         return line.format_map(self.data) if line else None
+
+    def as_entry(self) -> Entry:
+        return Entry(self.at, self.host, "box", self.in_words() or self.kind)

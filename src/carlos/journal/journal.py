@@ -3,7 +3,10 @@
 import json
 import logging
 import sqlite3
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from math import inf
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +15,7 @@ from carlos.core.lifecycle import Ending
 from carlos.core.names import printable
 from carlos.core.records import InstanceRecord
 from carlos.journal.events import Event, EventKind
+from carlos.journal.logbook import Logbook
 from carlos.system.clock import Clock
 from carlos.system.database import Database
 from carlos.system.tasks import Bell, repeat
@@ -31,13 +35,17 @@ MIGRATIONS = [
     """
 ]
 HEARTBEAT = 30  # the most awake time that a crash of the box can lose, in seconds
+KEPT = 10_000  # events of each kind, for each instance
+_MOST_SEARCHED = 50_000
 _MAX_UNWRITTEN = 100_000  # bounds memory while the disk is full
 
 
 class Journal:
-    def __init__(self, path: Path, clock: Clock) -> None:
+    def __init__(self, path: Path, logbook: Logbook, clock: Clock) -> None:
         self._database = Database(path, MIGRATIONS)
+        self._logbook = logbook
         self._clock = clock
+        self._since_pruning = KEPT  # so a start prunes
         self._unwritten: list[Event] = []
         self._bell = Bell()
 
@@ -46,23 +54,56 @@ class Journal:
     ) -> None:
         event = Event(self._clock.utc() - ago, instance.id, instance.host, kind, data)
         self._unwritten.append(event)
+        self._since_pruning += 1
         self._bell.ring()
         if line := event.in_words():
             level = logging.WARNING if kind is EventKind.TROUBLE else logging.INFO
             log.log(level, "%s: %s", instance.host, printable(line))
+            self._logbook.announce(instance, event.as_entry())
 
     async def latest(self, instance_id: str, kind: EventKind, limit: int = 1) -> list[Event]:
+        return await self.search([instance_id], [kind], limit)
+
+    async def search(
+        self,
+        instance_ids: Sequence[str],
+        kinds: Sequence[EventKind],
+        limit: int,
+        is_wanted: Callable[[Event], bool] = bool,
+        since: float = -inf,
+    ) -> list[Event]:
         """Newest first."""
+
+        def read(db: sqlite3.Connection) -> list[Event]:
+            rows = db.execute(
+                """SELECT at, instance_id, host, kind, data FROM events
+                WHERE instance_id IN (SELECT value FROM json_each(?))
+                AND kind IN (SELECT value FROM json_each(?)) AND at >= ?
+                ORDER BY at DESC, id DESC LIMIT ?""",
+                (json.dumps(instance_ids), json.dumps(kinds), since, _MOST_SEARCHED),
+            )
+            with closing(rows):
+                events = (
+                    Event(at, id, host, kind, json.loads(data)) for at, id, host, kind, data in rows
+                )
+                return list(islice(filter(is_wanted, events), limit))
+
         with suppress(CarlosError):  # what is already written can be read on a full disk too
             await self.flush()
-        rows = await self._database.rows(
-            """SELECT at, instance_id, host, kind, data FROM events
-            WHERE instance_id = ? AND kind = ? ORDER BY at DESC, id DESC LIMIT ?""",
-            instance_id,
-            kind,
-            limit,
-        )
-        return [Event(at, id, host, kind, json.loads(data)) for at, id, host, kind, data in rows]
+        return await self._database.transact(read)
+
+    async def prune(self) -> None:
+        def delete(db: sqlite3.Connection) -> None:
+            crowded = db.execute(
+                "SELECT instance_id, kind FROM events GROUP BY 1, 2 HAVING count(*) > ?", (KEPT,)
+            )
+            db.executemany(
+                f"""DELETE FROM events WHERE id IN (SELECT id FROM events
+                WHERE instance_id = ? AND kind = ? ORDER BY at DESC LIMIT -1 OFFSET {KEPT})""",
+                crowded.fetchall(),
+            )
+
+        await self._database.transact(delete)
 
     async def close_lost_periods(self) -> None:
         """End the periods that a crash left open at the last moment the box was seen alive."""
@@ -78,6 +119,9 @@ class Journal:
     async def run(self) -> NoReturn:
         async def step() -> float:
             await self.flush()
+            if self._since_pruning >= KEPT:
+                self._since_pruning = 0
+                await self.prune()
             return HEARTBEAT
 
         await repeat(step, self._bell, "the journal")

@@ -4,7 +4,8 @@ from pydantic import BaseModel
 
 from carlos.catalog import Stored, keys, list_all, load, load_all
 from carlos.core import names
-from carlos.core.records import App, InstanceRecord, Name, Release
+from carlos.core.records import App, InstanceRecord, Name, Release, Swap
+from carlos.core.screen import path_globs
 from carlos.core.times import format_time
 from carlos.operations.context import (
     Caller,
@@ -27,12 +28,18 @@ class AppRow(BaseModel):
     schedules: list[str]
     sidecar: bool
     health: str
+    swap: Swap
+    passive: list[str]
+    block: list[str]
     created_at: str
 
 
 class AppSettings(BaseModel, extra="forbid"):
     sidecar: bool | None = None
     health: str | None = None
+    swap: Swap | None = None
+    passive: list[str] | None = None
+    block: list[str] | None = None
 
 
 async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
@@ -58,6 +65,7 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
     if settings.health is not None:
         names.request_path(settings.health)
     changes = settings.model_dump(exclude_none=True)
+    changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
     app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
     return await _row(box, app)
 
@@ -79,5 +87,8 @@ async def _row(box: Context, app: App) -> AppRow:
         schedules=sorted(app.schedules),
         sidecar=app.sidecar,
         health=app.health,
+        swap=app.swap,
+        passive=app.passive,
+        block=app.block,
         created_at=format_time(app.created_at),
     )

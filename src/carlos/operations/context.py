@@ -8,16 +8,17 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
-from carlos.activator import Activator, Sweeper
+from carlos.activator import Activator, Instance, Sweeper
 from carlos.backup import Drills
-from carlos.catalog import ABSENT, Catalog, Stored, keys, load, until
+from carlos.catalog import ABSENT, Catalog, Stored, keys, load, load_all, until
 from carlos.core import names
 from carlos.core.errors import CarlosError, Conflict, NotFound
 from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
 from carlos.core.site import Site
-from carlos.journal import Journal
+from carlos.journal import Journal, Logbook
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.runtime import Runtime
 from carlos.storage import Storage
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
@@ -43,6 +44,8 @@ class Context:
     catalog: Catalog
     registry: Registry
     journal: Journal
+    logbook: Logbook
+    runtime: Runtime
     activator: Activator
     sweeper: Sweeper
     timers: Timers
@@ -110,6 +113,22 @@ async def find_instance(
             f"no instance{whose} at {host!r}", "see `carlos instances list` for the hosts"
         )
     return app.record, instance
+
+
+async def instances_of(box: Context, app: App) -> list[Instance]:
+    declared = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
+    live = (box.activator.instances.get(stored.record.id) for stored in declared)
+    return [instance for instance in live if instance and not instance.closed]
+
+
+async def chosen_instances(
+    box: Context, caller: Caller, app_name: str, host: str | None
+) -> tuple[App, list[InstanceRecord]]:
+    """The one at `host`, or all of the app's."""
+    app = (await find_app(box, caller, app_name)).record
+    if host is not None:
+        return app, [(await find_instance(box, caller, host, app_name))[1].record]
+    return app, [instance.record for instance in await instances_of(box, app)]
 
 
 async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:

@@ -1,6 +1,6 @@
 """An instance's data: its snapshots, backup, restore, pull, import and verify."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context, Listing, find_instance
 from carlos.snapshots import Damaged, export_database, export_directory, restore
 from carlos.storage import Holding, Replaced
-from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.tasks import in_thread
@@ -82,13 +81,6 @@ async def restore_snapshot(
         error.hint = "the data is as it was; choose an older --snapshot"
         raise
     return _replacement(holding, replaced, snapshot)
-
-
-@asynccontextmanager
-async def received(box: Context, content: AsyncIterable[bytes]) -> AsyncIterator[Path]:
-    with box.storage.services.workspace() as work:
-        await files.receive(content, work / "upload")
-        yield work / "upload"
 
 
 async def import_data(

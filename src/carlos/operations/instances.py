@@ -11,6 +11,7 @@ from carlos.core.errors import Conflict, NotFound
 from carlos.core.lifecycle import State
 from carlos.core.records import App, InstanceRecord
 from carlos.core.times import format_time
+from carlos.operations.configuring import with_variables
 from carlos.operations.context import (
     Caller,
     Context,
@@ -54,6 +55,7 @@ class InstanceSettings(BaseModel, extra="forbid"):
     """Repeating a creation changes only what is given."""
 
     env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     hibernate: bool | None = None
     wait: bool = False
 
@@ -85,7 +87,8 @@ async def create_instance(
 
     def configured(instance: InstanceRecord) -> InstanceRecord:
         hibernate = instance.hibernate if settings.hibernate is None else settings.hibernate
-        return instance.but(env=names.environment(instance.env | settings.env), hibernate=hibernate)
+        instance = with_variables(box, instance, "env", settings.env)
+        return with_variables(box, instance, "secrets", settings.secrets).but(hibernate=hibernate)
 
     while True:
         app = await find_app(box, caller, app_name)
@@ -134,7 +137,7 @@ async def own_instance_at(
 
 
 def row(box: Context, instance: Instance) -> InstanceRow:
-    record, failure = instance.record, instance.current_failure
+    record, failure = instance.record, instance.trouble
     holding = box.storage.holding(record)
     status, stored, lagging_since = holding.status, holding.stored, holding.lagging_since
     drill_problems = status.drill.problems if status.drill else []

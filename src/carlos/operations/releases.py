@@ -1,144 +1,163 @@
-"""Releases: ship, promote, and deploy, which does both and sees the result."""
+"""Releases: ship, list, promote and prune."""
 
 import asyncio
-from collections.abc import AsyncIterable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from carlos.activator import Instance, WakeFailed
-from carlos.catalog import keys, load_all
+from carlos.catalog import commit_all, keys, load_all
 from carlos.core import names
 from carlos.core.errors import Conflict, NotFound
-from carlos.core.records import App, InstanceRecord, Release
+from carlos.core.procfile import unused_lines
+from carlos.core.records import App, Release
 from carlos.core.times import format_time
-from carlos.operations import instances
 from carlos.operations.apps import ensure_app
-from carlos.operations.context import Caller, Context, amend, create_named, find_app, named
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    create_named,
+    find_app,
+    instances_of,
+    named,
+)
+from carlos.releases import Upload
 from carlos.system.files import new_id
+from carlos.system.tasks import in_thread
+
+KEPT_RELEASES = 5  # so many of the newest, and so many to roll back to
 
 
 class ReleaseRow(BaseModel):
     app: str
     version: str
+    kind: str
+    current: bool
     sha256: str
     size: int
     created_at: str
+    warnings: list[str]
 
 
-class Deployment(BaseModel):
-    release: ReleaseRow
-    answered: list[instances.InstanceRow]
+def turn(box: Context, app: App) -> AbstractAsyncContextManager[None]:
+    """An app's ships, deploys and prunings happen one at a time."""
+    return box.deploys.setdefault(app.id, asyncio.Lock())
 
 
 async def ship(
-    box: Context, caller: Caller, app_name: str, content: AsyncIterable[bytes], version: str | None
+    box: Context, caller: Caller, app_name: str, path: Path, version: str | None
 ) -> ReleaseRow:
-    """Store a release, and create its app if that is missing. Safe to repeat."""
+    """Store and build a release, and create its app if that is missing. Safe to repeat."""
+    upload = await checked(app_name, path, version)
+    app = (await ensure_app(box, caller, app_name)).record
+    async with turn(box, app):
+        try:
+            return row(app, await shelve(box, app, upload, version))
+        finally:
+            await prune(box, caller, app)
+
+
+async def checked(app_name: str, path: Path, version: str | None) -> Upload:
     names.app_name(app_name)
     if version is not None:
         names.version_name(version)
-    async with box.shelf.receive(content) as upload:
-        app = (await ensure_app(box, caller, app_name)).record
-        release = Release(
-            id=new_id(),
-            created_at=box.clock.utc(),
-            app_id=app.id,
-            version=version or upload.sha256[:12],
-            sha256=upload.sha256,
-            size=upload.size,
-        )
-        name_key = keys.version_name(app.id, release.version)
-        if await box.catalog.get(name_key) is None:
-            await box.shelf.keep(upload, release)
-            await create_named(box, name_key, keys.release(app.id, release.id), release)
-    stored = await _find_release(box, app, release.version)
-    if stored.sha256 != release.sha256:
+    return await in_thread(Upload.checked, path)
+
+
+async def shelve(box: Context, app: App, upload: Upload, version: str | None) -> Release:
+    """The caller has the app's turn, and prunes afterwards."""
+    version = version or upload.sha256[:12]
+    name_key = keys.version_name(app.id, version)
+    existing = await named(box, name_key, Release)
+    if existing and existing.record.sha256 != upload.sha256:
         raise Conflict(
-            f"version {release.version!r} of {app.name} already has other content",
+            f"version {version!r} of {app.name} already has other content",
             "choose another --version",
         )
-    return _row(app, stored)
+    release = existing.record if existing else _new_release(box, app, upload, version)
+    await box.shelf.keep(upload, release)
+    if upload.is_directory:
+        release = release.but(procfile=await box.runtime.build(app, release))
+    if not existing:
+        await create_named(box, name_key, keys.release(app.id, release.id), release)
+    return release
+
+
+async def list_releases(box: Context, caller: Caller, app_name: str) -> Listing[ReleaseRow]:
+    """Newest first."""
+    app = (await find_app(box, caller, app_name)).record
+    return Listing(items=[row(app, release) for release in await newest_first(box, app)])
 
 
 async def promote(box: Context, caller: Caller, app_name: str, version: str) -> ReleaseRow:
-    stored = await find_app(box, caller, app_name)
-    release = await _find_release(box, stored.record, names.version_name(version))
-    return _row(await amend(box, stored, lambda app: app.but(release_id=release.id)), release)
-
-
-async def deploy(
-    box: Context,
-    caller: Caller,
-    app_name: str,
-    content: AsyncIterable[bytes],
-    *,
-    version: str | None,
-    host: str | None,
-    create_instance: bool,
-) -> Deployment:
-    host = names.host_name(
-        f"{names.app_name(app_name)}.{box.site.domain}" if host is None else host
-    )
-    before = await named(box, keys.app_name(caller.account.id, app_name), App)
-    create_instance = create_instance and not (before and await _instances_of(box, before.record))
-    if create_instance:
-        await instances.own_instance_at(box, before.record if before else None, host)
-
-    shipped = await ship(box, caller, app_name, content, version)
     app = (await find_app(box, caller, app_name)).record
-    async with box.deploys.setdefault(app.id, asyncio.Lock()):
-        if create_instance:
-            settings = instances.InstanceSettings()
-            await instances.create_instance(box, caller, app_name, host, settings)
-        answered = await _roll_out(box, caller, app, await _find_release(box, app, shipped.version))
-        rows = [instances.row(box, instance) for instance in answered]
-    if any(row.version != shipped.version for row in rows):
-        raise Conflict(f"another version of {app_name} was promoted during this deploy")
-    return Deployment(release=shipped, answered=rows)
+    release = await find_release(box, app, version)
+    return row(await point_at(box, caller, app, release), release)
 
 
-async def _roll_out(box: Context, caller: Caller, app: App, release: Release) -> list[Instance]:
-    """One instance goes first, and the release is promoted only once it has answered there."""
-    everyone = await _instances_of(box, app)
-    first = min(everyone, key=lambda instance: instance.is_down, default=None)
-    if first is None or first.declared.release in (None, release):
-        await promote(box, caller, app.name, release.version)
-    else:
-        if not first.current_failure:
-            # So that its visitors are served meanwhile, and do not wait on an unproven release.
-            with suppress(WakeFailed):
-                await box.activator.confirm(first.record.id, "deploy")
-        with box.activator.trial(first, release):
-            try:
-                await box.activator.confirm(first.record.id, "deploy")
-            except WakeFailed as error:
-                error.hint = f"{app.name} stays on version {first.declared.version}"
-                raise
-            await promote(box, caller, app.name, release.version)
+async def point_at(
+    box: Context, caller: Caller, app: App, release: Release, *, going_back: bool = False
+) -> App:
+    """Going back leaves no trail, so a second rollback goes further back."""
 
-    chosen = [one for one in everyone if one is first or not (one.is_down or one.closed)]
-    await asyncio.gather(*(box.activator.confirm(one.record.id, "deploy") for one in chosen))
-    return chosen
+    def pointed(app: App) -> App:
+        if app.release_id == release.id:
+            return app
+        trail = [*app.earlier_releases, *([] if going_back else [app.release_id])]
+        earlier = [each for each in trail if each and each != release.id][-KEPT_RELEASES:]
+        return app.but(release_id=release.id, earlier_releases=earlier)
+
+    return await amend(box, await find_app(box, caller, app.name), pointed)
 
 
-async def _instances_of(box: Context, app: App) -> list[Instance]:
-    declared = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
-    live = (box.activator.instances.get(stored.record.id) for stored in declared)
-    return [instance for instance in live if instance and not instance.closed]
+async def prune(box: Context, caller: Caller, app: App) -> None:
+    """Remove the releases that no instance could need. The caller has the app's turn."""
+    app = (await find_app(box, caller, app.name, doomed_too=True)).record
+    releases = await newest_first(box, app)
+    needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
+    for instance in await instances_of(box, app):
+        running = (worker.blueprint.release for worker in instance.workers)
+        needed.update(release.id for release in (instance.standing.release, *running) if release)
+    for release in releases:
+        if release.id not in needed:
+            gone = keys.version_name(app.id, release.version), keys.release(app.id, release.id)
+            await commit_all(box.catalog, dict.fromkeys(gone))
+    await box.shelf.keep_only(app.id, {release.id for release in releases if release.id in needed})
 
 
-async def _find_release(box: Context, app: App, version: str) -> Release:
-    if stored := await named(box, keys.version_name(app.id, version), Release):
+async def find_release(box: Context, app: App, version: str) -> Release:
+    if stored := await named(box, keys.version_name(app.id, names.version_name(version)), Release):
         return stored.record
-    raise NotFound(f"{app.name} has no version {version!r}", "ship it first")
+    raise NotFound(f"{app.name} has no version {version!r}", "see `carlos releases`, or ship it")
 
 
-def _row(app: App, release: Release) -> ReleaseRow:
+async def newest_first(box: Context, app: App) -> list[Release]:
+    stored = await load_all(box.catalog, keys.release(app.id), Release)
+    return [each.record for each in sorted(stored, key=lambda each: each.revision, reverse=True)]
+
+
+def row(app: App, release: Release) -> ReleaseRow:
     return ReleaseRow(
         app=app.name,
         version=release.version,
+        kind="directory" if release.is_directory else "executable",
+        current=app.release_id == release.id,
         sha256=release.sha256,
         size=release.size,
         created_at=format_time(release.created_at),
+        warnings=unused_lines(release.procfile or {}),
+    )
+
+
+def _new_release(box: Context, app: App, upload: Upload, version: str) -> Release:
+    return Release(
+        id=new_id(),
+        created_at=box.clock.utc(),
+        app_id=app.id,
+        version=version,
+        sha256=upload.sha256,
+        size=upload.size,
+        procfile={} if upload.is_directory else None,
     )

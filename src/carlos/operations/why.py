@@ -41,7 +41,7 @@ async def why(box: Context, caller: Caller, host: str) -> Explanation:
     last_wake, last_visit = await _last_wake(box, instance), await _last_visit(box, instance)
     next_due = await box.registry.open_next_due(instance.record.id)
     facts = await box.sweeper.facts(instance)
-    awake, failure = instance.state is State.AWAKE, instance.current_failure
+    awake, failure = instance.state is State.AWAKE, instance.trouble
     return Explanation(
         host=instance.record.host,
         state=instance.state,

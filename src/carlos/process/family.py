@@ -40,6 +40,9 @@ class Family:
                 return
         await self._signal_until_gone(signal.SIGKILL, known)
 
+    def pids(self) -> list[int]:
+        return [member.pid for member in self._members(frozenset())]
+
     async def _signal_until_gone(self, number: int, known: set[tuple[int, int]]) -> None:
         # A member may start another between the search and its signal.
         while members := await asyncio.to_thread(self._members, frozenset(known)):

@@ -3,14 +3,34 @@
 import asyncio
 import signal
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
+from carlos.core.durations import format_duration
 from carlos.core.errors import CarlosError
+from carlos.process.listeners import Listener
+from carlos.system.tasks import finishing
 from carlos.wire import Reply, Upstream
 
 
 class StartFailed(CarlosError):
     code = "start_failed"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process is told to listen."""
+
+    socket: Path
+    port: int | None = None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"CARLOS_SOCKET": str(self.socket)} | ({"PORT": str(self.port)} if self.port else {})
+
+    def __str__(self) -> str:
+        return f"127.0.0.1:$PORT ({self.port}) or $CARLOS_SOCKET" if self.port else "its socket"
 
 
 class Process(Protocol):
@@ -19,6 +39,9 @@ class Process(Protocol):
         """The first process's exit status, or minus its signal. Wait on it; never cancel it."""
 
     def last_output(self) -> str: ...
+
+    async def listeners(self) -> list[Listener]:
+        """Its own, and those of all that it started."""
 
     async def stop(self) -> None:
         """Return once it and all that it started are gone. Safe to repeat and to cancel."""
@@ -31,7 +54,11 @@ class Server(Protocol):
     def process(self) -> Process: ...
 
     @property
-    def upstream(self) -> Upstream: ...
+    def place(self) -> Place: ...
+
+    @property
+    def upstream(self) -> Upstream:
+        """Settled once it has answered a probe."""
 
     async def probe(self, path: str) -> int:
         """The status of a GET that carries no token. Raises UpstreamError."""
@@ -46,3 +73,14 @@ def exit_in_words(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+async def run_to_success(process: Process, patience: float) -> str | None:
+    """How it failed, if it did. Either way nothing of it is left."""
+    try:
+        await asyncio.wait([process.exited], timeout=patience)
+        if not process.exited.done():
+            return f"did not finish within {format_duration(patience)}"
+    finally:
+        await finishing(process.stop())
+    return exit_in_words(status) if (status := process.exited.result()) else None

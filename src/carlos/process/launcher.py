@@ -5,25 +5,37 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from carlos.process.family import MARKER_VARIABLE, Family, read_stat, until_exit
 from carlos.process.interface import StartFailed
-from carlos.process.output import Output
+from carlos.process.listeners import Listener, listeners_of
+from carlos.process.output import Output, Sink
 from carlos.system.files import make_directory, new_id
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, repr=False)
+class Environment:
+    variables: Mapping[str, str]
+    secrets: Collection[str] = ()  # the values to take out of the output
 
 
 @dataclass(frozen=True)
 class Launch:
     command: Sequence[str | Path]
     directory: Path
-    environment: Mapping[str, str]
-    output: Path
+    environment: Environment
+    output: Sink
+    stdio: tuple[int, int, int] | None = None  # descriptors to use in place of `output`
+
+
+def in_shell(line: str) -> list[str]:
+    return ["/bin/sh", "-c", line]
 
 
 class Launcher:
@@ -50,7 +62,8 @@ class Launcher:
         family = Family(family.marker, popen.pid, stat.started if stat else 0)
         with suppress(OSError):  # the marker alone finds nearly everything
             self._note(entry, family)
-        return Child(popen, Output(pipe, spec.output), family, entry, self._patience)
+        output = Output(pipe, spec.output, spec.environment.secrets)
+        return Child(popen, output, family, entry, self._patience)
 
     async def stop_leftovers(self) -> None:
         await asyncio.gather(*(self._stop_leftover(entry) for entry in self._ledger.iterdir()))
@@ -69,14 +82,15 @@ class Launcher:
 
 def _spawn(spec: Launch, marker: str) -> tuple[subprocess.Popen[bytes], int]:
     reading, writing = os.pipe()
+    stdin, stdout, stderr = spec.stdio or (subprocess.DEVNULL, writing, writing)
     try:
         popen = subprocess.Popen(
             spec.command,
             cwd=spec.directory,
-            env={**spec.environment, MARKER_VARIABLE: marker},
-            stdin=subprocess.DEVNULL,
-            stdout=writing,
-            stderr=writing,
+            env={**spec.environment.variables, MARKER_VARIABLE: marker},
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
             start_new_session=True,
         )
     except BaseException:
@@ -106,6 +120,9 @@ class Child:
 
     def last_output(self) -> str:
         return self._output.tail()
+
+    async def listeners(self) -> list[Listener]:
+        return await asyncio.to_thread(lambda: listeners_of(self._family.pids()))
 
     async def stop(self) -> None:
         self._stopping = self._stopping or asyncio.create_task(self._stop())

@@ -1,28 +1,36 @@
-"""A process's output: its tail in memory, and a bounded file."""
+"""A process's output: whole lines with the secrets taken out, and its tail."""
 
 import asyncio
+import codecs
 import os
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 
-TAIL_BYTES = 4096
-FILE_BYTES = 1024 * 1024
+Sink = Callable[[str], None]
+
+TAIL_CHARACTERS = 4096
+SHORTEST_SECRET = 6  # hiding anything shorter would garble ordinary text, and so reveal it
+_LONGEST_LINE = 16 * 1024
 _READ_BYTES = 64 * 1024
-_REST = 0.005  # after each read, so that a flood slows its writer and not the loop
+_BYTES_A_SECOND = 2 * 1024 * 1024  # a flood slows its writer, and not the loop
+_LEAST_REST = 0.005
 
 
 class Output:
-    def __init__(self, pipe: int, path: Path) -> None:
+    def __init__(self, pipe: int, sink: Sink, secrets: Collection[str]) -> None:
         self._pipe: int | None = pipe
-        self._path = path
-        self._tail = b""
+        self._sink = sink
+        lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+        self._secrets = sorted((s for s in lines if len(s) >= SHORTEST_SECRET), key=len)[::-1]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = self._tail = ""
         self._loop = asyncio.get_running_loop()
         os.set_blocking(pipe, False)
         self._listen()
 
     def tail(self) -> str:
         self._read()
-        return self._tail.decode(errors="replace").strip()
+        return (self._tail + self._hidden(self._unfinished))[-TAIL_CHARACTERS:].strip()
 
     def close(self) -> None:
         self._read()
@@ -34,27 +42,39 @@ class Output:
 
     def _read_and_rest(self, pipe: int) -> None:
         self._loop.remove_reader(pipe)
-        self._read()
-        self._loop.call_later(_REST, self._listen)
+        self._loop.call_later(max(_LEAST_REST, self._read() / _BYTES_A_SECOND), self._listen)
 
-    def _read(self) -> None:
-        if self._pipe is None:
-            return
+    def _read(self) -> int:
         with suppress(BlockingIOError):
-            if chunk := os.read(self._pipe, _READ_BYTES):
-                self._tail = (self._tail + chunk)[-TAIL_BYTES:]
-                self._append(chunk)
-            else:
-                self._close_pipe()
+            if self._pipe is not None and (chunk := os.read(self._pipe, _READ_BYTES)):
+                self._take(self._decoder.decode(chunk))
+                return len(chunk)
+            self._close_pipe()
+        return 0
 
-    def _append(self, chunk: bytes) -> None:
-        with suppress(OSError), self._path.open("ab") as file:  # a full disk must not stop the app
-            file.write(chunk)
-            if file.tell() > FILE_BYTES:
-                self._path.replace(f"{self._path}.1")
+    def _take(self, text: str) -> None:
+        lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+        self._emit(lines + newline)
+        margin = len(self._secrets[0]) if self._secrets else 1  # one may straddle the cut
+        if len(self._unfinished) > _LONGEST_LINE + margin:
+            hidden = self._hidden(self._unfinished)
+            self._unfinished = hidden[-margin:]
+            self._emit(hidden[:-margin] + "\n")
+
+    def _emit(self, lines: str) -> None:
+        if lines := self._hidden(lines):
+            self._tail = (self._tail + lines)[-TAIL_CHARACTERS:]
+            self._sink(lines)
+
+    def _hidden(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text
 
     def _close_pipe(self) -> None:
         if self._pipe is not None:
             self._loop.remove_reader(self._pipe)
             os.close(self._pipe)
             self._pipe = None
+            if self._unfinished:
+                self._take("\n")

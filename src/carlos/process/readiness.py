@@ -22,10 +22,14 @@ async def until_ready(server: Server, path: str, patience: float) -> None:
             return probing.result()
     finally:
         await cancel(probing)
-    seen = (
-        f"answered GET {path} with {statuses[-1]}" if statuses else "never answered on its socket"
-    )
+    seen = f"answered GET {path} with {statuses[-1]}" if statuses else await _silence(server)
     raise StartFailed(f"was not ready within {format_duration(patience)}: it {seen}")
+
+
+async def _silence(server: Server) -> str:
+    addresses = ", ".join(listener.address for listener in await server.process.listeners())
+    where = f"on {addresses}" if addresses else "nowhere"
+    return f"never answered on {server.place}, and listens {where}"
 
 
 async def _probe_until_healthy(server: Server, path: str, statuses: list[int]) -> None:

@@ -1,5 +1,6 @@
-"""Releases on disk."""
+"""Releases on disk, and their builds."""
 
+from carlos.releases.builder import Builder
 from carlos.releases.shelf import Shelf, Upload
 
-__all__ = ["Shelf", "Upload"]
+__all__ = ["Builder", "Shelf", "Upload"]

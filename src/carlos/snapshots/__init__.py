@@ -6,7 +6,7 @@ from carlos.snapshots.databases import Damaged
 from carlos.snapshots.examine import Difference, compare, examine, settle
 from carlos.snapshots.exchange import (
     accept,
-    copy_all_but_database,
+    copy_tree,
     export_database,
     export_directory,
 )
@@ -30,7 +30,7 @@ __all__ = [
     "accept",
     "capture",
     "compare",
-    "copy_all_but_database",
+    "copy_tree",
     "examine",
     "export_database",
     "export_directory",

@@ -63,20 +63,18 @@ def accept(upload: Path, target: Path, *, is_archive: bool) -> Contents:
     return Contents(tuple(filled), has_files)
 
 
-def copy_all_but_database(root: Path, target: Path) -> None:
-    """Add a sleeper's other files to a directory that holds only a database."""
-    left_out = {DATABASE_NAME + suffix for suffix in ("", *COMPANIONS)}
+def copy_tree(root: Path, target: Path, *, without_database: bool = False) -> None:
+    """Of a directory that no process is using."""
+    left_out = {DATABASE_NAME + suffix for suffix in ("", *COMPANIONS) if without_database}
+    target.mkdir(0o700, exist_ok=True)
     for found in walk(root):
         if found.path.partition("/")[0] in left_out:
             continue
-        path = target / found.path
         if found.is_directory:
-            path.mkdir(found.stat.st_mode & 0o777 | 0o700)
+            (target / found.path).mkdir(found.stat.st_mode & 0o777 | 0o700)
         else:
-            shutil.copy2(root / found.path, path, follow_symlinks=False)
-        if found.is_file:
-            files.sync(path)
-        files.sync(path.parent)
+            shutil.copy2(root / found.path, target / found.path, follow_symlinks=False)
+    files.sync_all(target)
 
 
 def _copied_as_database(root: Path, found: Found, duplicate: Path) -> bool:

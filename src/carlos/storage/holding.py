@@ -62,6 +62,8 @@ class Holding:
         self.reminder: asyncio.Task[None] | None = None
 
         self.running = False
+        self.migrating = False
+        self.migrated: list[str] = []  # as of the last wake
         self.purged = False
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check

@@ -73,7 +73,8 @@ class LocalCopy:
         paths, label, rot = self.paths, self.label(), None
         if label and label.rot and self._modified(label.rot[0]) == label.rot[1]:
             rot = f"{label.rot[0]} {ROTTED}"
-        return Look(label, survey(paths.data), paths.awake.exists(), paths.plan.exists(), rot)
+        staged = paths.plan.exists() or paths.undo.exists()
+        return Look(label, survey(paths.data), paths.awake.exists(), staged, rot)
 
     def condemn(self, label: Label, path: str) -> None:
         """The verdict stands until somebody writes to that file."""
@@ -121,8 +122,20 @@ class LocalCopy:
         files.remove_tree(self.paths.staged)
         files.publish(built, self.paths.staged)
 
+    def leave_undo(self, built: Path, plan: Plan) -> None:
+        """As `stage`, for a copy that is installed only if nobody discards it."""
+        files.write(built / self.paths.plan.name, plan.model_dump_json().encode())
+        files.publish(built, self.paths.undo)
+
+    def discard_undo(self, trash: Path) -> None:
+        self.paths.undo.rename(trash / "undo")
+        files.sync(self.paths.root)
+
     def install(self, trash: Path) -> Plan:
         paths = self.paths
+        if paths.undo.exists():
+            files.remove_tree(paths.staged)
+            files.publish(paths.undo, paths.staged)
         plan = _read(paths.plan, Plan)
         if (new := paths.staged / "data").exists():
             if plan.set_aside_as and os.path.lexists(paths.data):

@@ -8,7 +8,7 @@ from pathlib import Path
 from carlos.core.errors import BadInput, CarlosError
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.journal import EventKind
-from carlos.snapshots import Damaged, accept, copy_all_but_database, restore, verify
+from carlos.snapshots import Damaged, accept, copy_tree, restore, verify
 from carlos.storage.custody import Custody, NoGoodCopy
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label
@@ -93,8 +93,9 @@ class Replacer:
             else:
                 await self._uploader.send(holding)
             if keep_others:
+                old, new = holding.local.paths.data, built / "data"
                 await self._services.helpers.run(
-                    Lane.URGENT, copy_all_but_database, holding.local.paths.data, built / "data"
+                    Lane.URGENT, copy_tree, old, new, without_database=True
                 )
             aside = await self._custody.replace(holding, built, label, notice)
             holding.version = None

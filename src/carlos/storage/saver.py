@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from carlos.core.errors import Conflict
 from carlos.core.snapshots import ROUTINE, Occasion, Snapshot
 from carlos.journal import EventKind
 from carlos.snapshots import Capture, Damaged, Order, capture
@@ -28,6 +29,8 @@ class Saver:
             if saved := await holding.unless_woken(partial(self.park, holding, occasion)):
                 return saved[0]
         async with holding.capturing:
+            if holding.migrating:
+                raise Conflict("a migration is under way", "try again when it has ended")
             label = await in_thread(holding.local.label) or holding.assumed_label
             if not (holding.status.holds_data or await self._has_files(holding)):
                 return None

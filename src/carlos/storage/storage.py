@@ -11,8 +11,9 @@ from carlos.core.errors import CarlosError, NotFound
 from carlos.core.records import DataStatus, InstanceRecord, Record
 from carlos.core.snapshots import Occasion
 from carlos.snapshots import Contents, Damaged, Survey, settle, survey
-from carlos.storage.custody import Custody
+from carlos.storage.custody import Custody, Finding
 from carlos.storage.holding import Holding, Services
+from carlos.storage.migrations import Migrations, migrated
 from carlos.storage.replacer import Replacer
 from carlos.storage.saver import Saver
 from carlos.storage.uploader import CARRIERS, Uploader
@@ -32,6 +33,7 @@ class Storage:
         self.uploader = Uploader(services, self._park_soon)
         self.saver = Saver(services, self.custody, self.uploader)
         self.replacer = Replacer(services, self.custody, self.saver, self.uploader)
+        self.migrations = Migrations(services, self.custody, self.saver)
         self.holdings: dict[str, Holding] = {}
         self._statuses: dict[str, DataStatus] = {}
         self._loops = Tasks()
@@ -73,15 +75,25 @@ class Storage:
         holding = self.holding(blueprint.instance)
         async with holding.ahead_of_chores():
             finding = await self.custody.sound_copy(holding)
+            holding.migrated = migrated(finding.label)
             ran = holding.version or finding.label.about.get("version")
-            if ran not in (None, blueprint.version) and not await self.saver.is_saved(
-                holding, finding
-            ):
-                await self._reported(holding, self.saver.park(holding, Occasion.BEFORE_RELEASE))
-                await self.custody.sound_copy(holding)  # in case that found damage
+            if self.must_migrate(blueprint):
+                await self.migrations.prepare(holding, blueprint)
+            elif ran not in (None, blueprint.version):
+                await self._finish_saving(holding, finding)
             await in_thread(holding.local.mark_awake)
-            holding.running, holding.sealed, holding.version = True, None, blueprint.version
+            holding.running, holding.migrating = True, self.must_migrate(blueprint)
+            holding.sealed, holding.version = None, blueprint.version
         self._keep_reminding(holding)
+
+    def must_migrate(self, blueprint: Blueprint) -> bool:
+        """Known once the instance's data has been opened."""
+        return blueprint.migration not in (None, *self.holding(blueprint.instance).migrated)
+
+    async def keep_migration(self, blueprint: Blueprint) -> None:
+        """Without this, the data goes back to how `open` found it."""
+        assert blueprint.migration is not None
+        await self.migrations.keep(self.holding(blueprint.instance), blueprint.migration)
 
     async def before_release(self, blueprint: Blueprint) -> None:
         """A running instance is about to change release. A failure here does not prevent that."""
@@ -95,10 +107,10 @@ class Storage:
         holding = self.holding(record)
         if holding.running:
             try:
-                if clean:
+                if clean and not holding.migrating:
                     await self._reported(holding, self._seal(holding))
             finally:
-                holding.running = False
+                holding.running = holding.migrating = False
                 self._park_soon(holding)
 
     async def keep(self, record: InstanceRecord) -> None:
@@ -124,6 +136,11 @@ class Storage:
         for holding in list(self.holdings.values()):
             await holding.update(stored=None)
         self._go_round.ring()
+
+    async def _finish_saving(self, holding: Holding, finding: Finding) -> None:
+        if not await self.saver.is_saved(holding, finding):
+            await self._reported(holding, self.saver.park(holding, Occasion.BEFORE_RELEASE))
+            await self.custody.sound_copy(holding)  # in case that found damage
 
     async def _seal(self, holding: Holding) -> None:
         """Note the files as the app left them, so that a wake can trust them without a check."""
@@ -182,7 +199,8 @@ class Storage:
         while True:
             await asyncio.sleep(due - clock.monotonic())
             due = clock.monotonic() + UNSAVED_AT_MOST
-            await self._reported(holding, self.saver.save(holding, Occasion.ONLINE))
+            if not holding.migrating:
+                await self._reported(holding, self.saver.save(holding, Occasion.ONLINE))
             if not holding.running:
                 self._park_soon(holding)
 

@@ -1,10 +1,10 @@
 """Writes that are whole or absent after a power cut."""
 
-import asyncio
+import ctypes
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +19,15 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_all(path: Path) -> None:
+    """Flush the file system that holds `path`, which beats an fsync for each of many files."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        ctypes.CDLL(None).syncfs(descriptor)
     finally:
         os.close(descriptor)
 
@@ -55,12 +64,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
-
-
-async def receive(pieces: AsyncIterable[bytes], path: Path) -> None:
-    with path.open("xb") as file:
-        async for piece in pieces:
-            await asyncio.to_thread(file.write, piece)
 
 
 def remove_if_empty(directory: Path) -> None:

@@ -56,8 +56,34 @@ class InstancePaths:
         return self.staged / "plan.json"
 
     @property
+    def undo(self) -> Path:
+        return self.root / "undo"
+
+    @property
     def set_aside(self) -> Path:
         return self.root / "set-aside"
+
+
+@dataclass(frozen=True)
+class BuildPaths:
+    root: Path
+
+    @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
+    def venv(self) -> Path:
+        """A link to one of the app's environments, if the release needs one."""
+        return self.root / "venv"
+
+    @property
+    def record(self) -> Path:
+        return self.root / "built.json"
+
+    @property
+    def stand_in(self) -> InstancePaths:
+        return InstancePaths(self.root / "stand-in")
 
 
 class Layout:
@@ -75,6 +101,7 @@ class Layout:
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"
+        self.library = self.box / "library"
         self.reserve = self.box / "reserve"
         self.attachment = self.box / "store"
         self.default_store = self.root / "store"
@@ -91,6 +118,21 @@ class Layout:
 
     def executable(self, app_id: str, release_id: str) -> Path:
         return self.release(app_id, release_id) / "app"
+
+    def source(self, app_id: str, release_id: str) -> Path:
+        return self.release(app_id, release_id) / "source.tar"
+
+    def builds(self, app_id: str) -> Path:
+        return self.app(app_id) / "builds"
+
+    def build(self, app_id: str, release_id: str) -> BuildPaths:
+        return BuildPaths(self.builds(app_id) / release_id)
+
+    def environments(self, app_id: str) -> Path:
+        return self.app(app_id) / "environments"
+
+    def package_cache(self, app_id: str) -> Path:
+        return self.app(app_id) / "package-cache"
 
     def instance(self, app_id: str, instance_id: str) -> InstancePaths:
         return InstancePaths(self.app(app_id) / "instances" / instance_id)

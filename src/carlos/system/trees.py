@@ -1,16 +1,21 @@
 """Builds a directory from names that cannot be trusted, such as an archive's."""
 
+import gzip
+import lzma
 import os
 import shutil
 import tarfile
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from carlos.core.errors import BadInput, TooLarge
-from carlos.core.sizes import format_size
 from carlos.system import files
+
+_BAD_COMPRESSION = (zlib.error, gzip.BadGzipFile, lzma.LZMAError)
 
 
 class TreeWriter:
@@ -64,14 +69,14 @@ def unpack(archive: Path, root: Path, most_bytes: float = float("inf")) -> None:
             for member in tar:
                 size += max(member.size, tarfile.BLOCKSIZE)
                 if size > most_bytes:
-                    raise TooLarge(f"the archive unpacks to over {format_size(most_bytes)}")
+                    raise TooLarge(f"the archive unpacks to over {most_bytes / 2**30:g} GiB")
                 _unpack_member(tar, member, writer)
             # The library takes a cut between two members for the end.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError
         writer.finish()
-    except (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError):
+    except (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError, *_BAD_COMPRESSION):
         raise BadInput("the archive is cut short, damaged or not a tar file") from None
     except (FileExistsError, NotADirectoryError) as error:
         name = os.path.relpath(error.filename2 or error.filename, root)
@@ -84,7 +89,7 @@ def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, writer: TreeWr
     elif member.issym():
         writer.link(member.name, member.linkname)
     elif member.isreg() and (content := tar.extractfile(member)):
-        with writer.file(member.name, member.mode, member.mtime) as file:
+        with writer.file(member.name, member.mode, member.mtime or time.time()) as file:
             shutil.copyfileobj(content, file)
     else:
         raise BadInput(

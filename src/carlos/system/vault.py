@@ -36,6 +36,13 @@ class Vault:
     def seal(self, secret: str) -> str:
         return b64encode(self._boxes[0].encrypt(secret.encode())).decode()
 
+    def reseal(self, secret: str, sealed: str | None) -> str:
+        """Sealing is random, so an unchanged secret keeps its seal and restarts nothing."""
+        return sealed if sealed and self._try(sealed) == secret else self.seal(secret)
+
+    def size_of(self, sealed: str) -> int:
+        return len(b64decode(sealed)) - SecretBox.NONCE_SIZE - SecretBox.MACBYTES
+
     def opens(self, sealed: str) -> bool:
         return self._try(sealed) is not None
 
@@ -47,7 +54,7 @@ class Vault:
             return hmac.new(self._key, sealed.encode(), "sha256").hexdigest()
         raise CarlosError(
             "the box's secret.key does not open this instance's secrets",
-            "add the original key to that file as a second line",
+            "add the original key to that file as a second line, or set them again",
         )
 
     def _try(self, sealed: str) -> str | None:

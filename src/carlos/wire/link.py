@@ -9,6 +9,8 @@ from contextlib import suppress
 from carlos.wire.channel import READ_AHEAD, Channel
 from carlos.wire.errors import UpstreamError
 
+Address = str | tuple[str, int]  # a unix socket's path, or an IP address and a port
+
 
 class Link(Channel):
     def __init__(self) -> None:
@@ -41,10 +43,15 @@ class Link(Channel):
                 self.buffer += data
 
 
-async def dial(socket_path: str, backlog_wait: float) -> Link:
+async def dial(address: Address, backlog_wait: float) -> Link:
+    loop = asyncio.get_running_loop()
     try:
-        sock = await _connect(socket_path, backlog_wait)
-        _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=sock)
+        if isinstance(address, str):
+            sock = await _connect(address, backlog_wait)
+            _, link = await loop.create_unix_connection(Link, sock=sock)
+        else:
+            async with asyncio.timeout(backlog_wait):
+                _, link = await loop.create_connection(Link, *address)
     except OSError as error:
         raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
     return link

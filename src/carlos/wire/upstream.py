@@ -9,7 +9,7 @@ import asyncio
 import select
 from time import monotonic
 
-from carlos.wire.link import Link, dial
+from carlos.wire.link import Address, Link, dial
 
 MAX_IDLE_LINKS = 256
 
@@ -17,13 +17,13 @@ MAX_IDLE_LINKS = 256
 class Upstream:
     def __init__(
         self,
-        socket_path: str,
+        address: Address,
         *,
         backlog_wait: float = 30.0,
         moment: float = 0.5,
         idle_life: float = 4.0,
     ) -> None:
-        self.socket_path = socket_path
+        self._address = address
         self._backlog_wait = backlog_wait
         self._moment = moment
         self._idle_life = idle_life
@@ -35,7 +35,7 @@ class Upstream:
 
     async def connect(self) -> Link:
         """A new connection. Raises UpstreamError, in which case nothing was sent."""
-        return await dial(self.socket_path, self._backlog_wait)
+        return await dial(self._address, self._backlog_wait)
 
     def reuse(self, repeatable: bool) -> Link | None:
         """An idle connection that is safe for such a request, if there is one."""

@@ -1,0 +1,82 @@
+"""For Python apps on a carlos box: ticks and one-shot timers, on the standard library alone.
+
+Off the platform it fails closed: no request is a tick, and setting a timer raises TimerError.
+`headers` is a request's headers in any case, or a WSGI environ.
+"""
+
+import hmac
+import http.client
+import json
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from typing import Any, Protocol
+from urllib.parse import quote
+
+__all__ = ["TimerError", "cancel_timer", "is_tick", "occurrence", "set_timer"]
+
+_PATIENCE = 10
+
+
+class Headers(Protocol):
+    def items(self) -> Iterable[tuple[str, Any]]: ...
+
+
+class TimerError(Exception):
+    """The box refused, or there is no box."""
+
+
+def is_tick(headers: Headers) -> bool:
+    """Whether the box sent this request for a timer. Only the token proves that."""
+    token = os.environ.get("CARLOS_ADMIN_TOKEN")
+    given = _header(headers, "authorization").encode(errors="replace")
+    proven = bool(token) and hmac.compare_digest(given, f"Bearer {token}".encode())
+    return proven and _header(headers, "x-carlos-schedule-at").isdecimal()
+
+
+def occurrence(headers: Headers) -> datetime | None:
+    """The instant that a tick is for, which is the same on every retry. None if it is no tick."""
+    if not is_tick(headers):
+        return None
+    return datetime.fromtimestamp(int(_header(headers, "x-carlos-schedule-at")), UTC)
+
+
+def set_timer(name: str, at: datetime | timedelta, path: str) -> None:
+    """Have `path` ticked once, at a time or after a delay. It replaces a timer of that name."""
+    when = datetime.now(UTC) + at if isinstance(at, timedelta) else at
+    if when.utcoffset() is None:
+        raise ValueError("`at` needs a time zone")
+    _ask("PUT", name, json.dumps({"at": when.astimezone(UTC).isoformat(), "path": path}))
+
+
+def cancel_timer(name: str) -> None:
+    """It is no error if there is none."""
+    _ask("DELETE", name, None)
+
+
+def _header(headers: Headers, wanted: str) -> str:
+    for name, value in headers.items():
+        if name.removeprefix("HTTP_").lower().replace("_", "-") == wanted:
+            return str(value)
+    return ""
+
+
+def _ask(method: str, name: str, body: str | None) -> None:
+    path, token = os.environ.get("CARLOS_CONTROL_SOCKET"), os.environ.get("CARLOS_ADMIN_TOKEN")
+    if not (path and token):
+        raise TimerError("this process is not running on a carlos box")
+    try:
+        with closing(http.client.HTTPConnection("carlos")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(_PATIENCE)
+            connection.sock.connect(path)
+            target = f"/schedule/{quote(name, safe='')}"
+            connection.request(method, target, body, {"Authorization": f"Bearer {token}"})
+            response = connection.getresponse()
+            answer = response.read().decode(errors="replace").strip()
+    except (OSError, http.client.HTTPException) as error:
+        raise TimerError(f"cannot reach the box: {error}") from error
+    if response.status >= 300:
+        raise TimerError(answer)

@@ -1,0 +1,82 @@
+"""carlos env and carlos secrets"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from carlos.cli import assignments
+from carlos.cli.client import Client
+from carlos.cli.options import App, Json, OnlyHost
+from carlos.cli.output import say, say_json, say_table
+
+
+def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
+    cli, secret = typer.Typer(name=kind, help=summary), kind == "secrets"
+
+    @cli.command("set", help=set_help)
+    def set_values(
+        pairs: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")],
+        app: App = None,
+        host: OnlyHost = None,
+    ) -> None:
+        _change(kind, app, host, set=assignments.from_arguments(pairs, secret=secret))
+
+    @cli.command()
+    def unset(
+        names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+        app: App = None,
+        host: OnlyHost = None,
+    ) -> None:
+        """Remove them. Awake instances take the change as they do a release."""
+        _change(kind, app, host, unset=names)
+
+    @cli.command("import")
+    def import_file(
+        file: Annotated[Path, typer.Argument(help="A .env file, or - for standard input.")],
+        app: App = None,
+        host: OnlyHost = None,
+    ) -> None:
+        """Set all that a .env file sets."""
+        _change(kind, app, host, set=assignments.from_file(file, secret=secret))
+
+    @cli.command("ls", hidden=True)
+    @cli.command("list")
+    def list_values(app: App = None, host: OnlyHost = None, json: Json = False) -> None:
+        """List the app's, and with --host that instance's too. A secret's value is never shown."""
+        client = Client()
+        route = f"/apps/{client.app_for(host, app)}/{kind}"
+        rows = client.send("GET", route, query={"host": host})["items"]
+        if json:
+            say_json(rows)
+        elif rows:
+            say_table(["NAME", "SET FOR", "VALUE"], map(_cells, rows))
+        else:
+            say(f"none is set; add one with `carlos {kind} set`")
+
+    return cli
+
+
+def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None:
+    client = Client()
+    app = client.app_for(host, app)
+    result = client.send("PATCH", f"/apps/{app}/{kind}", query={"host": host}, json=change)
+    if result["app_created"]:
+        say(f"created app {app}, which has no release yet")
+    ((verb, changed),) = change.items()
+    say(f"{verb} {', '.join(changed)} for {host or app}")
+    if hosts := result["restarted"]:
+        say(f"in effect on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} awake instances'}")
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    value = "(secret)" if row["value"] is None else row["value"] or '""'
+    return [row["name"], row["host"] or "the app", value]
+
+
+env = _commands("env", "Variables for an app, or for one instance.", "Set variables.")
+secrets = _commands(
+    "secrets",
+    "Variables that are stored encrypted and never shown.",
+    "Set secrets. A NAME alone takes its value from standard input, and so stays out of `ps`.",
+)

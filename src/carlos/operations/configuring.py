@@ -1,0 +1,33 @@
+"""Changing the variables and secrets of a declaration."""
+
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+from carlos.core import names
+from carlos.core.errors import NotFound
+from carlos.core.records import Configurable
+from carlos.operations.context import Context
+
+C = TypeVar("C", bound=Configurable)
+
+
+def with_variables(
+    box: Context, scope: C, kind: str, values: Mapping[str, str], unset: Collection[str] = ()
+) -> C:
+    names.environment(values, secret=kind == "secrets")
+    if missing := [name for name in unset if name not in getattr(scope, kind)]:
+        raise NotFound(f"{missing[0]!r} is not set there", f"see `carlos {kind} list`")
+    leaving = {*values, *unset}
+    env = {name: value for name, value in scope.env.items() if name not in leaving}
+    secrets = {name: sealed for name, sealed in scope.secrets.items() if name not in leaving}
+    if kind == "env":
+        env |= values
+    else:
+        secrets |= {
+            name: box.vault.reseal(values[name], scope.secrets.get(name)) for name in values
+        }
+    names.require_room(
+        sum(len(f"{name}={value}".encode()) for name, value in env.items())
+        + sum(len(name) + 1 + box.vault.size_of(sealed) for name, sealed in secrets.items())
+    )
+    return scope.but(env=env, secrets=secrets)

@@ -1,0 +1,158 @@
+"""Changes that are seen through on running instances: deploy, rollback and restart."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from carlos.activator import Closed, Instance, WakeFailed
+from carlos.catalog import keys
+from carlos.core import names
+from carlos.core.errors import Conflict
+from carlos.core.records import App, Release
+from carlos.operations import instances, releases
+from carlos.operations.apps import ensure_app
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    find_app,
+    find_instance,
+    instances_of,
+    named,
+)
+from carlos.system import progress
+
+
+class Deployment(BaseModel):
+    release: releases.ReleaseRow
+    answered: list[instances.InstanceRow]
+    warnings: list[str]
+
+
+async def deploy(
+    box: Context,
+    caller: Caller,
+    app_name: str,
+    path: Path,
+    *,
+    version: str | None,
+    host: str | None,
+    create_instance: bool,
+) -> Deployment:
+    upload = await releases.checked(app_name, path, version)
+    host = names.host_name(f"{app_name}.{box.site.domain}" if host is None else host)
+    before = await named(box, keys.app_name(caller.account.id, app_name), App)
+    create_instance = create_instance and not (before and await instances_of(box, before.record))
+    if create_instance:
+        await instances.own_instance_at(box, before.record if before else None, host)
+
+    app = (await ensure_app(box, caller, app_name)).record
+    async with releases.turn(box, app):
+        try:
+            release = await releases.shelve(box, app, upload, version)
+            if create_instance:
+                settings = instances.InstanceSettings()
+                await instances.create_instance(box, caller, app_name, host, settings)
+            return await _roll_out(box, caller, app, release, "deploy")
+        finally:
+            await releases.prune(box, caller, app)
+
+
+async def roll_back(box: Context, caller: Caller, app_name: str, version: str | None) -> Deployment:
+    async with releases.turn(box, (await find_app(box, caller, app_name)).record):
+        app = (await find_app(box, caller, app_name)).record
+        if version is not None:
+            release = await releases.find_release(box, app, version)
+        elif app.earlier_releases:
+            known = {release.id: release for release in await releases.newest_first(box, app)}
+            release = known[app.earlier_releases[-1]]
+        else:
+            raise Conflict(f"{app.name} has no earlier version", "see `carlos releases`")
+        return await _roll_out(box, caller, app, release, "rollback")
+
+
+async def restart(
+    box: Context, caller: Caller, app_name: str, host: str | None
+) -> Listing[instances.InstanceRow]:
+    """Returns those that have a new process. A sleeper has none to replace."""
+    stored = await find_app(box, caller, app_name)
+    if host is None:
+        chosen = await instances_of(box, stored.record)
+    else:
+        _, instance = await find_instance(box, caller, host, app_name)
+        chosen = [box.activator.find(instance.record.id)]
+    running = [one for one in chosen if not one.is_down or one.current_failure]
+    if host is None:
+        await amend(box, stored, lambda app: app.but(restarts=app.restarts + 1))
+    else:
+        await amend(box, instance, lambda one: one.but(restarts=one.restarts + 1))
+    await see_through(box, running, "restart")
+    return Listing(items=[instances.row(box, one) for one in running])
+
+
+async def see_through(box: Context, chosen: Iterable[Instance], command: str) -> None:
+    """Wait until each has answered as it is now declared. Raises the first failure, at the end."""
+
+    async def confirm(instance: Instance) -> WakeFailed | None:
+        try:
+            with suppress(Closed):
+                await box.activator.confirm(instance.record.id, command)
+        except WakeFailed as error:
+            error.message = f"{instance.record.host}: {error.message}"
+            return error
+        return None
+
+    failures = [error for error in await asyncio.gather(*map(confirm, chosen)) if error]
+    if failures:
+        failures[0].hint = f"{len(failures)} of the instances could not take the {command}"
+        raise failures[0]
+
+
+async def _roll_out(
+    box: Context, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    """One instance goes first, and the release is promoted only once it has answered there."""
+    going_back = command == "rollback"
+    everyone = await instances_of(box, app)
+    first = min(everyone, key=lambda one: (one.is_down, bool(one.current_failure)), default=None)
+    if first:
+        progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
+    if first is None or first.declared.release in (None, release):
+        app = await releases.point_at(box, caller, app, release, going_back=going_back)
+        if first:
+            await box.activator.confirm(first.record.id, command)
+    else:
+        if first.is_down and not first.current_failure:
+            # So that its visitors are served meanwhile, and do not wait on an unproven release.
+            with suppress(WakeFailed):
+                (await box.activator.enter_for_command(first.record.id, command)).leave()
+        with box.activator.trial(first, release):
+            try:
+                await box.activator.confirm(first.record.id, command)
+            except WakeFailed as error:
+                error.hint = f"{app.name} stays on version {first.declared.version}"
+                raise
+            app = await releases.point_at(box, caller, app, release, going_back=going_back)
+
+    others = [one for one in everyone if not (one is first or one.is_down)]
+    await see_through(box, others, command)
+    rows = [instances.row(box, one) for one in (first, *others) if one and not one.closed]
+    if any(row.version != release.version for row in rows):
+        raise Conflict(f"another version of {app.name} was promoted during this {command}")
+    shipped = releases.row(app, release)
+    warnings = shipped.warnings + (await _exposures(first) if first else [])
+    return Deployment(release=shipped, answered=rows, warnings=warnings)
+
+
+async def _exposures(instance: Instance) -> list[str]:
+    listeners = await instance.serving.server.process.listeners() if instance.serving else []
+    return [
+        f"the app listens on {listener.address}, which is more than loopback: other machines can "
+        "reach it without passing the box; bind 127.0.0.1:$PORT or $CARLOS_SOCKET"
+        for listener in listeners
+        if listener.exposed
+    ]

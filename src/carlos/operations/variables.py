@@ -1,0 +1,86 @@
+"""Variables and secrets, of an app or of one instance. A name is one or the other."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from carlos.core import names
+from carlos.core.errors import NotFound
+from carlos.core.records import Configurable
+from carlos.operations.apps import ensure_app
+from carlos.operations.configuring import with_variables
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    find_app,
+    find_instance,
+    instances_of,
+)
+from carlos.operations.rollouts import see_through
+
+Kind = Literal["env", "secrets"]
+
+
+class VariableRow(BaseModel):
+    name: str
+    value: str | None  # never a secret's
+    host: str | None  # None: the whole app's
+
+
+class VariableChange(BaseModel, extra="forbid"):
+    set: dict[str, str] = {}
+    unset: list[str] = []
+
+
+class Changed(BaseModel):
+    app_created: bool
+    restarted: list[str]
+
+
+async def list_variables(
+    box: Context, caller: Caller, app_name: str, kind: Kind, host: str | None
+) -> Listing[VariableRow]:
+    """The app's and, with a host, that instance's, which override them."""
+    scopes: dict[str | None, Configurable] = {None: (await find_app(box, caller, app_name)).record}
+    if host is not None:
+        instance = (await find_instance(box, caller, host, app_name))[1].record
+        scopes[instance.host] = instance
+    rows: dict[str, VariableRow] = {}
+    for owner, scope in scopes.items():
+        for name in (*scope.env, *scope.secrets):
+            rows.pop(name, None)
+        for name in getattr(scope, kind):
+            rows[name] = VariableRow(name=name, value=scope.env.get(name), host=owner)
+    return Listing(items=[rows[name] for name in sorted(rows)])
+
+
+async def change_variables(
+    box: Context,
+    caller: Caller,
+    app_name: str,
+    kind: Kind,
+    host: str | None,
+    change: VariableChange,
+) -> Changed:
+    """Creates a missing app, because its first build may already need them."""
+    names.environment(change.set, secret=kind == "secrets")
+    created = False
+    if host is None and change.set:
+        try:
+            await find_app(box, caller, app_name)
+        except NotFound:
+            created = bool(await ensure_app(box, caller, app_name))
+
+    app = await find_app(box, caller, app_name)
+    if host is None:
+        chosen = await instances_of(box, app.record)
+        await amend(box, app, lambda old: with_variables(box, old, kind, change.set, change.unset))
+    else:
+        _, one = await find_instance(box, caller, host, app_name)
+        chosen = [box.activator.find(one.record.id)]
+        await amend(box, one, lambda old: with_variables(box, old, kind, change.set, change.unset))
+    awake = [instance for instance in chosen if not instance.is_down]
+    await see_through(box, awake, "recorded change")
+    return Changed(app_created=created, restarted=[instance.record.host for instance in awake])

@@ -1,0 +1,187 @@
+"""Makes a directory release runnable: unpack, install, `build:`, compile.
+
+A build stays writable until an instance has started on it, so that an app which writes there is
+caught by name and in its deploy. From then on it is read-only.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from pydantic import BaseModel, ValidationError
+from uv import find_uv_bin
+
+from carlos.core.errors import CarlosError
+from carlos.core.records import Release
+from carlos.process import Environment, Launch, Launcher, StartFailed, in_shell, run_to_success
+from carlos.releases import tree
+from carlos.releases.python import Requirements, requirements_of
+from carlos.snapshots import survey
+from carlos.system import files, progress
+from carlos.system.helpers import Helpers, Lane
+from carlos.system.layout import BuildPaths, Layout
+from carlos.system.tasks import in_thread
+
+_FINISHED = ".finished"
+
+
+class BuildFailed(CarlosError):
+    code = "build_failed"
+    http_status = 422
+
+
+class _Built(BaseModel):
+    where: str  # a build holds paths, so one that has moved or lost its Python is made again
+    procfile: dict[str, str]
+    fingerprint: str | None  # None once it is read-only
+
+
+class Builder:
+    def __init__(
+        self, layout: Layout, launcher: Launcher, helpers: Helpers, patience: float
+    ) -> None:
+        self._layout = layout
+        self._launcher = launcher
+        self._helpers = helpers
+        self._patience = patience
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._sealed: set[str] = set()
+
+    async def is_built(self, release: Release) -> bool:
+        return release.id in self._sealed or await self._built(release) is not None
+
+    async def build(
+        self, release: Release, environment: Callable[[], Environment]
+    ) -> dict[str, str]:
+        async with self._turn(release.id):
+            built = await self._built(release)
+            if built is None or await self._is_touched(release, built):
+                built = await self._build(release, environment())
+        return built.procfile
+
+    async def require_untouched(self, release: Release, *, seal: bool) -> None:
+        if release.id in self._sealed:
+            return
+        paths = self._paths(release)
+        async with self._turn(release.id):
+            if (built := await self._built(release)) is None:
+                return
+            if await self._is_touched(release, built):
+                name = await self._helpers.run(Lane.URGENT, tree.last_written, paths.code)
+                raise StartFailed(
+                    f"wrote to {name!r} in its release, which all its instances share",
+                    "keep the database at $CARLOS_DB and other files in $CARLOS_DATA_DIR, "
+                    "or make the file in a build: line",
+                )
+            if seal and built.fingerprint:
+                await self._note(paths, built.model_copy(update={"fingerprint": None}))
+                await self._helpers.run(Lane.URGENT, tree.make_read_only, paths.code)
+            if seal:
+                self._sealed.add(release.id)
+
+    async def _build(self, release: Release, environment: Environment) -> _Built:
+        paths, run = self._paths(release), self._helpers.run
+        archive = self._layout.source(release.app_id, release.id)
+        procfile = await run(Lane.URGENT, tree.unpack, archive, paths)
+
+        async def step(what: str, *command: str | Path) -> None:
+            await self._step(what, Launch(command, paths.code, environment, _tell_output))
+
+        if requirements := await in_thread(requirements_of, paths.code, release.id):
+            place = self._layout.environments(release.app_id) / requirements.key
+            paths.venv.symlink_to(place)
+            async with self._turn(str(place)):
+                if await in_thread(_is_finished, place):
+                    progress.tell({"step": f"{requirements.file} is unchanged"})
+                else:
+                    progress.tell({"step": f"installing {requirements.file}"})
+                    await in_thread(files.remove_tree, place)
+                    for command in self._install(release, requirements, place):
+                        await step(f"installing {requirements.file}", *command)
+                    await in_thread(_finish, place)
+        if line := procfile.get("build"):
+            progress.tell({"step": f"build: {line}"})
+            await step("the build: line", *in_shell(line))
+        if requirements:
+            with suppress(BuildFailed):  # a file that does not compile may never be imported
+                python = paths.venv / "bin" / "python"
+                await step(
+                    "compiling", python, "-Im", "compileall", "-qq", "-x", "node_modules", "."
+                )
+
+        await in_thread(files.remove_tree, paths.stand_in.root)
+        await in_thread(files.sync_all, paths.root)
+        fingerprint = (await run(Lane.URGENT, survey, paths.code)).fingerprint
+        built = _Built(where=_where(paths.root), procfile=procfile, fingerprint=fingerprint)
+        await self._note(paths, built)
+        return built
+
+    def _install(
+        self, release: Release, requirements: Requirements, place: Path
+    ) -> list[Sequence[str | Path]]:
+        cache = self._layout.package_cache(release.app_id)
+        uv: list[str | Path] = [find_uv_bin(), "--no-python-downloads", "--cache-dir", cache]
+        commands: list[Sequence[str | Path]] = [
+            [*uv, "venv", "--quiet", "--no-project", "--python", sys.executable, place]
+        ]
+        file: str | Path = requirements.file
+        if file == "uv.lock":
+            file = place / "locked.txt"
+            options = ["--quiet", "--frozen", "--no-dev", "--no-emit-project"]
+            commands.append([*uv, "export", *options, "--python", place, "--output-file", file])
+        commands.append(
+            [*uv, "pip", "install", "--compile-bytecode", "--python", place, "-r", file]
+        )
+        return commands
+
+    async def _step(self, what: str, spec: Launch) -> None:
+        process = self._launcher.launch(spec)
+        if failure := await run_to_success(process, self._patience):
+            error = BuildFailed(f"{what} {failure}")
+            error.output = process.last_output()
+            raise error
+
+    async def _built(self, release: Release) -> _Built | None:
+        paths = self._paths(release)
+        with suppress(FileNotFoundError, ValidationError):
+            built = _Built.model_validate_json(await in_thread(paths.record.read_bytes))
+            whole = paths.code.exists() and paths.venv.is_symlink() == paths.venv.exists()
+            return built if whole and built.where == _where(paths.root) else None
+        return None
+
+    async def _is_touched(self, release: Release, built: _Built) -> bool:
+        if built.fingerprint is None:
+            return False
+        now = await self._helpers.run(Lane.URGENT, survey, self._paths(release).code)
+        return now.fingerprint != built.fingerprint
+
+    async def _note(self, paths: BuildPaths, built: _Built) -> None:
+        await in_thread(files.write, paths.record, built.model_dump_json().encode())
+
+    def _paths(self, release: Release) -> BuildPaths:
+        return self._layout.build(release.app_id, release.id)
+
+    def _turn(self, name: str) -> asyncio.Lock:
+        return self._turns.setdefault(name, asyncio.Lock())
+
+
+def _where(path: Path) -> str:
+    return f"{path} {sys.base_prefix} {sys.version_info[:2]}"
+
+
+def _is_finished(environment: Path) -> bool:
+    mark = environment / _FINISHED
+    return mark.exists() and mark.read_text() == _where(environment)
+
+
+def _finish(environment: Path) -> None:
+    files.sync_all(environment)
+    files.write(environment / _FINISHED, _where(environment).encode())
+    tree.make_read_only(environment)
+
+
+def _tell_output(text: str) -> None:
+    progress.tell({"output": text})

@@ -1,0 +1,38 @@
+"""A directory release's files. Every call blocks."""
+
+import os
+from pathlib import Path
+
+from carlos.core.names import MAX_RELEASE_BYTES
+from carlos.system import files, source, trees
+from carlos.system.layout import BuildPaths
+
+
+def unpack(archive: Path, build: BuildPaths) -> dict[str, str]:
+    """Start a build afresh. Returns its Procfile."""
+    build.record.unlink(missing_ok=True)
+    files.remove_tree(build.root)
+    for directory in (build.stand_in.data, build.stand_in.scratch):
+        files.make_directory(directory)
+    trees.unpack(archive, build.code, MAX_RELEASE_BYTES)
+    for path in _everything(build.code):
+        if path.is_symlink():
+            source.require_inside(build.code, path)
+    return source.read_procfile(build.code)
+
+
+def make_read_only(root: Path) -> None:
+    for path in (root, *_everything(root)):
+        if not path.is_symlink():
+            path.chmod(path.stat().st_mode & 0o555)
+
+
+def last_written(root: Path) -> str:
+    def recency(path: Path) -> tuple[int, bool]:
+        return path.lstat().st_ctime_ns, not path.is_dir()
+
+    return str(max((root, *_everything(root)), key=recency).relative_to(root))
+
+
+def _everything(root: Path) -> list[Path]:
+    return [Path(parent, name) for parent, some, more in os.walk(root) for name in some + more]

@@ -1,0 +1,35 @@
+"""What the layers above may ask of a runtime."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from carlos.core.blueprint import Blueprint
+from carlos.core.records import App, Release
+from carlos.process import Attached, Process, Server
+
+
+class Runtime(Protocol):
+    async def build(self, app: App, release: Release) -> dict[str, str]:
+        """Make a directory release ready to run, if it is not. Returns its Procfile."""
+
+    async def prepare(self, blueprint: Blueprint) -> None:
+        """Build its release again if this machine has lost that."""
+
+    async def open(self, blueprint: Blueprint) -> None:
+        """Make ready what the instance needs for as long as it has a process."""
+
+    def start_migration(self, blueprint: Blueprint) -> Process: ...
+
+    def start_server(self, blueprint: Blueprint) -> Server: ...
+
+    def start_sidecar(self, blueprint: Blueprint, server: Server) -> Process: ...
+
+    def start_command(
+        self, blueprint: Blueprint, server: Server, arguments: Sequence[str], stdin: bytes
+    ) -> Attached: ...
+
+    async def require_release_untouched(self, blueprint: Blueprint, *, ready: bool) -> None:
+        """After a start, good or bad. Raises StartFailed if the app wrote into its release."""
+
+    async def close(self, blueprint: Blueprint) -> None:
+        """Undo `open`, however far it got, once no process is left."""

@@ -1,0 +1,192 @@
+"""Swaps by hold, migrations, rollback, restart and pruning."""
+
+import asyncio
+
+import pytest
+
+from carlos.activator import WakeFailed
+from carlos.core.errors import Conflict
+from carlos.operations import releases, rollouts, variables
+from tests.support import data
+from tests.support.fake_runtime import answering
+from tests.support.keeping import Kept
+
+
+def with_migrations(world, *versions, failing_on=()):
+    def migrate(blueprint):
+        paths = world.layout.instance(blueprint.app.id, blueprint.instance.id)
+        data.write(paths.database, blueprint.version)
+        return int(blueprint.instance.host in failing_on)
+
+    world.runtime.migrate = migrate
+    world.runtime.procfiles |= {version: {"web": "", "release": ""} for version in versions}
+
+
+def set_env(world, **values):
+    change = variables.VariableChange(set=values)
+    return world.do(variables.change_variables, "app", "env", None, change)
+
+
+def roll_back(world):
+    return world.do(rollouts.roll_back, "app", None).release.version
+
+
+def test_hold_waits_for_the_tick_stops_first_holds_requests_and_does_not_stamp(world, instance):
+    world.configure(swap="hold")
+    world.runtime.handler = answering(200, after=100)
+    world.schedule(cron="1 0 * * *")
+    world.advance_to(70)
+    world.runtime.stop_takes, world.runtime.start_takes = 2, 3
+    world.release("v2")
+    world.advance_to(161)
+    assert world.runtime.ticks[0].finished
+    stay = world.run(world.box.activator.enter_for_command(instance.record.id, "run"))
+    assert (stay.version, world.now) == (b"v2", pytest.approx(165))
+    stay.leave()
+    world.advance_to(2000)
+    assert world.lifetimes == [(60, 162), (162, 962)]
+
+
+@pytest.mark.parametrize("change", ["release", "variable"])
+def test_after_a_failed_hold_those_who_waited_get_what_ran_before(world, instance, change):
+    world.configure(swap="hold")
+    world.visit()
+    start = world.runtime.start_server
+
+    def breaking(blueprint):
+        server = start(blueprint)
+        if blueprint.version == "v2" or blueprint.app.env:
+            world.loop.call_later(1, server.crash)
+        return server
+
+    world.runtime.start_server, world.runtime.start_takes = breaking, 5
+    visit = world.spawn(later(3, world.box.activator.visit(instance.record.host, b"/", b"")))
+    with pytest.raises(WakeFailed, match="before it was ready"):
+        world.deploy("v2") if change == "release" else set_env(world, BAD="1")
+    world.run(visit).leave()
+    world.advance(600)
+    assert (world.visit(), len(world.runtime.servers)) == ("v1", 3)
+    assert "before it was ready" in world.why().trouble
+
+
+async def later(seconds, work):
+    await asyncio.sleep(seconds)
+    return await work
+
+
+def test_a_migration_runs_once_for_each_instance_and_wakes_no_sleeper(kept):
+    world = kept.world
+    sleepers = [world.add(f"s{number}.localhost") for number in range(20)]
+    with_migrations(world, "v2", "v3")
+    kept.write("a")
+    world.deploy("v2")
+    assert (len(world.runtime.migrations), kept.occasions) == (1, ["before-release"])
+    assert all(sleeper.is_down for sleeper in sleepers)
+    assert world.visit("s7.localhost") == "v2"
+    world.stop()
+    world.start("60s")
+    world.deploy("v3")
+    assert roll_back(world) == "v2"
+    world.do(rollouts.restart, "app", None)
+    assert kept.read()[:2] == ["a", "v2"]
+    assert max(kept.read().count(version) for version in ("v2", "v3")) == 1
+
+
+def test_a_restored_snapshot_is_migrated_again(kept):
+    with_migrations(kept.world, "v2")
+    kept.park("a")
+    kept.world.deploy("v2")
+    kept.park("b")
+    newest = kept.snapshots[-1].id
+    kept.restore(1)
+    assert kept.read() == ["a", "v2"]
+    kept.restore(newest)
+    assert kept.read() == ["a", "v2", "b"]
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs", "app does not start"])
+def test_a_deploy_whose_migration_comes_to_nothing_puts_the_data_back(kept, fault):
+    world = kept.world
+    with_migrations(world, "v2", failing_on=[kept.host] * (fault == "fails"))
+    world.runtime.migration_takes = 3600 * (fault == "hangs")
+    world.runtime.broken = {"v2"} if fault == "app does not start" else set()
+    kept.write("a")
+    world.store.root.rename(world.store.root.with_name("down"))
+    with pytest.raises(WakeFailed, match="stays on version v1"):
+        world.deploy("v2")
+    assert (world.visit(), kept.read()) == ("v1", ["a"])
+    assert kept.row.reason.startswith("version v2")
+
+
+def test_a_sleeper_whose_migration_fails_stays_on_its_version_until_asked_again(kept):
+    world = kept.world
+    first = Kept(world, "first.localhost")
+    with_migrations(world, "v2", failing_on=[kept.host])
+    kept.park("a")
+    first.write("x")
+    world.deploy("v2")
+    for _ in range(2):
+        assert (world.visit(), kept.read(), len(world.runtime.migrations)) == ("v1", ["a"], 2)
+        assert "its release: line exited with status 1" in kept.row.reason
+        world.stop()
+        world.start("60s")
+    with_migrations(world)
+    world.do(rollouts.restart, "app", kept.host)
+    assert (world.visit(), kept.read(), kept.row.reason) == ("v2", ["a", "v2"], None)
+
+
+def test_a_migration_that_a_shutdown_interrupts_is_undone(kept):
+    world = kept.world
+    with_migrations(world, "v2")
+    kept.park("a")
+    world.release("v2")
+    world.runtime.migration_takes = 500
+    visit = world.spawn(world.box.activator.visit(kept.host, b"/", b""))
+    world.advance(400)
+    world.stop()
+    assert visit.exception()
+    world.start("60s")
+    assert (world.visit(), kept.read()) == ("v1", ["a"])
+    assert "was interrupted" in kept.row.reason
+    assert "online" not in kept.occasions
+
+
+def test_rollbacks_go_further_back_each_time(world, instance):
+    for version in ("v2", "v3"):
+        world.deploy(version)
+    assert [roll_back(world), roll_back(world), world.visit()] == ["v2", "v1", "v1"]
+    with pytest.raises(Conflict, match="no earlier version"):
+        roll_back(world)
+
+
+def test_pruning_spares_what_a_rollback_or_a_sleeper_could_need(world):
+    world.add("sleeper.localhost")
+    world.visit("sleeper.localhost")
+    world.advance(1000)
+    world.add()
+    world.visit()
+    for number in range(2, 12):
+        world.deploy(f"v{number}")
+    left = [row.version for row in world.do(releases.list_releases, "app").items]
+    assert left == ["v11", "v10", "v9", "v8", "v7", "v6", "v1"]
+    world.advance(5)
+    for root in (world.layout.root / "apps/", world.store.root / "releases"):
+        assert len([*root.glob("*/releases/*"), *root.glob("*/*/snapshots")]) == 7
+
+
+def test_a_change_of_variables_or_a_restart_replaces_only_awake_processes(world, instance):
+    world.add("sleeper.localhost")
+    world.visit()
+    assert set_env(world, A="1").restarted == ["app.localhost"]
+    set_env(world, A="1")
+    world.do(rollouts.restart, "app", None)
+    assert [server.blueprint.app.env for server in world.runtime.servers] == [{}, *[{"A": "1"}] * 2]
+
+
+def test_an_always_on_instance_takes_a_release_with_a_migration(world):
+    world.add(hibernate=False)
+    with_migrations(world, "v2")
+    world.advance(2000)
+    world.release("v2")
+    world.advance(2000)
+    assert [server.version for server in world.runtime.running()] == ["v2"]
