@@ -40,6 +40,7 @@ def test_a_procfile_reads_the_same(tmp_path, saving):
         ("Procfile", b"worker: x", "no web: line"),
         ("Procfile", b"web:", "line 1 of the Procfile"),
         ("Procfile", b"web: a\nweb: b", "second web: line"),
+        ("Procfile", "web: npm\xa0start".encode(), "no-break space"),
         ("Procfile", b"web: a \\\n --b", "backslash"),
         ("Procfile", "web: a".encode("utf-16"), "not UTF-8"),
         ("Procfile", b"web: " + b"a" * 70_000, "too large"),

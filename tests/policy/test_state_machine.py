@@ -31,11 +31,15 @@ class Histories(RuleBasedStateMachine):
         self.visits = []
 
     @initialize(
-        start=st.sampled_from([0, 1, 4]), stop=st.sampled_from([0, 2]), sidecar=st.booleans()
+        start=st.sampled_from([0, 1, 4]),
+        stop=st.sampled_from([0, 2]),
+        sidecar=st.booleans(),
+        swap=st.sampled_from(["overlap", "hold"]),
     )
-    def pace(self, start, stop, sidecar):
+    def pace(self, start, stop, sidecar, swap):
+        self.world.runtime.migration_takes = start
         self.world.runtime.start_takes, self.world.runtime.stop_takes = start, stop
-        self.world.configure(sidecar=sidecar)
+        self.world.configure(sidecar=sidecar, swap=swap)
 
     @rule(host=hosts, lasts=moments)
     def visit(self, host, lasts):
@@ -84,12 +88,18 @@ class Histories(RuleBasedStateMachine):
         if running := self.world.runtime.running(host):
             running[which].crash()
 
-    @rule(broken=st.sampled_from([False, False, True]))
-    def release(self, broken):
+    @rule(broken=st.sampled_from([False, False, True]), migrates=st.booleans())
+    def release(self, broken, migrates):
         version = f"v{next(self.versions)}"
+        if migrates:
+            self.world.runtime.procfiles[version] = {"web": "", "release": ""}
         if broken:
             self.world.runtime.broken.add(version)
         self.world.release(version)
+
+    @rule(status=st.sampled_from([0, 1]))
+    def migrations_end_with(self, status):
+        self.world.runtime.migrate = lambda blueprint: status
 
     @invariant()
     def no_rule_is_broken(self):

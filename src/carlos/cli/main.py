@@ -1,5 +1,6 @@
 """The entry point: the list of verbs, and how a failure becomes one line and an exit status."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -51,6 +52,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an app's text, in any locale
     try:
         cli(prog_name="carlos")
     except CarlosError as error:

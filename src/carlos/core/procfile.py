@@ -21,6 +21,8 @@ def parse_procfile(text: str) -> dict[str, str]:
         name, command = match[1].lower(), match[2]
         if name in commands:
             raise BadInput(f"{where} is a second {name}: line", "join commands with &&")
+        if "\xa0" in command:
+            raise BadInput(f"{where} holds a no-break space", "type a plain space in its place")
         if command.endswith("\\"):
             raise BadInput(f"{where} ends in a backslash", "a command must fit on one line")
         commands[name] = command
