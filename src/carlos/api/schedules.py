@@ -3,7 +3,8 @@
 from fastapi import APIRouter
 
 from carlos.api.inputs import PAGE, Box, Limit, Who
-from carlos.operations import schedules
+from carlos.core.forecast import Outlook
+from carlos.operations import forecasts, schedules
 from carlos.operations.context import Listing
 from carlos.operations.schedules import RecordedSchedule, ScheduleSettings, TimerRow
 
@@ -34,3 +35,8 @@ async def request_run(
     box: Box, who: Who, app: str, name: str, host: str | None = None
 ) -> Listing[str]:
     return await schedules.request_run(box, who, app, name, host)
+
+
+@router.get("/apps/{app}/forecast")
+async def forecast(box: Box, who: Who, app: str, host: str | None = None) -> Outlook:
+    return await forecasts.forecast_app(box, who, app, host)

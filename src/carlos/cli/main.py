@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from carlos import __version__
-from carlos.cli import apps, db, instances, logs, releases, run, schedule, serve, variables, why
+from carlos.cli import (
+    apps,
+    db,
+    forecast,
+    instances,
+    logs,
+    releases,
+    run,
+    schedule,
+    serve,
+    variables,
+    why,
+)
 from carlos.cli.output import complain, say
 from carlos.core.errors import BadInput, CarlosError
 
@@ -29,6 +41,7 @@ for command in (
     releases.restart,
     logs.logs,
     why.why,
+    forecast.forecast,
 ):
     cli.command()(command)
 cli.command(context_settings={"allow_interspersed_args": False})(run.run)

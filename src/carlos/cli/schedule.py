@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from carlos.cli.client import Client
+from carlos.cli.forecast import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
@@ -33,7 +34,8 @@ def set_schedule(
     names.timer_name(name)
     client = Client()
     settings = {"path": path, "every": every, "cron": cron, "tz": tz}
-    schedule = client.send("PUT", f"/apps/{client.app(app)}/schedules/{name}", json=settings)
+    app = client.app(app)
+    schedule = client.send("PUT", f"/apps/{app}/schedules/{name}", json=settings)
     say(f"recorded {name}: POST {schedule['path']}, {schedule['when']}")
     if timers := schedule["timers"]:
         first = min(timers, key=lambda timer: timer["next_at"])
@@ -41,6 +43,7 @@ def set_schedule(
     else:
         say("the app has no instance yet, so nothing is due")
     _warn_of_holding(timers)
+    _say_cost(client, app)
 
 
 @cli.command("list", hidden=True)
@@ -55,6 +58,8 @@ def list_timers(app: AppFilter = None, json: Json = False) -> None:
     elif rows:
         say_table(["NAME", "HOST", "WHEN", "PATH", "NEXT", "LAST", "STATUS"], map(_cells, rows))
         _warn_of_holding(rows)
+        for name in dict.fromkeys(row["app"] for row in rows):
+            _say_cost(client, name)
     else:
         say("no timers; they come from `carlos schedule set` on an app that has an instance")
 
@@ -146,3 +151,7 @@ def _warn_of_holding(timers: list[dict[str, Any]]) -> None:
             f"({format_duration(window)}), so the instance stays awake between ticks "
             "and accrues instance-hours"
         )
+
+
+def _say_cost(client: Client, app: str) -> None:
+    say_forecast(f"{app}, with no visitors", client.send("GET", f"/apps/{app}/forecast"))

@@ -8,6 +8,8 @@ from itertools import count
 from carlos.core.cron import Cron
 from carlos.core.durations import format_duration
 
+MAX_SCHEDULES = 20
+
 
 @dataclass(frozen=True)
 class Every:

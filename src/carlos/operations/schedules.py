@@ -8,11 +8,10 @@ from carlos.core.cron import Cron
 from carlos.core.durations import parse_duration
 from carlos.core.errors import BadInput, Conflict, NotFound
 from carlos.core.records import App, InstanceRecord, Schedule
+from carlos.core.schedules import MAX_SCHEDULES
 from carlos.core.timers import Kind, Timer
 from carlos.core.times import format_optional_time
 from carlos.operations.context import Caller, Context, Listing, amend, find_app, find_instance
-
-MAX_SCHEDULES = 20
 
 
 class ScheduleSettings(BaseModel, extra="forbid"):

@@ -57,7 +57,8 @@ class Runner:
         sent = [began]  # and once more after any wake
         try:
             outcome = await self._send(timer, lambda: sent.append(self._clock.monotonic()))
-            self._record(timer, outcome, self._clock.monotonic() - began)
+            ended = self._clock.monotonic()
+            self._record(timer, outcome, ended - began, ended - sent[-1])
             await self._timers.finish(timer, outcome, began_at)
         except Closed:
             pass  # it stays pending, for the next box to deliver
@@ -91,7 +92,7 @@ class Runner:
         target = reply.headers.get("location") if 300 <= reply.status < 400 else None
         return Outcome(reply.status, f"{reply.status}" + (f" to {target[:200]}" if target else ""))
 
-    def _record(self, timer: Timer, outcome: Outcome, seconds: float) -> None:
+    def _record(self, timer: Timer, outcome: Outcome, seconds: float, in_handler: float) -> None:
         assert timer.pending is not None
         if instance := self._activator.instances.get(timer.instance_id):
             self._journal.record(
@@ -107,6 +108,7 @@ class Runner:
                 code=outcome.code,
                 detail=outcome.detail,
                 seconds=seconds,
+                handler_seconds=in_handler,
             )
 
 

@@ -1,0 +1,62 @@
+"""carlos forecast"""
+
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from carlos.cli.client import Client
+from carlos.cli.options import App, Json, OnlyHost
+from carlos.cli.output import say, say_json
+from carlos.core.cron import Cron
+from carlos.core.durations import parse_duration
+from carlos.core.errors import BadInput
+from carlos.core.forecast import outlook
+from carlos.core.schedules import MAX_SCHEDULES, Every, Rhythm
+from carlos.core.simulation import Job
+
+
+def forecast(
+    app: App = None,
+    host: OnlyHost = None,
+    idle: Annotated[str | None, typer.Option(help="The window; with it, no box is needed.")] = None,
+    every: Annotated[list[str] | None, typer.Option(help="With --idle; repeatable.")] = None,
+    cron: Annotated[list[str] | None, typer.Option(help="With --idle; repeatable.")] = None,
+    tz: Annotated[str | None, typer.Option(help="For --cron. [default: UTC]")] = None,
+    json: Json = False,
+) -> None:
+    """Say how much schedules keep an instance awake with no visitors, and what that costs."""
+    if idle is not None and app is None and host is None:
+        result = _of_rhythms(parse_duration(idle), every or [], cron or [], tz)
+    elif idle is None and not (every or cron or tz):
+        client = Client()
+        route = f"/apps/{client.app_for(host, app)}/forecast"
+        result = client.send("GET", route, query={"host": host})
+    else:
+        raise BadInput("expected either --idle with --every and --cron, or --app or --host")
+    if json:
+        say_json(result)
+    else:
+        say_forecast("with no visitors", result)
+
+
+def say_forecast(heading: str, result: dict[str, Any]) -> None:
+    count = result["instances"]
+    say(
+        f"{heading}: awake {result['awake_share']:.0%} of the time; "
+        f"{f'for {count:,} instances, ' if count > 1 else ''}"
+        f"{result['wakes_per_day']:,g} wakes a day, {result['hours_per_month']:,.1f} hours "
+        f"and ${result['usd_per_month']:,.2f} a month"
+    )
+    for line in result["advice"]:
+        say(f"  {line}")
+
+
+def _of_rhythms(window: int, every: list[str], cron: list[str], tz: str | None) -> dict[str, Any]:
+    if len(every) + len(cron) > MAX_SCHEDULES:
+        raise BadInput("too many schedules", f"expected at most {MAX_SCHEDULES}")
+    now = time.time()
+    rhythms: list[Rhythm] = [Every(parse_duration(interval)) for interval in every]
+    rhythms += [Cron.parse(line, tz, now) for line in cron]
+    return asdict(outlook([[Job(f"'{rhythm}'", rhythm) for rhythm in rhythms]], window, now))

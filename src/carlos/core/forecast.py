@@ -1,0 +1,119 @@
+"""What schedules will cost with no visitors, and what would cost less."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import ROUND_HALF_UP, Decimal
+from math import inf
+from statistics import fmean
+
+from carlos.core.durations import DAY, HOUR, MINUTE, format_duration, roughly
+from carlos.core.schedules import Every, holds_awake
+from carlos.core.simulation import Job, awake_periods
+
+HOURS_A_MONTH = 730
+USD_AN_HOUR = Decimal("0.01")
+
+# Whole weeks where possible, so that weekdays and weekends get their due.
+_HORIZONS = (364 * DAY, 28 * DAY, 7 * DAY, DAY, HOUR)
+_MOST_TICKS = 15_000
+_NEVER_SLEEPS = 0.95  # near enough
+_LOOSER = [
+    *(minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
+    *(hours * HOUR for hours in (1, 2, 6, 12, 24)),
+]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Of one instance."""
+
+    awake_share: float
+    wakes_per_day: float
+
+    @property
+    def hours_per_month(self) -> float:
+        return self.awake_share * HOURS_A_MONTH
+
+    def __str__(self) -> str:
+        cost = usd_for(self.hours_per_month)
+        return f"awake {self.awake_share:.0%} of the time, ${cost} a month"
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """Of an app. The share is a mean over its instances, and the other figures are totals."""
+
+    instances: int
+    awake_share: float
+    wakes_per_day: float
+    hours_per_month: float
+    usd_per_month: float
+    advice: list[str]
+
+
+def usd_for(hours: float) -> Decimal:
+    return (Decimal(f"{hours:.6f}") * USD_AN_HOUR).quantize(Decimal("0.01"), ROUND_HALF_UP)
+
+
+def forecast(jobs: Sequence[Job], window: float, now: float) -> Forecast:
+    if any(holds_awake(job.rhythm, window, now) for job in jobs):
+        return Forecast(awake_share=1, wakes_per_day=0)
+    ticks = (at - now for at in heapq.merge(*(job.rhythm.after(now) for job in jobs)))
+    reach = next((at for n, at in enumerate(ticks) if n == _MOST_TICKS or at > _HORIZONS[0]), inf)
+    horizon = next((length for length in _HORIZONS if length <= reach), reach)
+    end, awake, wakes = now + horizon, 0.0, 0
+    # It starts early, so that an instance which never sleeps does not count as waking once.
+    for began, ended in awake_periods(jobs, window, now - min(horizon, 31 * DAY), end):
+        awake += max(0, min(ended, end) - max(began, now))
+        wakes += began >= now
+    return Forecast(awake / horizon, wakes * DAY / horizon)
+
+
+def advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+    """Why the instance would never sleep, where no schedule's own flag says, and a way out."""
+    if forecast(jobs, window, now).awake_share < _NEVER_SLEEPS:
+        return []
+    lines = []
+    if not any(holds_awake(job.rhythm, window, now) for job in jobs):
+        instant = [replace(job, takes=0) for job in jobs]
+        if forecast(instant, window, now).awake_share < _NEVER_SLEEPS:
+            slowest = max(jobs, key=lambda job: job.takes)
+            lines.append(
+                f"the handler of {slowest.name} takes {roughly(slowest.takes)}, which leaves the "
+                "instance next to no time to sleep"
+            )
+        else:
+            names = " and ".join(job.name for job in jobs)
+            lines.append(f"{names} together leave the instance next to no time to sleep")
+    return lines + _looser(jobs, window, now)
+
+
+def _looser(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+    for interval in (interval for interval in _LOOSER if interval > 2 * window):
+        tight = [job for job in jobs if not job.rhythm.has_gap_over(interval - 1, now)]
+        loosened = [replace(job, rhythm=Every(interval)) if job in tight else job for job in jobs]
+        if tight and (result := forecast(loosened, window, now)).awake_share <= 0.5:
+            names = " and ".join(job.name for job in tight)
+            return [f"with --every {format_duration(interval)} for {names}, it would be {result}"]
+    return []
+
+
+def outlook(
+    samples: Sequence[Sequence[Job]],
+    window: float,
+    now: float,
+    sleepers: int = 1,
+    always_on: int = 0,
+) -> Outlook:
+    """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
+    forecasts = [forecast(jobs, window, now) for jobs in samples]
+    awake = fmean(each.awake_share for each in forecasts) * sleepers + always_on
+    return Outlook(
+        instances=sleepers + always_on,
+        awake_share=round(awake / (sleepers + always_on), 4),
+        wakes_per_day=round(fmean(each.wakes_per_day for each in forecasts) * sleepers, 2),
+        hours_per_month=round(awake * HOURS_A_MONTH, 2),
+        usd_per_month=float(usd_for(awake * HOURS_A_MONTH)),
+        advice=advice(samples[0], window, now) if sleepers else [],
+    )

@@ -1,0 +1,82 @@
+"""An app's forecast, with the handler times and the surprises that its journal has."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from statistics import fmean
+
+from carlos.core.durations import DAY
+from carlos.core.forecast import Outlook, outlook
+from carlos.core.records import App
+from carlos.core.simulation import Job
+from carlos.journal import Event, EventKind
+from carlos.operations.context import Caller, Context, chosen_instances
+from carlos.system.helpers import Lane
+
+_HOSTS_SAMPLED = 5
+_TICKS_MEASURED = 200
+_EVENTS_READ = 10_000
+_WORTH_A_WARNING = 0.25  # of a day, for one instance
+
+
+async def forecast_app(box: Context, caller: Caller, app_name: str, host: str | None) -> Outlook:
+    """An app with no instance is forecast as if it had one."""
+    app, records = await chosen_instances(box, caller, app_name, host)
+    sleepers = [record.host for record in records if record.hibernate]
+    ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
+    takes = _handler_times(await box.journal.search(ids, [EventKind.TICK], _TICKS_MEASURED))
+
+    # A host shifts all its --every schedules alike, so hosts differ only beside a cron line.
+    is_mixed = len({schedule.every is None for schedule in app.schedules.values()}) > 1
+    hosts = sleepers[: _HOSTS_SAMPLED if is_mixed else 1] or [f"{app.name}.{box.site.domain}"]
+    always_on = len(records) - len(sleepers)
+    result = await box.storage.services.helpers.run(
+        Lane.URGENT,
+        outlook,
+        [_jobs(app, each, takes) for each in hosts],
+        window,
+        now,
+        sleepers=len(sleepers) if records else 1,
+        always_on=always_on,
+    )
+    kinds = [EventKind.TICK, EventKind.WOKE]
+    unplanned = await box.journal.search(
+        ids, kinds, _EVENTS_READ, lambda event: bool(_surprise(event)), now - DAY
+    )
+    return replace(result, advice=[*result.advice, *_of_surprises(unplanned, window)])
+
+
+def _jobs(app: App, host: str, takes: dict[str, float]) -> list[Job]:
+    schedules = sorted(app.schedules.items())
+    return [Job(name, schedule.rhythm(host), takes.get(name, 0)) for name, schedule in schedules]
+
+
+def _handler_times(ticks: list[Event]) -> dict[str, float]:
+    seconds = defaultdict(list)
+    for tick in ticks:
+        if tick.data["timer_kind"] == "schedule" and tick.data["code"] is not None:
+            seconds[tick.data["name"]].append(
+                tick.data.get("handler_seconds", tick.data["seconds"])
+            )
+    return {name: fmean(times) for name, times in seconds.items()}
+
+
+def _surprise(event: Event) -> str | None:
+    """What no schedule foretells."""
+    if event.kind == EventKind.WOKE:
+        return "next-due wakes" if event.data["cause"] == "next-due" else None
+    if event.data["attempt"] > 1:
+        return "retries"
+    return "one-shot ticks" if event.data["timer_kind"] == "once" else None
+
+
+def _of_surprises(events: list[Event], window: float) -> list[str]:
+    counts = Counter((_surprise(event), event.host) for event in events)
+    worst: dict[str | None, str] = {}
+    for (kind, host), count in counts.most_common():
+        if count * window >= _WORTH_A_WARNING * DAY:
+            worst.setdefault(
+                kind,
+                f"{host} had {count} {kind} in the last day, which this forecast leaves out; "
+                "each can keep it awake for a window",
+            )
+    return list(worst.values())

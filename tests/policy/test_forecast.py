@@ -1,0 +1,135 @@
+"""The forecast, against the table and against the real activator, sweeper and runner."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from carlos.core.cron import Cron
+from carlos.core.durations import DAY, HOUR, parse_duration
+from carlos.core.forecast import outlook
+from carlos.core.records import Schedule
+from carlos.core.schedules import Every
+from carlos.core.simulation import Job, awake_periods
+from carlos.operations.forecasts import forecast_app
+from carlos.wire import Reply
+from tests.policy.test_expected_values import ROWS
+from tests.support.fake_runtime import answering
+from tests.support.world import HOST, MIDNIGHT, World
+
+
+@pytest.mark.parametrize(("window", "schedules", "share", "wakes", "_"), ROWS, ids=str)
+@pytest.mark.parametrize("now", [MIDNIGHT, MIDNIGHT + 10 * HOUR + 0.25])
+def test_every_expected_value(window, schedules, share, wakes, _, now):
+    jobs = [
+        Job("job", Cron(when["cron"]) if "cron" in when else Every(parse_duration(when["every"])))
+        for when in schedules
+    ]
+    result = outlook([jobs], parse_duration(window), now)
+    assert (result.awake_share, result.wakes_per_day) == (round(share, 4), wakes)
+    assert result.usd_per_month == pytest.approx(7.30 * share, abs=0.0051)
+
+
+def let_ticks_end(world):
+    world.runtime.handler = answering(200)
+    world.advance(HOUR / 2)
+
+
+every = st.builds(lambda minutes: {"every": minutes * 60}, st.integers(3, 70))
+cron = st.builds(
+    lambda minutes, hours: {"cron": f"{','.join(map(str, minutes))} {hours} * * *"},
+    st.sets(st.integers(0, 59), min_size=1, max_size=4),
+    st.sampled_from(["*", "1-2", "*/2"]),
+)
+
+
+@settings(max_examples=30)
+@given(
+    # The seconds are chosen so that no handler ends just as a window or a guard does.
+    st.lists(
+        st.tuples(every | cron, st.sampled_from([0, 7.3, 200.7, 1000.3])), min_size=1, max_size=3
+    ),
+    st.sampled_from([90, 300, 900]),
+)
+def test_the_simulation_agrees_with_the_box(schedules, window):
+    jobs = [
+        Job(f"job-{number}", Schedule(path="/", **when).rhythm(HOST), takes)
+        for number, (when, takes) in enumerate(schedules)
+    ]
+
+    async def handler(tick):
+        await asyncio.sleep(jobs[int(tick.headers["X-Carlos-Schedule"][-1])].takes)
+        return Reply(200)
+
+    end = 4 * HOUR + 0.5
+    with tempfile.TemporaryDirectory() as directory:
+        world = World(Path(directory), f"{window}s")
+        try:
+            world.release()
+            world.add()
+            world.runtime.handler = handler
+            for job, (when, _) in zip(jobs, schedules, strict=True):
+                world.schedule(
+                    job.name, **({"every": f"{when['every']}s"} if "every" in when else when)
+                )
+            world.advance_to(end)
+            real = [moment for s in world.runtime.servers for moment in (s.started, s.ended or end)]
+            let_ticks_end(world)
+        finally:
+            world.close()
+    simulated = awake_periods(jobs, window, MIDNIGHT, MIDNIGHT + end)
+    assert [at - MIDNIGHT for period in simulated for at in period] == pytest.approx(real, abs=1)
+
+
+def forecast_of(world):
+    return world.do(forecast_app, "app", None)
+
+
+def test_a_tight_schedule_is_priced_for_all_instances_with_a_looser_one_beside_it(world, instance):
+    world.add("two.localhost")
+    world.add("on.localhost", hibernate=False)
+    world.schedule(every="5m")
+    result = forecast_of(world)
+    assert (result.instances, result.usd_per_month) == (3, 21.90)
+    assert result.advice == [
+        "with --every 1h for job, it would be awake 25% of the time, $1.83 a month"
+    ]
+    world.schedule(every="1h")
+    assert (forecast_of(world).awake_share, forecast_of(world).advice) == (0.5, [])
+
+
+def test_schedules_that_hold_it_only_together_are_named(world, instance):
+    world.schedule("a", cron="0,20,40 * * * *")
+    world.schedule("b", cron="10,30,50 * * * *")
+    together, looser = forecast_of(world).advice
+    assert (together[:16], looser[:27]) == ("a and b together", "with --every 1h for a and b")
+
+
+def test_a_measured_slow_handler_is_named_and_a_slow_wake_is_not_counted(world, instance):
+    world.runtime.start_takes = 20
+    world.schedule(every="1h")
+    world.advance(2 * HOUR)
+    assert forecast_of(world).awake_share == 0.25
+    world.schedule("slow", every="35m")
+    world.runtime.handler = answering(200, after=21 * 60)
+    world.advance(2 * HOUR)
+    assert "the handler of slow takes 21m" in forecast_of(world).advice[0]
+    let_ticks_end(world)
+
+
+def test_a_rare_schedule_costs_next_to_nothing():
+    assert outlook([[Job("job", Cron("@yearly"))]], 900, MIDNIGHT).usd_per_month == 0
+
+
+def test_retries_and_one_shots_are_warned_of(world, instance):
+    world.schedule(every="2h")
+    for number in range(30):
+        world.set_once(instance, f"once-{number}", number)
+    world.advance(60)
+    world.runtime.handler = answering(500)
+    world.advance(DAY - HOUR)
+    retries, one_shots = forecast_of(world).advice
+    assert (" retries in" in retries, "had 30 one-shot ticks" in one_shots) == (True, True)
