@@ -1,12 +1,15 @@
 """Swaps by hold, migrations, rollback, restart and pruning."""
 
 import asyncio
+import json
 
 import pytest
 
 from carlos.activator import WakeFailed
 from carlos.core.errors import Conflict
-from carlos.operations import releases, rollouts, variables
+from carlos.operations import data as data_operations
+from carlos.operations import instances, releases, rollouts, variables
+from carlos.snapshots import survey
 from tests.support import data
 from tests.support.fake_runtime import answering
 from tests.support.keeping import Kept
@@ -20,6 +23,18 @@ def with_migrations(world, *versions, failing_on=()):
 
     world.runtime.migrate = migrate
     world.runtime.procfiles |= {version: {"web": "", "release": ""} for version in versions}
+
+
+def crash_starts(world, is_bad):
+    start = world.runtime.start_server
+
+    def breaking(blueprint):
+        server = start(blueprint)
+        if is_bad(blueprint):
+            world.loop.call_later(1, server.crash)
+        return server
+
+    world.runtime.start_server, world.runtime.start_takes = breaking, 5
 
 
 def set_env(world, **values):
@@ -51,15 +66,7 @@ def test_hold_waits_for_the_tick_stops_first_holds_requests_and_does_not_stamp(w
 def test_after_a_failed_hold_those_who_waited_get_what_ran_before(world, instance, change):
     world.configure(swap="hold")
     world.visit()
-    start = world.runtime.start_server
-
-    def breaking(blueprint):
-        server = start(blueprint)
-        if blueprint.version == "v2" or blueprint.app.env:
-            world.loop.call_later(1, server.crash)
-        return server
-
-    world.runtime.start_server, world.runtime.start_takes = breaking, 5
+    crash_starts(world, lambda blueprint: blueprint.version == "v2" or blueprint.app.env)
     visit = world.spawn(later(3, world.box.activator.visit(instance.record.host, b"/", b"")))
     with pytest.raises(WakeFailed, match="before it was ready"):
         world.deploy("v2") if change == "release" else set_env(world, BAD="1")
@@ -190,3 +197,114 @@ def test_an_always_on_instance_takes_a_release_with_a_migration(world):
     world.release("v2")
     world.advance(2000)
     assert [server.version for server in world.runtime.running()] == ["v2"]
+
+
+def start_deploy(world, version):
+    options = {"version": version, "host": None, "create_instance": True}
+    upload = world.upload(version)
+    return world.spawn(rollouts.deploy(world.box, world.caller, "app", upload, **options))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("after", [1, 15], ids=["while it stops", "while it migrates"])
+def test_a_restore_and_a_migrating_deploy_both_finish(kept, after, fails):
+    world = kept.world
+    with_migrations(world, "v2", failing_on=[kept.host] * fails)
+    kept.park("a")
+    kept.write("b")
+    world.runtime.stop_takes = world.runtime.migration_takes = 10
+    deploying = start_deploy(world, "v2")
+    world.advance(after)
+    settings = data_operations.RestoreSettings(snapshot=1)
+    world.run(data_operations.restore_snapshot(world.box, world.caller, kept.host, settings), 600)
+    world.advance(100)
+    assert bool(deploying.exception()) == fails
+    assert kept.read() == (["a"] if fails else ["a", "v2"])
+
+
+def test_a_rollback_runs_the_bad_migration_nowhere_new(kept):
+    world = kept.world
+    sleepers = [Kept(world, f"s{number}.localhost") for number in range(6)]
+    for sleeper in sleepers:
+        sleeper.write("a")
+    kept.sleep()
+    with_migrations(world, "v2")
+    kept.write("a")
+    world.deploy("v2")
+    world.do(instances.delete_instance, "app", kept.host, purge=True)
+    assert roll_back(world) == "v1"
+    assert [sleeper.read() for sleeper in sleepers] == [["a"]] * 6
+
+
+@pytest.mark.parametrize("turns", range(0, 40, 2))
+def test_however_a_deploy_is_cut_short_the_version_fits_the_data(kept, turns):
+    world = kept.world
+    with_migrations(world, "v2")
+    kept.write("a")
+    world.runtime.migration_takes = 10
+    deploying = start_deploy(world, "v2")
+    world.advance(10)
+    for _ in range(turns):
+        world.advance(0)
+    deploying.cancel()
+    world.advance(20)
+    assert (world.visit(), kept.read()) in [("v1", ["a"]), ("v2", ["a", "v2"])]
+
+
+def test_a_fallback_to_migrated_data_leaves_nothing_to_undo(kept):
+    world = kept.world
+    with_migrations(world, "v2")
+    kept.park("a")
+    world.deploy("v2")
+    kept.sleep()
+    label = json.loads(kept.paths.label.read_text())
+    kept.paths.label.write_text(json.dumps(label | {"about": {}}))
+    data.wreck(kept.db)
+    world.box.storage.holding(kept.instance.record).sealed = survey(kept.paths.data).fingerprint
+    kept.park("b")
+    assert kept.read() == ["a", "v2", "b"]
+
+
+def test_ticks_that_always_overlap_do_not_put_off_a_hold(world, instance):
+    world.configure(swap="hold")
+    world.runtime.handler = answering(200, after=110)
+    world.schedule("even", cron="*/2 * * * *")
+    world.schedule("odd", cron="1-59/2 * * * *")
+    world.advance(300)
+    world.run(start_deploy(world, "v2"), within=120)
+    world.runtime.handler = answering(200)
+    world.advance(300)
+    assert all(tick.finished for tick in world.runtime.ticks)
+
+
+def test_an_instance_that_could_not_overlap_wakes_on_its_old_version(world, instance):
+    world.visit()
+    world.runtime.broken = {"v2"}
+    world.release("v2")
+    world.advance(2000)
+    assert (instance.is_down, world.visit()) == (True, "v1")
+    assert "version v2" in world.why().trouble
+
+
+def test_a_bad_variable_does_not_take_down_an_instance_that_is_set_back(kept):
+    world = kept.world
+    with_migrations(world, "v2", failing_on=[kept.host])
+    kept.write("a")
+    world.release("v2")
+    world.advance(5)
+    crash_starts(world, lambda blueprint: blueprint.app.env)
+    with pytest.raises(WakeFailed):
+        set_env(world, BAD="1")
+    assert (world.visit(), world.runtime.running()[0].blueprint.app.env) == ("v1", {})
+
+
+def test_a_deploy_that_is_tried_again_is_saved_again(kept):
+    kept.write("a")
+    kept.world.runtime.broken = {"v2"}
+    with pytest.raises(WakeFailed):
+        kept.world.deploy("v2")
+    kept.write("b")
+    kept.world.runtime.broken = set()
+    kept.world.deploy("v2")
+    kept.world.advance(1)
+    assert kept.occasions == ["before-release"] * 2

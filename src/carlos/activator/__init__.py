@@ -2,7 +2,7 @@
 
 from carlos.activator.activator import Activator, Closed, WakeFailed
 from carlos.activator.crew import Crew
-from carlos.activator.instance import Instance
+from carlos.activator.instance import Instance, Trial
 from carlos.activator.lifecycle import Lifecycle
 from carlos.activator.standings import Standings
 from carlos.activator.sweeper import Sweeper
@@ -15,5 +15,6 @@ __all__ = [
     "Lifecycle",
     "Standings",
     "Sweeper",
+    "Trial",
     "WakeFailed",
 ]

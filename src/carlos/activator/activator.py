@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from carlos.activator.instance import Failure, Instance
+from carlos.activator.instance import Failure, Instance, Trial
 from carlos.activator.lifecycle import Lifecycle
 from carlos.activator.visits import Visits, path_of
 from carlos.activator.worker import Stay, Worker
@@ -24,7 +24,6 @@ from carlos.core.lifecycle import (
     Step,
     can,
 )
-from carlos.core.records import Release
 from carlos.core.screen import Answered, Screened
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Journal
@@ -88,7 +87,9 @@ class Activator:
     ) -> Reply:
         """Raises WakeFailed, Closed or UpstreamError."""
         instance = self.find(instance_id)
-        worker = instance.serving or await self._hold(instance, TICK, timer)
+        worker = instance.serving
+        if worker is None or instance.ticks_wait:
+            worker = await self._hold(instance, TICK, timer)
         stay = self._admit(instance, worker, TICK)
         try:
             on_send()
@@ -118,24 +119,24 @@ class Activator:
         worker = instance.serving or await self._hold(instance, COMMAND, command)
         return self._admit(instance, worker, COMMAND)
 
-    async def interrupt(self, instance_id: str) -> None:
-        """End the awake period once no tick is open. Visitors wait for the next one."""
+    async def interrupt(self, instance_id: str, has_data_open: Callable[[], bool]) -> None:
+        """Stop it once no tick is open. A swap that is under way may let go of the data first."""
         instance = self.find(instance_id)
-        period = instance.period
-        while period and instance.period is period:
-            if instance.state is State.AWAKE and not instance.has_open_tick:
-                self._lifecycle.stop(instance, Ending.COMMAND)
-            await instance.changed()
+        with instance.admitting_no_tick():
+            while has_data_open():
+                if instance.state is State.AWAKE and not instance.has_open_tick:
+                    self._lifecycle.stop(instance, Ending.COMMAND)
+                await instance.changed()
 
     @contextmanager
-    def trial(self, instance: Instance, release: Release) -> Iterator[None]:
+    def trial(self, instance: Instance, trial: Trial) -> Iterator[None]:
         """Run a release on this instance alone. Nothing is stored, so a crash ends the trial."""
-        instance.on_trial = release
+        instance.trial = trial
         self._lifecycle.aim(instance)
         try:
             yield
         finally:
-            instance.on_trial = None
+            instance.trial = None
             self._lifecycle.aim(instance)
 
     def find(self, instance_id: str) -> Instance:
@@ -227,7 +228,11 @@ class Activator:
         """Wait, in flight, until a process takes work. All who wait share one wake."""
         instance.in_flight += 1
         try:
-            while instance.serving is None or (up_to_date and instance.is_outdated):
+            while (
+                instance.serving is None
+                or (up_to_date and instance.is_outdated)
+                or (door is TICK and instance.ticks_wait)
+            ):
                 self._urge_on(instance, door, detail)
                 await instance.changed()
             return instance.serving

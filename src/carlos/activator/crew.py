@@ -68,6 +68,7 @@ class Crew:
             await instance.changed()
         await self.runtime.close(instance.blueprint)
         await self.storage.close(instance.record, clean=clean)
+        instance.announce()
 
     def retire_soon(self, instance: Instance, worker: Worker) -> None:
         self._tasks.spawn(self.retire(instance, worker), f"retiring {instance.record.host}")
@@ -108,6 +109,8 @@ class Crew:
             raise
         await self.runtime.require_release_untouched(blueprint, ready=True)
 
+        if instance.trial and instance.trial.release == blueprint.release:
+            await instance.trial.promote()
         setback = instance.standing.setback
         still_set_back = setback and setback.instead == blueprint.signature
         standing = Standing(release=blueprint.release, setback=setback if still_set_back else None)
@@ -138,7 +141,13 @@ class Crew:
         instance.fail(blueprint, reason, output, self.clock.monotonic(), crash=False)
         self.trouble(instance, str(instance.failure))
 
-        is_change = instance.last_served is not None or self.storage.must_migrate(blueprint)
+        if not alone:
+            instance.failed_overlap = blueprint.signature
+        is_change = (
+            instance.last_served is not None
+            or self.storage.must_migrate(blueprint)
+            or instance.failed_overlap == blueprint.signature
+        )
         blames_data = isinstance(error, Unavailable)  # which no other version would mend
         standing = _set_back(instance, blueprint, reason, output)
         if standing and alone and is_change and not blames_data:
@@ -149,9 +158,15 @@ class Crew:
 
 def _set_back(instance: Instance, failed: Blueprint, reason: str, output: str) -> Standing | None:
     """None if there is nothing to go back to."""
-    if (fallback := instance.fallback) is None or fallback.runs_like(failed):
+    fallback = instance.fallback
+    if instance.is_set_back:  # so it is the fallback that failed, perhaps on a new variable
+        fallback = instance.last_served
+    if fallback is None or fallback.runs_like(failed):
         return None
     setback = Setback(
-        signature=failed.signature, instead=fallback.signature, reason=reason, output=output
+        signature=instance.wanted.signature,
+        instead=fallback.signature,
+        reason=reason,
+        output=output,
     )
     return instance.standing.but(setback=setback)

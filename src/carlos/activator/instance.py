@@ -1,6 +1,8 @@
 """One instance as the box holds it in memory."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from carlos.activator.visits import Visits
@@ -36,12 +38,20 @@ class Period:
     began: float
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A deploy's release, which is promoted once it has answered and before it has a visitor."""
+
+    release: Release
+    promote: Callable[[], Awaitable[object]]
+
+
 class Instance:
     """Times here are on the monotonic clock."""
 
     def __init__(self, blueprint: Blueprint, standing: Standing, visits: Visits) -> None:
         self.declared = blueprint
-        self.on_trial: Release | None = None  # a deploy's release, before it is promoted
+        self.trial: Trial | None = None
         self.blueprint = blueprint  # what should run now; see `aim`
         self.standing = standing
         self.last_served: Blueprint | None = None  # in this awake period
@@ -57,12 +67,14 @@ class Instance:
 
         self.in_flight = 0  # held ones too
         self.held_visitors = 0
+        self.ticks_wait = 0  # how many are waiting for a moment with no tick open
         self.last_active = 0.0
         self.period: Period | None = None
         self.held_for: str | None = None
 
         self.failure: Failure | None = None
         self.failures_in_a_row = 0
+        self.failed_overlap: str | None = None  # a signature
         self._changed = asyncio.Event()
 
     @property
@@ -71,12 +83,15 @@ class Instance:
 
     @property
     def wanted(self) -> Blueprint:
-        return self.declared.with_release(self.on_trial) if self.on_trial else self.declared
+        return self.declared.with_release(self.trial.release) if self.trial else self.declared
 
     @property
     def fallback(self) -> Blueprint | None:
         """What it ran before the change to `wanted`, if it has yet to make that change."""
         proven, served, wanted = self.standing.release, self.last_served, self.wanted
+        setback = self.standing.setback
+        if served and setback and setback.holds(wanted.signature, served.signature):
+            return served
         if proven and proven.id != wanted.app.release_id:
             return self.declared.with_release(proven)
         return served if served and not served.runs_like(wanted) else None
@@ -136,6 +151,16 @@ class Instance:
         retry_at = now + back_off(self.failures_in_a_row)
         self.failure = Failure(blueprint, reason, output, retry_at, crash)
         self.announce()
+
+    @contextmanager
+    def admitting_no_tick(self) -> Iterator[None]:
+        """Or ticks that overlap could put off a stop for ever."""
+        self.ticks_wait += 1
+        try:
+            yield
+        finally:
+            self.ticks_wait -= 1
+            self.announce()
 
     def take(self, step: Step) -> None:
         self.state = TRANSITIONS[self.state, step]

@@ -126,18 +126,21 @@ class Lifecycle:
         self.crew.start_sidecar(instance, worker)
 
     async def _swap(self, instance: Instance) -> None:
-        storage = self.crew.storage
-        if instance.is_outdated and not storage.must_migrate(instance.blueprint):
-            await storage.before_release(instance.blueprint)
-        while instance.is_outdated and self._must_run_alone(instance) and instance.has_open_tick:
-            await instance.changed()
-        async with self.slots.hold(instance, urgent=False):
-            if not instance.is_outdated:
-                return
-            if not self._must_run_alone(instance):
-                await self._overlap(instance)
-            elif not instance.has_open_tick:  # or else the next sweep tries again
-                await self._stop_and_start(instance)
+        storage, serving = self.crew.storage, instance.serving
+        if serving and instance.is_outdated and not storage.must_migrate(instance.blueprint):
+            is_retry = instance.current_failure is not None
+            await storage.before_release(serving.blueprint, instance.blueprint, is_retry=is_retry)
+        if not self._must_run_alone(instance):
+            async with self.slots.hold(instance, urgent=False):
+                if instance.is_outdated and not self._must_run_alone(instance):
+                    await self._overlap(instance)
+            return
+        with instance.admitting_no_tick():
+            while instance.is_outdated and instance.has_open_tick:
+                await instance.changed()
+            async with self.slots.hold(instance, urgent=False):
+                if instance.is_outdated and not instance.has_open_tick:  # or the next sweep will
+                    await self._stop_and_start(instance)
 
     def _must_run_alone(self, instance: Instance) -> bool:
         blueprint = instance.blueprint

@@ -118,6 +118,9 @@ class Setback(Record):
     reason: str
     output: str
 
+    def holds(self, wanted: str, running: str) -> bool:
+        return (self.signature, self.instead) == (wanted, running)
+
 
 class Standing(Record):
     release: Release | None = None  # the last that answered on this instance

@@ -74,7 +74,7 @@ async def restore_snapshot(
 ) -> Replacement:
     holding = await _holding(box, caller, host)
     snapshot = await _find_snapshot(box, holding, settings.snapshot)
-    stop = partial(box.activator.interrupt, holding.record.id)
+    stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     try:
         replaced = await box.storage.replacer.restore(holding, snapshot, stop)
     except Damaged as error:
@@ -87,7 +87,7 @@ async def import_data(
     box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
 ) -> Replacement:
     holding = await _holding(box, caller, host)
-    stop = partial(box.activator.interrupt, holding.record.id)
+    stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     had_database = DATABASE_NAME in holding.status.databases
     replaced = await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
     result = _replacement(holding, replaced)

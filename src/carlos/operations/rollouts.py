@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from carlos.activator import Closed, Instance, WakeFailed
+from carlos.activator import Closed, Instance, Trial, WakeFailed
 from carlos.catalog import keys
 from carlos.core import names
 from carlos.core.errors import Conflict
@@ -116,27 +117,29 @@ async def _roll_out(
     box: Context, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """One instance goes first, and the release is promoted only once it has answered there."""
-    going_back = command == "rollback"
+    promote = partial(
+        releases.point_at, box, caller, app, release, going_back=command == "rollback"
+    )
     everyone = await instances_of(box, app)
-    first = min(everyone, key=lambda one: (one.is_down, bool(one.current_failure)), default=None)
+    first = min(everyone, key=_unsuited_to_go_first, default=None)
     if first:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     if first is None or first.declared.release in (None, release):
-        app = await releases.point_at(box, caller, app, release, going_back=going_back)
+        app = await promote()
         if first:
             await box.activator.confirm(first.record.id, command)
     else:
-        if first.is_down and not first.current_failure:
+        if first.is_down and not (first.current_failure or _has_yet_to_migrate(first)):
             # So that its visitors are served meanwhile, and do not wait on an unproven release.
             with suppress(WakeFailed):
                 (await box.activator.enter_for_command(first.record.id, command)).leave()
-        with box.activator.trial(first, release):
+        with box.activator.trial(first, Trial(release, promote)):
             try:
                 await box.activator.confirm(first.record.id, command)
             except WakeFailed as error:
                 error.hint = f"{app.name} stays on version {first.declared.version}"
                 raise
-            app = await releases.point_at(box, caller, app, release, going_back=going_back)
+            app = await promote()
 
     others = [one for one in everyone if not (one is first or one.is_down)]
     await see_through(box, others, command)
@@ -146,6 +149,16 @@ async def _roll_out(
     shipped = releases.row(app, release)
     warnings = shipped.warnings + (await _exposures(first) if first else [])
     return Deployment(release=shipped, answered=rows, warnings=warnings)
+
+
+def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
+    return instance.is_down, bool(instance.current_failure), _has_yet_to_migrate(instance)
+
+
+def _has_yet_to_migrate(instance: Instance) -> bool:
+    """To the version that is being replaced, perhaps because its migration is bad."""
+    declared = instance.declared
+    return declared.migration is not None and instance.standing.release != declared.release
 
 
 async def _exposures(instance: Instance) -> list[str]:

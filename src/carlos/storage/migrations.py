@@ -35,6 +35,8 @@ class Migrations:
             await self._saver.park(holding, Occasion.PARK if is_repeat else Occasion.BEFORE_RELEASE)
         except Damaged:
             holding.migrated = migrated((await self._custody.sound_copy(holding)).label)
+        if blueprint.migration in holding.migrated:
+            return
         local = holding.local
         label = await in_thread(local.label) or holding.assumed_label
         plan = Plan(label=label.but(fingerprint=None, snapshot=None), at=self._services.clock.utc())

@@ -95,12 +95,15 @@ class Storage:
         assert blueprint.migration is not None
         await self.migrations.keep(self.holding(blueprint.instance), blueprint.migration)
 
-    async def before_release(self, blueprint: Blueprint) -> None:
-        """A running instance is about to change release. A failure here does not prevent that."""
-        holding = self.holding(blueprint.instance)
-        if holding.version != blueprint.version:
-            await self._reported(holding, self.saver.save(holding, Occasion.BEFORE_RELEASE))
-            holding.version = blueprint.version
+    async def before_release(self, old: Blueprint, new: Blueprint, *, is_retry: bool) -> None:
+        """A running instance is about to change. A failure here does not prevent that."""
+        holding = self.holding(new.instance)
+        if old.version != new.version:
+            # Retries come every minute, and must not push out the deliberate snapshots.
+            occasion = Occasion.ONLINE if is_retry else Occasion.BEFORE_RELEASE
+            holding.version = old.version
+            await self._reported(holding, self.saver.save(holding, occasion))
+            holding.version = new.version
 
     async def close(self, record: InstanceRecord, *, clean: bool) -> None:
         """No process is left. The park goes on in the background."""
