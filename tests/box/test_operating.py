@@ -1,8 +1,10 @@
 """Variables, secrets, logs, run and screened paths, on a real box."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 from carlos.journal.logbook import FILE_BYTES
 from tests.support.box import refusal
@@ -153,3 +155,12 @@ def test_the_edge_answers_for_a_sleeper_on_screened_paths(start_box):
     assert "bad path pattern" in refusal(box.try_cli("apps", "set", "--block", "wp-*"))
     box.cli("apps", "set", "--block", "")
     assert box.get("/x.php").status == 200
+
+
+def test_the_guides_sign_up_call_works_as_curl_sends_it(start_box):
+    box = deployed(start_box)
+    guide = (Path(__file__).parents[2] / "docs" / "per-customer.md").read_text()
+    body, form = re.search("-d '(.*)'", guide)[1], "application/x-www-form-urlencoded"
+    route = "/apps/app/instances/acme.localhost"
+    assert box.call("PUT", route, content=body, headers={"Content-Type": form})["state"] == "awake"
+    assert box.get("/env", host="acme.localhost").json()["env"]["FIRST_PASSWORD"] == "…"

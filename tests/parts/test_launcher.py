@@ -47,16 +47,17 @@ def test_a_secret_is_hidden_however_it_is_split(tmp_path):
 
     async def scenario():
         script = """printf 'a hunt'; sleep 0.05; echo 'er2 b'; echo second-line
+        printf '%s\\n' 'first-line\\nsecond-line'
         for n in $(seq 9000); do printf hunter2-; done; printf ready"""
         launcher = Launcher(tmp_path / "running", 5)
         secrets = ["hunter2", "first-line\nsecond-line", "a"]
         await (await launched(launcher, tmp_path, script, pieces.append, secrets)).stop()
 
     asyncio.run(scenario())
-    first, second, *long = "".join(pieces).splitlines()
+    first, second, escaped, *long = "".join(pieces).splitlines()
     assert (first, second, "".join(long)) == (
         "a [secret] b",
         "[secret]",
         "[secret]-" * 9000 + "ready",
     )
-    assert len(long) > 1
+    assert (escaped, len(long) > 1) == ("[secret]", True)

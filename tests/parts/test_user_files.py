@@ -79,9 +79,17 @@ def packed(root):
 
 
 def test_what_is_left_out_of_an_upload(tmp_path):
-    never = [".env", "sub/.env", ".git/HEAD", ".venv/x", "env/pyvenv.cfg", "__pycache__/x"]
+    never = [
+        ".env",
+        ".env.local",
+        "sub/.env",
+        ".git/HEAD",
+        ".venv/x",
+        "env/pyvenv.cfg",
+        "__pycache__/x",
+    ]
     files = dict.fromkeys([*never, "a.log", "keep.log", "dist/x", "sub/tmp", "tmp"], "")
-    rules = {".gitignore": "\ufeff*.log\r\n!keep.log\r\ndist/\r\n.*", "sub/.gitignore": "/tmp"}
+    rules = {".gitignore": "\ufeff*.log\r\n!keep.log\r\ndist/\r\n.git*", "sub/.gitignore": "/tmp"}
     root = write(tmp_path / "project", {"Procfile": "web: x", **files, **rules})
     assert packed(root)[0] == {"Procfile", "keep.log", "tmp"}
     write(root, {".carlosignore": ".*\ntmp\nProcfile"})

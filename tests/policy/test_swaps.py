@@ -87,7 +87,7 @@ def test_a_migration_runs_once_for_each_instance_and_wakes_no_sleeper(kept):
     with_migrations(world, "v2", "v3")
     kept.write("a")
     world.deploy("v2")
-    assert (len(world.runtime.migrations), kept.occasions) == (1, ["before-release"])
+    assert (len(world.runtime.migrations), kept.occasions) == (1, ["before-migration"])
     assert all(sleeper.is_down for sleeper in sleepers)
     assert world.visit("s7.localhost") == "v2"
     world.stop()

@@ -54,7 +54,7 @@ class FakeServer(FakeProcess):
     def __init__(self, runtime, blueprint):
         super().__init__(runtime, blueprint)
         self.process = self.upstream = self
-        self.place = "its socket"
+        self.place, self.last_probe = "its socket", None
         self.blueprint = blueprint
         self.open_work = 0
         self.ready_at = self.started + runtime.start_takes

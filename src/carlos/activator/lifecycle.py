@@ -162,8 +162,8 @@ class Lifecycle:
         self._finish_wake(instance, await self._boot_alone(instance))
 
     def _hand_over(self, instance: Instance, worker: Worker) -> None:
-        before, version = instance.last_served, worker.blueprint.version
-        if before and not before.runs_like(worker.blueprint):
+        version = worker.blueprint.version
+        if instance.last_served:
             self._journal.record(instance.record, EventKind.SWAPPED, version=version)
         else:
             assert instance.period is not None

@@ -46,6 +46,8 @@ def install(api: FastAPI) -> None:
     @api.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
+        if first["type"] == "json_invalid":
+            return respond(BadInput(f"the body is not JSON at character {first['loc'][-1]}"))
         return respond(BadInput(f"bad {'.'.join(map(str, first['loc']))!r}", first["msg"]))
 
     @api.exception_handler(HTTPException)

@@ -13,6 +13,7 @@ from carlos.core.errors import Unauthorized
 
 MAX_JSON_BYTES = 1024 * 1024
 _OPEN_PATHS = {"/healthz"}
+_CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 
 
 class Guard:
@@ -27,6 +28,8 @@ class Guard:
             return await respond(Unauthorized("the token is missing or wrong", hint))(
                 scope, receive, send
             )
+        # It is what `curl -d` calls JSON, and no route takes a form.
+        scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
         try:
             return await self._app(scope, _bounded(scope, receive), send)
         except asyncio.CancelledError as error:

@@ -55,7 +55,9 @@ def _refuse_curly_quotes(line: str) -> None:
 
 def _ask_for(name: str) -> str:
     if sys.stdin.isatty():
-        value = getpass.getpass(f"{name}: ")
+        value = getpass.getpass(f"{name} (one line): ")
+        if value.startswith("-----BEGIN") and "-----END" not in value:
+            raise BadInput("the prompt takes one line", f"use `secrets set {name} < FILE`")
     else:
         value = read_text(_STDIN, names.MAX_ENVIRONMENT_BYTES).removesuffix("\n")
     if not value:

@@ -16,20 +16,28 @@ from carlos.system import source
 from carlos.system.texts import read_text
 
 NEVER_SENT = {".git", ".venv", ".env", "__pycache__"}
+_UNLESS_ASKED_FOR = GitIgnoreSpec.from_lines([".env.*", "!.env.example", "!.env.sample"])
+_DATABASES = (".sqlite3", ".sqlite", ".db")
 
 Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the directory that it is for, outermost first
 
 
 def pack(root: Path, target: Path, bar: Bars) -> None:
-    source.read_procfile(root)
     ignore_file = ".carlosignore" if (root / ".carlosignore").exists() else ".gitignore"
     paths, total = [], 0
-    for path in _wanted(root, root, ignore_file, []):
+    for path in _wanted(root, root, ignore_file, [(root, _UNLESS_ASKED_FOR)]):
         paths.append(path)
         total += max(path.lstat().st_size, tarfile.BLOCKSIZE)
         if total > MAX_RELEASE_BYTES:
             hint = "list what the app does not need in .carlosignore"
             raise BadInput(f"{str(root)!r} holds over 1 GiB", hint)
+    for path in [path for path in paths if path.suffix in _DATABASES and path.is_file()][:1]:
+        bar.hear(
+            {
+                "step": f"warning: {path.relative_to(root)} will be read-only, and shared by all "
+                "instances; the app's own database belongs at $CARLOS_DB"
+            }
+        )
     with (
         target.open("wb") as file,
         gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.errors import BadInput
 from carlos.core.sizes import format_size
+from carlos.system.source import read_procfile
 
 _HOSTS_SHOWN = 10
 
@@ -98,11 +100,13 @@ def restart(app: App = None, host: OnlyHost = None) -> None:
 def _upload(route: str, path: Path, app: str | None, version: str | None, **query: Any) -> Any:
     if version is not None:
         names.version_name(version)
+    _check(path)
+    client = Client()
+    app = _app_for(client, path, app)
     with bars() as bar, _as_file(path, bar) as file:
-        client = Client()
         return client.follow(
             "POST",
-            f"/apps/{_app_for(client, path, app)}/{route}",
+            f"/apps/{app}/{route}",
             bar.hear,
             query={"version": version, **query},
             content=bar.sending(file),
@@ -117,6 +121,13 @@ def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
         with tempfile.NamedTemporaryFile(prefix="carlos-") as archive:
             pack(path, Path(archive.name), bar)
             yield Path(archive.name)
+    else:
+        yield path
+
+
+def _check(path: Path) -> None:
+    if path.is_dir():
+        read_procfile(path)
         return
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
@@ -125,7 +136,6 @@ def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
         raise BadInput(f"{str(path)!r} is not executable", "make it so with chmod +x")
     if path.stat().st_size > names.MAX_RELEASE_BYTES:
         raise BadInput(f"{str(path)!r} is too large", "expected at most 1 GiB")
-    yield path
 
 
 def _app_for(client: Client, path: Path, given: str | None) -> str:
@@ -135,6 +145,10 @@ def _app_for(client: Client, path: Path, given: str | None) -> str:
         known = client.apps(None)
         if name and (name in known or not known):
             return name
+        if len(known) == 1:
+            question = f"{path.resolve().name!r} goes to {known[0]}, the only app"
+            if sys.stdin.isatty() and not typer.confirm(f"{question}. Go on?", err=True):
+                raise BadInput("nothing was deployed", "name a new app with --app")
     return client.app(given)
 
 

@@ -20,6 +20,8 @@ def run(
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
 ) -> None:
     """Run a command with an instance's release, environment and data, and exit with its status."""
+    if stdin and sys.stdin.isatty():
+        raise BadInput("a command has no terminal", "give -i a file or a pipe")
     given = sys.stdin.buffer.read(_MOST_INPUT + 1) if stdin else b""
     if len(given) > _MOST_INPUT:
         raise BadInput("standard input is too large", "expected at most 512 KiB")

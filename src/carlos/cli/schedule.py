@@ -107,7 +107,7 @@ def history(
     elif rows:
         say_table(["AT", "NAME", "HOST", "FOR", "TRY", "TOOK", "STATUS"], map(_history_cells, rows))
     else:
-        say("no tick has been delivered yet")
+        say(f"no tick{'' if name is None else f' of {name!r}'} has been delivered yet")
 
 
 @cli.command("next")

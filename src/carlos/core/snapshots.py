@@ -23,6 +23,7 @@ class Occasion(StrEnum):
     ONLINE = "online"
     BACKUP = "backup"
     BEFORE_RELEASE = "before-release"
+    BEFORE_MIGRATION = "before-migration"
     BEFORE_RESTORE = "before-restore"
     BEFORE_IMPORT = "before-import"
     RESTORED = "restored"

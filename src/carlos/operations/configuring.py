@@ -16,7 +16,9 @@ def with_variables(
 ) -> C:
     names.environment(values, secret=kind == "secrets")
     if missing := [name for name in unset if name not in getattr(scope, kind)]:
-        raise NotFound(f"{missing[0]!r} is not set there", f"see `carlos {kind} list`")
+        raise NotFound(
+            f"{missing[0]!r} is not set there", "see `carlos env list` and `carlos secrets list`"
+        )
     leaving = {*values, *unset}
     env = {name: value for name, value in scope.env.items() if name not in leaving}
     secrets = {name: sealed for name, sealed in scope.secrets.items() if name not in leaving}

@@ -25,6 +25,7 @@ from carlos.operations.context import (
     instances_of,
     named,
 )
+from carlos.process import Server
 from carlos.system import progress
 
 
@@ -142,12 +143,18 @@ async def _roll_out(
             app = await promote()
 
     others = [one for one in everyone if not (one is first or one.is_down)]
-    await see_through(box, others, command)
+    try:
+        await see_through(box, others, command)
+    except WakeFailed as error:
+        error.hint += f", but version {release.version} is promoted and serves on the rest"
+        raise
     rows = [instances.row(box, one) for one in (first, *others) if one and not one.closed]
     if any(row.version != release.version for row in rows):
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
     shipped = releases.row(app, release)
-    warnings = shipped.warnings + (await _exposures(first) if first else [])
+    warnings = shipped.warnings + (
+        await _warnings(first.serving.server, app) if first and first.serving else []
+    )
     return Deployment(release=shipped, answered=rows, warnings=warnings)
 
 
@@ -161,11 +168,13 @@ def _has_yet_to_migrate(instance: Instance) -> bool:
     return declared.migration is not None and instance.standing.release != declared.release
 
 
-async def _exposures(instance: Instance) -> list[str]:
-    listeners = await instance.serving.server.process.listeners() if instance.serving else []
-    return [
+async def _warnings(server: Server, app: App) -> list[str]:
+    warnings = [
         f"the app listens on {listener.address}, which is more than loopback: other machines can "
         "reach it without passing the box; bind 127.0.0.1:$PORT or $CARLOS_SOCKET"
-        for listener in listeners
+        for listener in await server.process.listeners()
         if listener.exposed
     ]
+    if server.last_probe == 400:
+        warnings.append(f"it answers GET {app.health} with 400; does it allow $CARLOS_HOST?")
+    return warnings

@@ -60,6 +60,10 @@ class Server(Protocol):
     def upstream(self) -> Upstream:
         """Settled once it has answered a probe."""
 
+    @property
+    def last_probe(self) -> int | None:
+        """The status with which it answered."""
+
     async def probe(self, path: str) -> int:
         """The status of a GET that carries no token. Raises UpstreamError."""
 

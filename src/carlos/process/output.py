@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -20,7 +21,8 @@ class Output:
     def __init__(self, pipe: int, sink: Sink, secrets: Collection[str]) -> None:
         self._pipe: int | None = pipe
         self._sink = sink
-        lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+        spellings = (s for x in secrets for s in (x, repr(x)[1:-1], json.dumps(x)[1:-1]))
+        lines = {line.strip() for spelling in spellings for line in spelling.splitlines()}
         self._secrets = sorted((s for s in lines if len(s) >= SHORTEST_SECRET), key=len)[::-1]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = self._tail = ""

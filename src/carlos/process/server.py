@@ -19,6 +19,7 @@ class SocketServer:
     ) -> None:
         self.process = process
         self.place = place
+        self.last_probe: int | None = None
         self.upstream = Upstream(str(place.socket))
         # Some runtimes take "localhost" for ::1.
         hosts = ("127.0.0.1", "::1")
@@ -32,7 +33,7 @@ class SocketServer:
         for upstream in (self.upstream, *self._others):
             with suppress(UpstreamError):
                 reply = await fetch(upstream, "GET", path, self._headers, head_only=True)
-                self.upstream, self._others = upstream, []
+                self.upstream, self._others, self.last_probe = upstream, [], reply.status
                 return reply.status
         raise UpstreamError("it does not answer yet")
 

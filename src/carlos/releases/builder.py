@@ -127,14 +127,13 @@ class Builder:
         commands: list[Sequence[str | Path]] = [
             [*uv, "venv", "--quiet", "--no-project", "--python", sys.executable, place]
         ]
-        file: str | Path = requirements.file
-        if file == "uv.lock":
-            file = place / "locked.txt"
+        wanted: list[str | Path] = ["-r", requirements.file]
+        if requirements.file == "uv.lock":
+            locked = place / "locked.txt"
             options = ["--quiet", "--frozen", "--no-dev", "--no-emit-project"]
-            commands.append([*uv, "export", *options, "--python", place, "--output-file", file])
-        commands.append(
-            [*uv, "pip", "install", "--compile-bytecode", "--python", place, "-r", file]
-        )
+            commands.append([*uv, "export", *options, "--python", place, "--output-file", locked])
+            wanted = ["-r", locked, "-r", "pyproject.toml"]  # in case the lock is behind
+        commands.append([*uv, "pip", "install", "--compile-bytecode", "--python", place, *wanted])
         return commands
 
     async def _step(self, what: str, spec: Launch) -> None:

@@ -89,7 +89,10 @@ class Environments:
             build = self._layout.build(release.app_id, release.id)
             own = [build.venv / "bin", build.code / "node_modules" / ".bin"]
             base["PATH"] = os.pathsep.join([*map(str, own), search_path])
-            base["PYTHONPATH"] = str(self._layout.library)
+            importable = [self._layout.library]
+            if (build.code / "pyproject.toml").exists():
+                importable.append(build.code / "src")
+            base["PYTHONPATH"] = os.pathsep.join(map(str, importable))
             base["HOST"] = "127.0.0.1"
         return base
 

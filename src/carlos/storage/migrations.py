@@ -32,7 +32,9 @@ class Migrations:
         """The caller holds the gate."""
         is_repeat = holding.version == blueprint.version
         try:
-            await self._saver.park(holding, Occasion.PARK if is_repeat else Occasion.BEFORE_RELEASE)
+            await self._saver.park(
+                holding, Occasion.PARK if is_repeat else Occasion.BEFORE_MIGRATION
+            )
         except Damaged:
             holding.migrated = migrated((await self._custody.sound_copy(holding)).label)
         if blueprint.migration in holding.migrated:

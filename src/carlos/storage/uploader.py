@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 CARRIERS = 4
 _LONGEST_PAUSE = 15
+_MISSED = (Occasion.BACKUP, Occasion.BEFORE_RELEASE, Occasion.BEFORE_MIGRATION)
 
 
 class Uploader:
@@ -110,7 +111,7 @@ class Uploader:
     async def _newest_alone(self, holding: Holding) -> Snapshot | None:
         waiting = await in_thread(holding.series.waiting)
         for superseded in waiting[1:]:
-            if superseded.occasion in (Occasion.BACKUP, Occasion.BEFORE_RELEASE):
+            if superseded.occasion in _MISSED:
                 text = f"{superseded} ({superseded.occasion}) gave way to a newer one"
                 await holding.notify(f"{text} before the store could take it", waiting[0].taken_at)
         await self._dequeue(holding, waiting[1:])
