@@ -49,12 +49,12 @@ def test_deploy_warns_of_an_app_that_binds_more_than_loopback(start_box):
     assert "warning: the app listens on 0.0.0.0:" in result.stdout
 
 
-def test_deploy_warns_of_an_uploaded_database_and_of_a_refused_host(start_box):
+def test_deploy_warns_of_an_uploaded_database_and_shows_a_refusal(start_box):
     box = serving(start_box)
     box.cli("apps", "set", "--health", "/?status=400")
     result = deploy(box, box.project(files={"db.sqlite3": ""}))
     assert "db.sqlite3 will be read-only" in result.stderr
-    assert "with 400; does it allow $CARLOS_HOST?" in result.stdout
+    assert "(with status 400)" in result.stdout
 
 
 BAD_PROJECTS = {

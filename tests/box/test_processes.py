@@ -155,5 +155,8 @@ def test_a_deploy_cut_short_by_a_shutdown_says_so_and_promotes_nothing(start_box
         deploying = pool.submit(box.try_cli, "deploy", box.release(start_gate="never"))
         box.until_events("start", 2)
         assert box.stop() == 0
-    assert deploying.result().stderr == "carlos: the box shut down before this was finished\n"
+    assert (
+        deploying.result().stderr.splitlines()[-1]
+        == "carlos: the box shut down before this was finished"
+    )
     assert start_box().get().json()["version"] == "v1"

@@ -72,7 +72,8 @@ def test_a_refused_tick_stands_out_with_its_code_and_target(start_box):
         box.schedule(name, path, cron="@yearly")
         assert box.cli("schedule", "run", "--name", name).startswith("requested")
     until(lambda: all(timer["last_status"] for timer in box.timers()))
-    _, fine, moved = box.cli("schedule", "ls").splitlines()
+    _, fine, moved, cost = box.cli("schedule", "ls").splitlines()
+    assert cost.endswith("$0.00 a month")
     assert "!" not in fine
     assert "! app refused (302 to /login)" in moved
 

@@ -53,5 +53,6 @@ async def serving_api(api: FastAPI, listener: socket.socket) -> AsyncIterator[No
         yield
     finally:
         server.should_exit = True
+        await api.state.operations.cancel()  # while their clients can still be told
         await task
         await api.state.operations.cancel()

@@ -155,8 +155,10 @@ def _app_for(client: Client, path: Path, given: str | None) -> str:
 def _say_rolled_out(headline: str, result: dict[str, Any]) -> None:
     say(headline.format_map(result["release"]))
     answered = result["answered"]
+    # Such as a Django that does not allow its host.
+    refusal = f" (with status {result['status']})" if (result["status"] or 0) >= 400 else ""
     for instance in answered[:_HOSTS_SHOWN]:
-        say(f"it answers at {instance['url']}")
+        say(f"it answers at {instance['url']}{refusal}")
     if len(answered) > _HOSTS_SHOWN:
         say(f"and at {len(answered) - _HOSTS_SHOWN} more hosts")
     for warning in result["warnings"]:

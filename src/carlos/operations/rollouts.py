@@ -32,6 +32,7 @@ from carlos.system import progress
 class Deployment(BaseModel):
     release: releases.ReleaseRow
     answered: list[instances.InstanceRow]
+    status: int | None  # of the first instance's answer to its readiness probe
     warnings: list[str]
 
 
@@ -152,10 +153,13 @@ async def _roll_out(
     if any(row.version != release.version for row in rows):
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
     shipped = releases.row(app, release)
-    warnings = shipped.warnings + (
-        await _warnings(first.serving.server, app) if first and first.serving else []
+    server = first.serving.server if first and first.serving else None
+    return Deployment(
+        release=shipped,
+        answered=rows,
+        status=server.last_probe if server else None,
+        warnings=shipped.warnings + (await _exposures(server) if server else []),
     )
-    return Deployment(release=shipped, answered=rows, warnings=warnings)
 
 
 def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
@@ -168,13 +172,10 @@ def _has_yet_to_migrate(instance: Instance) -> bool:
     return declared.migration is not None and instance.standing.release != declared.release
 
 
-async def _warnings(server: Server, app: App) -> list[str]:
-    warnings = [
+async def _exposures(server: Server) -> list[str]:
+    return [
         f"the app listens on {listener.address}, which is more than loopback: other machines can "
         "reach it without passing the box; bind 127.0.0.1:$PORT or $CARLOS_SOCKET"
         for listener in await server.process.listeners()
         if listener.exposed
     ]
-    if server.last_probe == 400:
-        warnings.append(f"it answers GET {app.health} with 400; does it allow $CARLOS_HOST?")
-    return warnings
