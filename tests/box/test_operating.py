@@ -1,10 +1,13 @@
 """Variables, secrets, logs, run and screened paths, on a real box."""
 
+import csv
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from carlos.journal.logbook import FILE_BYTES
 from tests.support.box import refusal
@@ -164,3 +167,19 @@ def test_the_guides_sign_up_call_works_as_curl_sends_it(start_box):
     route = "/apps/app/instances/acme.localhost"
     assert box.call("PUT", route, content=body, headers={"Content-Type": form})["state"] == "awake"
     assert box.get("/env", host="acme.localhost").json()["env"]["FIRST_PASSWORD"] == "…"
+
+
+def test_usage_is_how_long_the_processes_lived(start_box):
+    box = deployed(start_box, "5s")
+    box.until_state("asleep")
+    sent = sum(len(box.get(f"/{'x' * 5000}").body) for _ in range(3))
+    box.until_state("asleep")
+    ends = zip(box.events("start"), box.events("web stopped"), strict=True)
+    lived = sum(stop["uptime"] - start["born"] for start, stop in ends)
+    (row,) = box.json("usage")
+    assert row["awake_seconds"] == pytest.approx(lived, rel=0.02)
+    assert row["awake_seconds"] == pytest.approx(sum(row["by_cause"].values()))
+    assert (row["wakes"], row["requests"], 0 < row["egress_bytes"] - sent < 1000) == (2, 3, True)
+    (line,) = csv.DictReader(box.cli("usage", "--csv", "--since", "1h").splitlines())
+    assert float(line["seconds: window after a visit"]) == row["by_cause"]["window after a visit"]
+    assert "% deploy or command" in box.cli("usage")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from carlos.core.errors import Unavailable
+from carlos.operations.usage import list_usage
 from tests.support.fake_runtime import answering
 from tests.support.world import World
 
@@ -126,6 +127,10 @@ class Histories(RuleBasedStateMachine):
         for instance in self.instances:
             assert (instance.in_flight, instance.held_visitors, instance.workers) == (0, 0, set())
             assert instance.is_down
+        for row in self.world.do(list_usage, "app", None, None).items:
+            servers = [s for s in self.world.runtime.servers if s.host == row.host]
+            longest = max((server.ended - server.started for server in servers), default=0)
+            assert longest - 0.01 <= row.awake_seconds <= self.world.now
 
 
 TestHistories = Histories.TestCase

@@ -153,7 +153,7 @@ class Server(ThreadingUnixStreamServer):
 def stop(role):
     note(f"{role} stopping")
     wait_at(CONFIG.get("stop_gate"))
-    note(f"{role} stopped")
+    note(f"{role} stopped", uptime=time.clock_gettime(time.CLOCK_BOOTTIME))
     os._exit(0)
 
 
@@ -173,7 +173,9 @@ def sidecar():
 
 def web():
     signal.signal(signal.SIGTERM, lambda *_: stop("web"))
-    note("start", control=Path(os.environ["CARLOS_CONTROL_SOCKET"]).is_socket())
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    born = ticks / os.sysconf("SC_CLK_TCK")
+    note("start", born=born, control=Path(os.environ["CARLOS_CONTROL_SOCKET"]).is_socket())
     if CONFIG.get("broken") and not is_open("mended"):
         print("cannot find the flux capacitor \x1b[2J", file=sys.stderr)
         sys.exit(7)

@@ -26,6 +26,7 @@ from carlos.core.lifecycle import (
 )
 from carlos.core.screen import Answered, Screened
 from carlos.core.timeouts import Timeouts
+from carlos.core.usage import VISIT_WINDOW
 from carlos.journal import Journal
 from carlos.system.clock import Clock
 from carlos.wire import Reply, UpstreamError
@@ -68,7 +69,9 @@ class Activator:
         worker = instance.serving or await self._hold_visitor(instance, target)
         visit = target, user_agent
         instance.in_flight += 1
-        instance.visits.begin(self._clock.monotonic(), visit)
+        instance.visits.begin(now := self._clock.monotonic(), visit)
+        if instance.visits.open == 1:
+            instance.reckon(now)
         return Stay(worker, VISITOR, partial(self._leave, instance), visit)
 
     def sidecar(self, host: str) -> Stay:
@@ -195,13 +198,20 @@ class Activator:
 
     def _admit(self, instance: Instance, worker: Worker, door: Door) -> Stay:
         instance.in_flight += door.counts
-        return Stay(worker, door, partial(self._leave, instance))
+        stay = Stay(worker, door, partial(self._leave, instance))
+        instance.reckon(self._clock.monotonic())
+        return stay
 
     def _leave(self, instance: Instance, stay: Stay) -> None:
-        door = stay.door
+        door, now = stay.door, self._clock.monotonic()
         if door.stamps:
-            instance.last_active = now = self._clock.monotonic()
+            instance.last_active, instance.idle_cause = now, VISIT_WINDOW
             instance.visits.end(now, stay.visit)
+            if tally := instance.tally:
+                tally.requests += 1
+                tally.egress += stay.sent
+        if not instance.visits.open:
+            instance.reckon(now)
         self._count_out(instance, door)
 
     def _count_out(self, instance: Instance, door: Door) -> None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from carlos.activator.visits import Visits
 from carlos.activator.worker import Worker
+from carlos.core import usage
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import back_off
-from carlos.core.lifecycle import TRANSITIONS, Cause, State, Step, can
+from carlos.core.lifecycle import TICK, TRANSITIONS, Cause, State, Step, can
 from carlos.core.records import InstanceRecord, Release, Standing
 from carlos.core.screen import Screen, screen_for
 from carlos.core.sleep import Facts, NextTimer
+from carlos.meter import Tally
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Instance:
         self.last_active = 0.0
         self.period: Period | None = None
         self.held_for: str | None = None
+        self.tally: Tally | None = None  # for as long as there is a period
+        self.idle_cause = usage.COMMAND  # what keeps it awake while nothing is open
 
         self.failure: Failure | None = None
         self.failures_in_a_row = 0
@@ -141,6 +145,18 @@ class Instance:
 
     def facts(self, now: float, timer: NextTimer | None) -> Facts:
         return Facts(self.in_flight, now - self.last_active, timer, self.record.hibernate)
+
+    def reckon(self, now: float) -> None:
+        """Tell the meter why it is awake from now on. A start or a stop keeps the last cause."""
+        if self.tally is None or self.state is not State.AWAKE:
+            return
+        if self.visits.open:
+            cause = usage.VISITOR
+        elif doors := [s.door for w in self.workers for s in w.stays if s.door.outlasts_release]:
+            cause = usage.TICK if TICK in doors else usage.COMMAND
+        else:
+            cause = self.idle_cause if self.record.hibernate else usage.ALWAYS_ON
+        self.tally.switch(cause, now)
 
     def fail(
         self, blueprint: Blueprint, reason: str, output: str, now: float, *, crash: bool

@@ -15,9 +15,11 @@ from carlos.activator.instance import Instance, Period
 from carlos.activator.next_due import ask_next_due
 from carlos.activator.slots import StartSlots
 from carlos.activator.worker import Worker
+from carlos.core import usage
 from carlos.core.durations import MINUTE
 from carlos.core.lifecycle import Cause, Ending, State, Step
 from carlos.journal import EventKind
+from carlos.meter import Meter
 from carlos.process import exit_in_words
 from carlos.registry import Registry
 from carlos.system.tasks import Bell, Tasks, finishing
@@ -28,9 +30,12 @@ _ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND)
 
 
 class Lifecycle:
-    def __init__(self, crew: Crew, registry: Registry, concurrent_starts: int) -> None:
+    def __init__(
+        self, crew: Crew, registry: Registry, meter: Meter, concurrent_starts: int
+    ) -> None:
         self.crew = crew
         self._registry = registry
+        self._meter = meter
         self._journal = crew.journal
         self._clock = crew.clock
         self._tasks = Tasks()
@@ -45,6 +50,7 @@ class Lifecycle:
     def aim(self, instance: Instance) -> None:
         """Take note of what the instance should run now, and give up a start of anything else."""
         instance.aim()
+        instance.reckon(self._clock.monotonic())
         if instance.state is State.FAILED and not instance.current_failure:
             instance.take(Step.FORGIVE)
         if instance.booting and not instance.booting.runs_like(instance.blueprint):
@@ -87,6 +93,8 @@ class Lifecycle:
         urgent = instance.held_visitors > 0 or cause is Cause.COMMAND
         async with self.slots.hold(instance, urgent=urgent):
             instance.period = Period(cause, detail, self._clock.monotonic())
+            starting, instance.idle_cause = usage.OF_WAKE[cause]
+            instance.tally = self._meter.begin(instance.record, starting)
             self._journal.record(instance.record, EventKind.WOKE, cause=cause, detail=detail)
             worker = await self._boot_alone(instance)
         self._finish_wake(instance, worker)
@@ -122,6 +130,7 @@ class Lifecycle:
         if instance.last_served is None:
             instance.last_active = self._clock.monotonic()
         instance.take(Step.READY)
+        instance.reckon(self._clock.monotonic())
         self._hand_over(instance, worker)
         self.crew.start_sidecar(instance, worker)
 
@@ -158,6 +167,8 @@ class Lifecycle:
     async def _stop_and_start(self, instance: Instance) -> None:
         instance.take(Step.RESTART)
         self._withdraw(instance)
+        if instance.tally:
+            instance.tally.switch(usage.COMMAND, self._clock.monotonic())
         await self.crew.vacate(instance, clean=True)
         self._finish_wake(instance, await self._boot_alone(instance))
 
@@ -212,7 +223,9 @@ class Lifecycle:
         instance.visits.flush(self._clock.monotonic())
         if instance.period:
             self._journal.record(instance.record, EventKind.SLEPT, ending=ending)
-        instance.period = instance.last_served = None
+        if instance.tally:
+            self._meter.end(instance.tally)
+        instance.period = instance.tally = instance.last_served = None
         instance.aim()
         if ending is Ending.IDLE:
             instance.failures_in_a_row = 0

@@ -11,6 +11,7 @@ from carlos.core.lifecycle import Cause, Ending, State
 from carlos.core.sleep import Facts, NextTimer, Reason, verdict
 from carlos.core.timeouts import Timeouts
 from carlos.core.times import format_time
+from carlos.core.usage import guard_for
 from carlos.journal import EventKind, Journal
 from carlos.registry import Outlook, Registry
 from carlos.system.clock import Clock
@@ -95,6 +96,9 @@ class Sweeper:
         held_for = timer if reason is Reason.GUARD else None
         if held_for and held_for != instance.held_for:
             self._journal.record(instance.record, EventKind.HELD, timer=held_for)
+        if held_for:
+            instance.idle_cause = guard_for(held_for)
+            instance.reckon(self._clock.monotonic())
         instance.held_for = held_for
 
     def _wake_due_sleepers(self, outlook: Outlook, honoured: dict[str, float]) -> Iterator[float]:

@@ -30,15 +30,15 @@ class Visits:
         "_journal",
         "_last",
         "_marked",
-        "_open",
         "_record",
+        "open",
     )
 
     def __init__(self, record: InstanceRecord, journal: Journal, clock: Clock) -> None:
         self._record = record
         self._journal = journal
         self._clock = clock
-        self._open = 0
+        self.open = 0
         self._began: float | None = None
         self._marked = 0.0  # `_busy` is counted up to here
         self._busy = 0.0
@@ -58,18 +58,18 @@ class Visits:
         )
 
     def begin(self, now: float, visit: tuple[bytes, bytes]) -> None:
-        if not self._open:
+        if not self.open:
             if now - self._marked > _JOIN_WITHIN:
                 self.flush(now)
             if self._began is None:
                 self._began = now
             self._marked = now
-        self._open += 1
+        self.open += 1
         self._count += 1
         self._last = now, visit
 
     def end(self, now: float, visit: tuple[bytes, bytes]) -> None:
-        self._open -= 1
+        self.open -= 1
         self._busy += now - self._marked
         self._marked = now
         self._last = now, visit
@@ -82,7 +82,7 @@ class Visits:
         """Write the span so far. Visits that are still open carry on in a new one."""
         if self._began is None or (last := self.last) is None:
             return
-        if self._open:
+        if self.open:
             self._busy += now - self._marked
             self._marked = now
         self._journal.record(
@@ -95,6 +95,6 @@ class Visits:
             path=last.path,
             user_agent=last.user_agent,
         )
-        self._began = now if self._open else None
+        self._began = now if self.open else None
         self._busy = 0.0
         self._count = 0

@@ -15,7 +15,7 @@ _PASSIVE_GRACE = 1.0  # so that a monitor which calls just before a stop gets it
 class Stay:
     """One request, stream or tick, from its door until `leave`."""
 
-    __slots__ = ("_on_leave", "door", "on_cut", "upstream", "version", "visit", "worker")
+    __slots__ = ("_on_leave", "door", "on_cut", "sent", "upstream", "version", "visit", "worker")
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class Stay:
         self.upstream = worker.server.upstream
         self.version = worker.version
         self.on_cut: Callable[[], None] | None = None
+        self.sent = 0
         self.visit = visit  # a visitor's target and user agent
         self._on_leave = on_leave
         worker.stays.add(self)

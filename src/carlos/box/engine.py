@@ -14,6 +14,7 @@ from carlos.core.names import OPERATOR
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Journal, Logbook
+from carlos.meter import Meter
 from carlos.operations.context import Context, ensure_account
 from carlos.registry import Registry
 from carlos.releases import Shelf
@@ -52,6 +53,7 @@ class Engine:
             catalog = databases.enter_context(closing(SqliteCatalog(layout.catalog)))
             registry = databases.enter_context(closing(Registry(layout.registry)))
             journal = databases.enter_context(closing(Journal(layout.journal, logbook, clock)))
+            meter = databases.enter_context(closing(Meter(layout.meter, clock)))
             self._databases = databases.pop_all()
 
         shelf = Shelf(layout)
@@ -62,7 +64,7 @@ class Engine:
         )
         self._settings = settings
         crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
-        self.lifecycle = lifecycle = Lifecycle(crew, registry, settings.concurrent_starts)
+        self.lifecycle = lifecycle = Lifecycle(crew, registry, meter, settings.concurrent_starts)
         activator = Activator(lifecycle, journal, clock, timeouts)
         sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
         self.runner = Runner(timers, activator, journal, clock, timeouts)
@@ -74,6 +76,7 @@ class Engine:
             registry=registry,
             journal=journal,
             logbook=logbook,
+            meter=meter,
             runtime=runtime,
             activator=activator,
             sweeper=sweeper,
@@ -96,13 +99,15 @@ class Engine:
 
     @asynccontextmanager
     async def _journalling(self) -> AsyncIterator[None]:
-        journal, scribe = self.context.journal, Tasks()
+        journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
         scribe.spawn(journal.run(), "the journal")
+        scribe.spawn(meter.run(), "the meter")
         try:
             yield
         finally:
             await scribe.cancel()
+            await meter.flush()
             await journal.flush()
 
     @asynccontextmanager

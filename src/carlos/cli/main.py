@@ -17,6 +17,7 @@ from carlos.cli import (
     run,
     schedule,
     serve,
+    usage,
     variables,
     why,
 )
@@ -42,6 +43,7 @@ for command in (
     logs.logs,
     why.why,
     forecast.forecast,
+    usage.usage,
 ):
     cli.command()(command)
 cli.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -52,8 +52,8 @@ class Outlook:
     advice: list[str]
 
 
-def usd_for(hours: float) -> Decimal:
-    return (Decimal(f"{hours:.6f}") * USD_AN_HOUR).quantize(Decimal("0.01"), ROUND_HALF_UP)
+def usd_for(hours: float, places: int = 2) -> Decimal:
+    return (Decimal(f"{hours:.6f}") * USD_AN_HOUR).quantize(Decimal(10) ** -places, ROUND_HALF_UP)
 
 
 def forecast(jobs: Sequence[Job], window: float, now: float) -> Forecast:

@@ -12,6 +12,9 @@ class Stay(Protocol):
     on_cut: Callable[[], None] | None
     """Set by the edge. Calling it ends the exchange now, whatever is still unsent."""
 
+    sent: int
+    """Set by the edge before it leaves: the bytes of the response."""
+
     @property
     def upstream(self) -> Upstream: ...
 

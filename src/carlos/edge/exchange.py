@@ -46,6 +46,8 @@ class Exchange:
         else:
             user_agent = request.values.get(b"user-agent", b"")
             stay = await doors.visit(self._host, request.target, user_agent, request.method)
+        client = self._client
+        sent_before = client.written + len(client.unsent)
         try:
             if link := stay.upstream.reuse(self._repeatable):
                 try:
@@ -61,6 +63,7 @@ class Exchange:
                 if not (retry and harmless and await stay.process_died()):
                     raise
         finally:
+            stay.sent = client.written + len(client.unsent) - sent_before
             stay.leave()
         return await self.run(doors, retry=False)  # the door starts the app again
 

@@ -16,6 +16,7 @@ from carlos.core.errors import CarlosError, Conflict, NotFound
 from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
 from carlos.core.site import Site
 from carlos.journal import Journal, Logbook
+from carlos.meter import Meter
 from carlos.registry import Registry
 from carlos.releases import Shelf
 from carlos.runtime import Runtime
@@ -45,6 +46,7 @@ class Context:
     registry: Registry
     journal: Journal
     logbook: Logbook
+    meter: Meter
     runtime: Runtime
     activator: Activator
     sweeper: Sweeper

@@ -98,6 +98,7 @@ class Layout:
         self.catalog = self.box / "catalog.db"
         self.registry = self.box / "registry.db"
         self.journal = self.box / "journal.db"
+        self.meter = self.box / "meter.db"
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"
