@@ -133,3 +133,22 @@ def test_retries_and_one_shots_are_warned_of(world, instance):
     world.advance(DAY - HOUR)
     retries, one_shots = forecast_of(world).advice
     assert (" retries in" in retries, "had 30 one-shot ticks" in one_shots) == (True, True)
+
+
+@pytest.mark.parametrize(("line", "share"), [("*/5 * * 3-10 *", 0.67), ("*/2 * 1-24 * *", 0.79)])
+def test_a_dense_seasonal_schedule_is_judged_by_the_whole_year(line, share):
+    result = outlook([[Job("job", Cron(line))]], 900, MIDNIGHT)
+    assert result.awake_share == pytest.approx(share, abs=0.06)
+
+
+def test_a_frequent_schedule_does_not_hide_a_slow_ones_handler_time(make_world):
+    world = make_world("60s")
+    world.add()
+    world.schedule("slow", cron="1 0 * * *")
+    world.runtime.handler = answering(200, after=864)
+    world.advance(1000)
+    world.runtime.handler = answering(200)
+    world.schedule("quick", every="1s")
+    world.advance(300)
+    world.schedule("quick", cron="@yearly")
+    assert forecast_of(world).awake_share == pytest.approx(0.01, abs=0.0001)

@@ -65,6 +65,10 @@ class Cron:
         return _has_gap_over(self, seconds, int(now // DAY * DAY))
 
     @property
+    def repeats_weekly(self) -> bool:
+        return self._fields[2:4] == ["*", "*"]
+
+    @property
     def _fields(self) -> list[str]:
         return _ALIASES.get(self.line.lower(), self.line).split()
 

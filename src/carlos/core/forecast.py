@@ -7,6 +7,7 @@ from decimal import ROUND_HALF_UP, Decimal
 from math import inf
 from statistics import fmean
 
+from carlos.core.cron import Cron
 from carlos.core.durations import DAY, HOUR, MINUTE, format_duration, roughly
 from carlos.core.schedules import Every, holds_awake
 from carlos.core.simulation import Job, awake_periods
@@ -17,10 +18,12 @@ USD_AN_HOUR = Decimal("0.01")
 # Whole weeks where possible, so that weekdays and weekends get their due.
 _HORIZONS = (364 * DAY, 28 * DAY, 7 * DAY, DAY, HOUR)
 _MOST_TICKS = 15_000
+_SAMPLE_DAYS = range(0, 35 * 11 * DAY, 11 * DAY)  # five of each weekday, spread over the months
 _NEVER_SLEEPS = 0.95  # near enough
 _LOOSER = [
     *(minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
-    *(hours * HOUR for hours in (1, 2, 6, 12, 24)),
+    *(hours * HOUR for hours in (1, 2, 6, 12)),
+    *(days * DAY for days in (1, 2, 7, 30)),
 ]
 
 
@@ -62,12 +65,23 @@ def forecast(jobs: Sequence[Job], window: float, now: float) -> Forecast:
     ticks = (at - now for at in heapq.merge(*(job.rhythm.after(now) for job in jobs)))
     reach = next((at for n, at in enumerate(ticks) if n == _MOST_TICKS or at > _HORIZONS[0]), inf)
     horizon = next((length for length in _HORIZONS if length <= reach), reach)
-    end, awake, wakes = now + horizon, 0.0, 0
-    # It starts early, so that an instance which never sleeps does not count as waking once.
-    for began, ended in awake_periods(jobs, window, now - min(horizon, 31 * DAY), end):
-        awake += max(0, min(ended, end) - max(began, now))
-        wakes += began >= now
-    return Forecast(awake / horizon, wakes * DAY / horizon)
+    if horizon < _HORIZONS[0] and any(_follows_the_calendar(job) for job in jobs):
+        days = [_play(jobs, window, now + at, min(horizon, DAY), 2 * window) for at in _SAMPLE_DAYS]
+        return Forecast(fmean(d.awake_share for d in days), fmean(d.wakes_per_day for d in days))
+    return _play(jobs, window, now, horizon, min(horizon, 31 * DAY))
+
+
+def _follows_the_calendar(job: Job) -> bool:
+    return isinstance(job.rhythm, Cron) and not job.rhythm.repeats_weekly
+
+
+def _play(jobs: Sequence[Job], window: float, start: float, length: float, lead: float) -> Forecast:
+    """It begins `lead` early, so that an instance which never sleeps does not count as waking."""
+    end, awake, wakes = start + length, 0.0, 0
+    for began, ended in awake_periods(jobs, window, start - lead, end):
+        awake += max(0, min(ended, end) - max(began, start))
+        wakes += began >= start
+    return Forecast(awake / length, wakes * DAY / length)
 
 
 def advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:

@@ -13,7 +13,7 @@ from carlos.operations.context import Caller, Context, chosen_instances
 from carlos.system.helpers import Lane
 
 _HOSTS_SAMPLED = 5
-_TICKS_MEASURED = 200
+_TICKS_MEASURED = 20
 _EVENTS_READ = 10_000
 _WORTH_A_WARNING = 0.25  # of a day, for one instance
 
@@ -23,7 +23,7 @@ async def forecast_app(box: Context, caller: Caller, app_name: str, host: str | 
     app, records = await chosen_instances(box, caller, app_name, host)
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
-    takes = _handler_times(await box.journal.search(ids, [EventKind.TICK], _TICKS_MEASURED))
+    takes = await _handler_times(box, app, ids)
 
     # A host shifts all its --every schedules alike, so hosts differ only beside a cron line.
     is_mixed = len({schedule.every is None for schedule in app.schedules.values()}) > 1
@@ -50,13 +50,18 @@ def _jobs(app: App, host: str, takes: dict[str, float]) -> list[Job]:
     return [Job(name, schedule.rhythm(host), takes.get(name, 0)) for name, schedule in schedules]
 
 
-def _handler_times(ticks: list[Event]) -> dict[str, float]:
-    seconds = defaultdict(list)
-    for tick in ticks:
-        if tick.data["timer_kind"] == "schedule" and tick.data["code"] is not None:
-            seconds[tick.data["name"]].append(
-                tick.data.get("handler_seconds", tick.data["seconds"])
-            )
+async def _handler_times(box: Context, app: App, instance_ids: list[str]) -> dict[str, float]:
+    """Each schedule has its own quota, or a frequent one would hide a slow one."""
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    def take(tick: Event) -> bool:
+        name, answered = tick.data["name"], tick.data["code"] is not None
+        if wanted := answered and name in app.schedules and len(seconds[name]) < _TICKS_MEASURED:
+            seconds[name].append(tick.data.get("handler_seconds", tick.data["seconds"]))
+        return wanted
+
+    quota = _TICKS_MEASURED * len(app.schedules)
+    await box.journal.search(instance_ids, [EventKind.TICK], quota, take)
     return {name: fmean(times) for name, times in seconds.items()}
 
 
