@@ -109,10 +109,10 @@ def test_radicale(box, visitor):
         "BEGIN:VCALENDAR\nVERSION:2.0\nBEGIN:VEVENT\nUID:1\nDTSTAMP:20300101T000000Z\n"
         "DTSTART:20300101T000000Z\nSUMMARY:party\nEND:VEVENT\nEND:VCALENDAR\n"
     )
-    visitor.request("MKCALENDAR", "/me/work/").raise_for_status()
-    visitor.put("/me/work/1.ics", content=event).raise_for_status()
+    visitor.request("MKCALENDAR", "/me/diary/").raise_for_status()
+    visitor.put("/me/diary/1.ics", content=event).raise_for_status()
     sleep_and_lose_the_local_copy(box)
-    assert "SUMMARY:party" in visitor.get("/me/work/1.ics").text
+    assert "SUMMARY:party" in visitor.get("/me/diary/1.ics").text
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs node and npm")
