@@ -65,7 +65,8 @@ class FakeServer(FakeProcess):
         await asyncio.sleep(self.ready_at - self.loop.time())
         if self.version in self.runtime.broken | self.runtime.hanging or self.exited.done():
             raise UpstreamError("refused")
-        return self.runtime.health
+        self.last_probe = self.runtime.health
+        return self.last_probe
 
     async def call(self, method, path, headers):
         if path == "/api/next-due":

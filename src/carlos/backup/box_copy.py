@@ -109,7 +109,7 @@ class BoxCopy:
             self._releases.discard(release)
         for entry in (await list_all(catalog, keys.purged())).entries:
             instance_id = entry.key.removeprefix(keys.purged())
-            await run(Lane.TRANSFER, Series(store, f"instances/{instance_id}").erase)
+            await run(Lane.TRANSFER, Series.of_instance(store, instance_id).erase)
             await catalog.commit(deletes=[entry.key])
 
     async def _start_over(self) -> None:

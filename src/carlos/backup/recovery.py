@@ -77,7 +77,7 @@ async def _take_over(
 
 
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
-    snapshots = Series(store, f"instances/{record.id}").stored()
+    snapshots = Series.of_instance(store, record.id).stored()
     status = status.but(epoch=max([status.epoch, *(s.epoch for s in snapshots)]) + 1)
     if not snapshots:
         return status.but(stored=None)

@@ -9,7 +9,7 @@ from carlos.cli import transfers
 from carlos.cli.bars import bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OneHost
-from carlos.cli.output import relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_json, say_table
 from carlos.core.errors import BadInput, CarlosError
 from carlos.core.sizes import format_size
 
@@ -135,7 +135,7 @@ def dismiss(
     hosts = noticed if host is None else [client.host(host, app)]
     for name in hosts:
         client.send("DELETE", f"/hosts/{name}/notices")
-    say(f"cleared the notices of {hosts[0] if len(hosts) == 1 else f'{len(hosts)} instances'}")
+    say(f"cleared the notices of {one_or_many(hosts)}")
 
 
 def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:

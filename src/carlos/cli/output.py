@@ -36,6 +36,10 @@ def quoted(app_output: str | None) -> list[str]:
     return ["The app's last output:", *(f"  | {plain(x)}" for x in lines)] if lines else []
 
 
+def one_or_many(hosts: Sequence[str], many: str = "instances") -> str:
+    return hosts[0] if len(hosts) == 1 else f"{len(hosts)} {many}"
+
+
 def relative(moment: str | None) -> str:
     if moment is None:
         return "-"

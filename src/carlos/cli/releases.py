@@ -14,7 +14,7 @@ import typer
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
-from carlos.cli.output import relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.errors import BadInput
 from carlos.core.sizes import format_size
@@ -92,7 +92,7 @@ def restart(app: App = None, host: OnlyHost = None) -> None:
     rows = client.send("POST", f"/apps/{client.app_for(host, app)}/restart", query={"host": host})
     hosts = [row["host"] for row in rows["items"]]
     if hosts:
-        say(f"restarted {hosts[0] if len(hosts) == 1 else f'{len(hosts)} instances'}")
+        say(f"restarted {one_or_many(hosts)}")
     else:
         say("nothing is awake; a sleeper starts afresh when it wakes")
 

@@ -9,7 +9,7 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.forecast import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
-from carlos.cli.output import relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.cron import Cron
 from carlos.core.durations import format_duration
@@ -84,7 +84,7 @@ def run(
     client = Client()
     app = client.app_for(host, app)
     hosts = client.send("POST", f"/apps/{app}/schedules/{name}/run", query={"host": host})["items"]
-    where = hosts[0] if len(hosts) == 1 else f"{len(hosts)} instances"
+    where = one_or_many(hosts)
     say(f"requested a run of {name} on {where}; `carlos schedule ls` shows the result")
 
 

@@ -8,7 +8,7 @@ import typer
 from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
-from carlos.cli.output import say, say_json, say_table
+from carlos.cli.output import one_or_many, say, say_json, say_table
 
 
 def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
@@ -66,7 +66,7 @@ def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None
     ((verb, changed),) = change.items()
     say(f"{verb} {', '.join(changed)} for {host or app}")
     if hosts := result["restarted"]:
-        say(f"in effect on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} awake instances'}")
+        say(f"in effect on {one_or_many(hosts, 'awake instances')}")
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

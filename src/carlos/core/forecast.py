@@ -84,10 +84,8 @@ def _play(jobs: Sequence[Job], window: float, start: float, length: float, lead:
     return Forecast(awake / length, wakes * DAY / length)
 
 
-def advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:
-    """Why the instance would never sleep, where no schedule's own flag says, and a way out."""
-    if forecast(jobs, window, now).awake_share < _NEVER_SLEEPS:
-        return []
+def _advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+    """For an instance that would never sleep: why, where no flag says so, and a way out."""
     lines = []
     if not any(holds_awake(job.rhythm, window, now) for job in jobs):
         instant = [replace(job, takes=0) for job in jobs]
@@ -123,11 +121,12 @@ def outlook(
     """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
     forecasts = [forecast(jobs, window, now) for jobs in samples]
     awake = fmean(each.awake_share for each in forecasts) * sleepers + always_on
+    never_sleeps = sleepers and forecasts[0].awake_share >= _NEVER_SLEEPS
     return Outlook(
         instances=sleepers + always_on,
         awake_share=round(awake / (sleepers + always_on), 4),
         wakes_per_day=round(fmean(each.wakes_per_day for each in forecasts) * sleepers, 2),
         hours_per_month=round(awake * HOURS_A_MONTH, 2),
         usd_per_month=float(usd_for(awake * HOURS_A_MONTH)),
-        advice=advice(samples[0], window, now) if sleepers else [],
+        advice=_advice(samples[0], window, now) if never_sleeps else [],
     )

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from carlos.activator import Activator, Instance, Sweeper
 from carlos.backup import Drills
-from carlos.catalog import ABSENT, Catalog, Stored, keys, load, load_all, until
+from carlos.catalog import ABSENT, Catalog, Stored, keys, list_all, load, until
 from carlos.core import names
 from carlos.core.errors import CarlosError, Conflict, NotFound
 from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
@@ -118,8 +118,9 @@ async def find_instance(
 
 
 async def instances_of(box: Context, app: App) -> list[Instance]:
-    declared = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
-    live = (box.activator.instances.get(stored.record.id) for stored in declared)
+    prefix = keys.instance(app.id)
+    declared = (await list_all(box.catalog, prefix)).entries
+    live = (box.activator.instances.get(entry.key.removeprefix(prefix)) for entry in declared)
     return [instance for instance in live if instance and not instance.closed]
 
 

@@ -15,13 +15,13 @@ from carlos.core.errors import Conflict
 from carlos.core.records import App, Release
 from carlos.operations import instances, releases
 from carlos.operations.apps import ensure_app
+from carlos.operations.configuring import find_scope
 from carlos.operations.context import (
     Caller,
     Context,
     Listing,
     amend,
     find_app,
-    find_instance,
     instances_of,
     named,
 )
@@ -82,17 +82,9 @@ async def restart(
     box: Context, caller: Caller, app_name: str, host: str | None
 ) -> Listing[instances.InstanceRow]:
     """Returns those that have a new process. A sleeper has none to replace."""
-    stored = await find_app(box, caller, app_name)
-    if host is None:
-        chosen = await instances_of(box, stored.record)
-    else:
-        _, instance = await find_instance(box, caller, host, app_name)
-        chosen = [box.activator.find(instance.record.id)]
+    scope, chosen = await find_scope(box, caller, app_name, host)
     running = [one for one in chosen if not one.is_down or one.current_failure]
-    if host is None:
-        await amend(box, stored, lambda app: app.but(restarts=app.restarts + 1))
-    else:
-        await amend(box, instance, lambda one: one.but(restarts=one.restarts + 1))
+    await amend(box, scope, lambda old: old.but(restarts=old.restarts + 1))
     await see_through(box, running, "restart")
     return Listing(items=[instances.row(box, one) for one in running])
 

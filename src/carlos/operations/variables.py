@@ -8,7 +8,7 @@ from carlos.core import names
 from carlos.core.errors import NotFound
 from carlos.core.records import Configurable
 from carlos.operations.apps import ensure_app
-from carlos.operations.configuring import with_variables
+from carlos.operations.configuring import find_scope, with_variables
 from carlos.operations.context import (
     Caller,
     Context,
@@ -16,7 +16,6 @@ from carlos.operations.context import (
     amend,
     find_app,
     find_instance,
-    instances_of,
 )
 from carlos.operations.rollouts import see_through
 
@@ -73,14 +72,8 @@ async def change_variables(
         except NotFound:
             created = bool(await ensure_app(box, caller, app_name))
 
-    app = await find_app(box, caller, app_name)
-    if host is None:
-        chosen = await instances_of(box, app.record)
-        await amend(box, app, lambda old: with_variables(box, old, kind, change.set, change.unset))
-    else:
-        _, one = await find_instance(box, caller, host, app_name)
-        chosen = [box.activator.find(one.record.id)]
-        await amend(box, one, lambda old: with_variables(box, old, kind, change.set, change.unset))
+    scope, chosen = await find_scope(box, caller, app_name, host)
+    await amend(box, scope, lambda old: with_variables(box, old, kind, change.set, change.unset))
     awake = [instance for instance in chosen if not instance.is_down]
     await see_through(box, awake, "recorded change")
     return Changed(app_created=created, restarted=[instance.record.host for instance in awake])

@@ -11,8 +11,7 @@ from carlos.wire import UpstreamError
 
 async def until_ready(server: Server, path: str, patience: float) -> None:
     exited = server.process.exited
-    statuses: list[int] = []
-    probing = asyncio.create_task(_probe_until_healthy(server, path, statuses))
+    probing = asyncio.create_task(_probe_until_healthy(server, path))
     endings: list[asyncio.Future[Any]] = [probing, exited]
     try:
         await asyncio.wait(endings, timeout=patience, return_when="FIRST_COMPLETED")
@@ -22,7 +21,8 @@ async def until_ready(server: Server, path: str, patience: float) -> None:
             return probing.result()
     finally:
         await cancel(probing)
-    seen = f"answered GET {path} with {statuses[-1]}" if statuses else await _silence(server)
+    status = server.last_probe
+    seen = f"answered GET {path} with {status}" if status else await _silence(server)
     raise StartFailed(f"was not ready within {format_duration(patience)}: it {seen}")
 
 
@@ -32,15 +32,15 @@ async def _silence(server: Server) -> str:
     return f"never answered on {server.place}, and listens {where}"
 
 
-async def _probe_until_healthy(server: Server, path: str, statuses: list[int]) -> None:
+async def _probe_until_healthy(server: Server, path: str) -> None:
     waited = 0.0
     while True:
         try:
-            statuses.append(await server.probe(path))
+            status = await server.probe(path)
         except UpstreamError:
             pause = 0.002 + waited / 50  # adds at most about 2% to any start
         else:
-            if statuses[-1] < 500:
+            if status < 500:
                 return
             pause = 0.05 + waited / 10  # each of these costs the app a request
         await asyncio.sleep(pause)

@@ -19,7 +19,7 @@ from carlos.snapshots.series import Series
 from carlos.snapshots.tree import COMPANIONS, Found, survey, walk
 from carlos.system import files
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.progress import Meter
+from carlos.system.progress import Stage
 
 # A write this soon after the last might not change a file's stamp.
 _STAMPS_SETTLE_AFTER = 2.0
@@ -88,7 +88,7 @@ class _Reader:
         self._before = {entry.path: entry for entry in self._basis.files}
         self._have = self._basis.chunks
         self._filled: list[str] = []
-        self._meter = Meter("saving", survey(order.root).size if order.only is None else None)
+        self._stage = Stage("saving", survey(order.root).size if order.only is None else None)
 
     def read(self) -> Manifest:
         order, entries = self._order, []
@@ -118,7 +118,7 @@ class _Reader:
 
         before = self._before.get(found.path)
         if before and before.stamp == found.stamp and not (found.log_size() or before.on_disk):
-            self._meter.advance(before.size)
+            self._stage.advance(before.size)
             if found.path in self._basis.databases:
                 self._filled.append(found.path)
             return before
@@ -175,5 +175,5 @@ class _Reader:
                 self._have.add(name)
             names.append(name)
             size += len(content)
-            self._meter.advance(len(content))
+            self._stage.advance(len(content))
         return replace(entry, size=size, chunks=names)

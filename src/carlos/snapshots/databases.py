@@ -72,7 +72,7 @@ def checkpoint(path: Path) -> None:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def copy(path: Path, name: str, target: Path, access: Access = "mode=ro") -> None:
+def copy(path: Path, name: str, target: Path) -> None:
     """One moment of a database that may be in use, with what is in its WAL."""
     deadline = time.monotonic() + _LOCK_PATIENCE
 
@@ -80,7 +80,7 @@ def copy(path: Path, name: str, target: Path, access: Access = "mode=ro") -> Non
         if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
             raise CarlosError(f"{name} stayed locked for {_LOCK_PATIENCE:g}s")
 
-    with _opened(path, name, access) as db, closing(sqlite3.connect(target)) as duplicate:
+    with _opened(path, name, "mode=ro") as db, closing(sqlite3.connect(target)) as duplicate:
         duplicate.execute("PRAGMA journal_mode = OFF")
         duplicate.execute("PRAGMA synchronous = OFF")
         # In one step: a backup in several restarts for ever under steady writes.

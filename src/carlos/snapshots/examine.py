@@ -10,7 +10,7 @@ from carlos.snapshots.databases import Damaged
 from carlos.snapshots.manifest import Contents, Manifest
 from carlos.snapshots.tree import Found, Survey, survey, walk
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.progress import Meter
+from carlos.system.progress import Stage
 
 
 def settle(root: Path, largest_wal: float = float("inf")) -> Survey:
@@ -37,7 +37,7 @@ def require_nothing_lost(known: Contents, filled: Collection[str], *, app_ran: b
 
 def examine(root: Path, known: Contents, *, app_ran: bool) -> Survey:
     """Raises Damaged."""
-    Meter("checking")
+    Stage("checking")
     state = settle(root)
     if known.has_files and not state.has_files:
         raise Damaged("the data directory is missing or has been emptied")
@@ -59,7 +59,7 @@ class Difference:
 def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Difference]:
     """Hash a sleeper's files against the snapshot that was taken of them."""
     manifest = Manifest.at(manifest_path, snapshot) or Manifest([], [], {})
-    meter = Meter("hashing the local copy", manifest.size)
+    stage = Stage("hashing the local copy", manifest.size)
     unseen = {entry.path: entry for entry in manifest.files if entry.stamp}
     differences = []
     for found in walk(root):
@@ -68,7 +68,7 @@ def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Differe
             with found.open() as file:
                 for name, content in chunks.split(file):
                     names.append(name)
-                    meter.advance(len(content))
+                    stage.advance(len(content))
             if names != (entry.on_disk or entry.chunks):
                 differences.append(Difference(found.path, found.stat.st_mtime == entry.modified))
     return differences + [Difference(path, silent=False) for path in unseen]

@@ -13,20 +13,20 @@ from carlos.snapshots.manifest import Contents
 from carlos.snapshots.tree import COMPANIONS, Found, walk
 from carlos.system import files, trees
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.progress import Meter
+from carlos.system.progress import Stage
 
 
 def export_database(path: Path, target: Path) -> None:
     """One checked file that needs no WAL, from a database that may be in use."""
     if path.is_symlink() or not path.is_file():
         raise NotFound(f"there is no {path.name}", "--dir takes the whole data directory")
-    Meter("copying")
+    Stage("copying")
     databases.copy(path, path.name, target)
     databases.check(target, path.name)
 
 
 def export_directory(root: Path, target: Path) -> None:
-    Meter("packing")
+    Stage("packing")
     companions: set[str] = set()
     duplicate = target.with_name(f"{target.name}.database")
     with tarfile.open(target, "w") as tar:
@@ -47,7 +47,7 @@ def export_directory(root: Path, target: Path) -> None:
 
 def accept(upload: Path, target: Path, *, is_archive: bool) -> Contents:
     """Make a checked directory of an upload. Raises Damaged or BadInput."""
-    Meter("checking")
+    Stage("checking")
     if is_archive:
         trees.unpack(upload, target)
     else:

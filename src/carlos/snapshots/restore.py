@@ -11,7 +11,7 @@ from carlos.snapshots.examine import examine
 from carlos.snapshots.manifest import Contents
 from carlos.snapshots.series import Series
 from carlos.system import files
-from carlos.system.progress import Meter
+from carlos.system.progress import Stage
 from carlos.system.trees import TreeWriter
 
 
@@ -25,8 +25,8 @@ class Restored:
 def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
     """`target` is made here, and is of no use if this raises."""
     manifest = series.manifest(snapshot)
-    meter, writer = (
-        Meter(f"restoring snapshot {snapshot.number}", manifest.size),
+    stage, writer = (
+        Stage(f"restoring snapshot {snapshot.number}", manifest.size),
         TreeWriter(target),
     )
     for entry in manifest.files:
@@ -37,7 +37,7 @@ def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
         else:
             with writer.file(entry.path, entry.mode, entry.modified) as file:
                 for name in entry.chunks:
-                    meter.advance(file.write(series.chunk(snapshot, name)))
+                    stage.advance(file.write(series.chunk(snapshot, name)))
     writer.finish()
     return Restored(snapshot, manifest.contents, manifest.about)
 
@@ -57,10 +57,10 @@ def restore_newest(series: Series, target: Path) -> Restored:
 def verify(series: Series, snapshot: Snapshot) -> None:
     """Read it all and keep nothing. Raises Damaged."""
     names = series.manifest(snapshot).chunks
-    meter = Meter(f"verifying snapshot {snapshot.number}", len(names))
+    stage = Stage(f"verifying snapshot {snapshot.number}", len(names))
     for name in names:
         series.chunk(snapshot, name)
-        meter.advance(1)
+        stage.advance(1)
 
 
 def rehearse(

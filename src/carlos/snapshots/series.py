@@ -18,6 +18,10 @@ class Series:
     prefix: str
     outbox: Path | None = None
 
+    @classmethod
+    def of_instance(cls, store: Store, instance_id: str, outbox: Path | None = None) -> "Series":
+        return cls(store, f"instances/{instance_id}", outbox)
+
     def manifest_key(self, snapshot: Snapshot) -> str:
         return f"{self.prefix}/snapshots/{snapshot.name}"
 

@@ -11,7 +11,7 @@ from carlos.snapshots.databases import Damaged
 from carlos.snapshots.manifest import MANIFEST, Manifest
 from carlos.snapshots.series import Series
 from carlos.system import files
-from carlos.system.progress import Meter
+from carlos.system.progress import Stage
 
 THIN_EVERY = 5  # snapshots; thinning reads every manifest that stays
 _PARALLEL_PUTS = 4
@@ -32,10 +32,10 @@ def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
 
     names = manifest.chunks
     unsent = [path for path in source.iterdir() if path.name in names]
-    meter = Meter("uploading", sum(path.stat().st_size for path in unsent))
+    stage = Stage("uploading", sum(path.stat().st_size for path in unsent))
     with ThreadPoolExecutor(_PARALLEL_PUTS) as pool:
         for size in pool.map(send, unsent):
-            meter.advance(size)
+            stage.advance(size)
     if {series.chunk_key(snapshot.epoch, name) for name in names} - series.chunk_keys():
         raise Damaged(f"the store has lost chunks that {snapshot} builds on")
     series.store.put(series.manifest_key(snapshot), (source / MANIFEST).read_bytes())

@@ -19,7 +19,7 @@ from carlos.system import files
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
 from carlos.system.layout import Layout
-from carlos.system.tasks import Tasks, cancel
+from carlos.system.tasks import Tasks, cancel, in_thread
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Holding:
 
     @property
     def series(self) -> Series:
-        return Series(self._services.store, f"instances/{self.record.id}", self.local.paths.outbox)
+        return Series.of_instance(self._services.store, self.record.id, self.local.paths.outbox)
 
     @property
     def assumed_label(self) -> Label:
@@ -90,6 +90,9 @@ class Holding:
     @property
     def stored(self) -> Snapshot | None:
         return Snapshot.named(self.status.stored)
+
+    async def read_label(self) -> Label:
+        return await in_thread(self.local.label) or self.assumed_label
 
     async def unless_woken(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
         """A chore on a sleeper's copy. None if the app is running, or a wake cancels it."""

@@ -40,7 +40,7 @@ class Migrations:
         if blueprint.migration in holding.migrated:
             return
         local = holding.local
-        label = await in_thread(local.label) or holding.assumed_label
+        label = await holding.read_label()
         plan = Plan(label=label.but(fingerprint=None, snapshot=None), at=self._services.clock.utc())
         with self._services.workspace() as built:
             await self._services.helpers.run(
@@ -53,7 +53,7 @@ class Migrations:
             await finishing(self._keep(holding, release_id))
 
     async def _keep(self, holding: Holding, release_id: str) -> None:
-        label = await in_thread(holding.local.label) or holding.assumed_label
+        label = await holding.read_label()
         done = [*migrated(label), release_id][-_REMEMBERED:]
         label = label.but(about=label.about | {"migrated": " ".join(done)}, snapshot=None)
         with self._services.workspace() as trash:

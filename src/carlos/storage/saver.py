@@ -31,7 +31,7 @@ class Saver:
         async with holding.capturing:
             if holding.migrating:
                 raise Conflict("a migration is under way", "try again when it has ended")
-            label = await in_thread(holding.local.label) or holding.assumed_label
+            label = await holding.read_label()
             if not (holding.status.holds_data or await self._has_files(holding)):
                 return None
             return await self._capture(holding, label, occasion, at_rest=None)

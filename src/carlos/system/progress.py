@@ -14,7 +14,7 @@ def tell(news: News) -> None:
         listen(news)
 
 
-class Meter:
+class Stage:
     """One stage of work, told in steps of a hundredth. With no total, only its start is told."""
 
     def __init__(self, stage: str, total: int | None = None) -> None:
