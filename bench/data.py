@@ -4,25 +4,21 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 from bench.support import BenchError, find_tools
-from tests.soak import WRITER
+from bench.support.neighbour import add_neighbour, deploy_writer, p99_during, timed
 from tests.support import data
 from tests.support.box import Box
 
 MEGABYTES = (1, 100, 1000)
 ROUNDS = 3
 WAKES = 15
-NEIGHBOUR = "neighbour.localhost"
 
 
 def main() -> None:
@@ -30,8 +26,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="bench-") as root:
         box = Box(Path(root), "1s").start()
         try:
-            release = f"#!{sys.executable} -S\n{WRITER.read_text()}"
-            box.call("POST", "/apps/app/deploy", params={"instance": False}, content=release)
+            deploy_writer(box)
             subjects = [Subject(box, megabytes) for megabytes in MEGABYTES]
             columns = [subject.measure(zstd) for subject in subjects]
             turns = [[subject.local_wake() for subject in subjects] for _ in range(WAKES)]
@@ -123,41 +118,17 @@ class Subject:
 
 def neighbours_latency(box: Box, subject: Subject) -> tuple[float, float]:
     """The p99 of one client's requests, quiet and during a first park of the same length."""
-    settings = {"env": {"JOURNAL": "DELETE"}, "hibernate": False, "wait": True}
-    box.call("PUT", f"/apps/app/instances/{NEIGHBOUR}", json=settings)
-
-    def p99_during(action: Callable[[], object]) -> float:
-        over, latencies = threading.Event(), []
-
-        def keep_asking() -> None:
-            while not over.wait(0.002):
-                latencies.append(timed(lambda: box.get(host=NEIGHBOUR).json()))
-
-        with ThreadPoolExecutor(1) as pool:
-            asking = pool.submit(keep_asking)
-            try:
-                action()
-            finally:
-                over.set()
-        asking.result()
-        return quantiles(latencies, n=100)[-1]
-
+    add_neighbour(box)
     subject.start_afresh()
     began = time.monotonic()
-    busy = p99_during(subject.until_stored)
-    return p99_during(partial(time.sleep, time.monotonic() - began)), busy
+    busy = p99_during(box, subject.until_stored)
+    return p99_during(box, partial(time.sleep, time.monotonic() - began)), busy
 
 
 def run_zstd(zstd: str, mode: str, source: Path, target: Path) -> None:
     with target.open("wb") as file:
         subprocess.run([zstd, mode, "--single-thread", "-c", source], stdout=file, check=True)
         os.fsync(file.fileno())
-
-
-def timed(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    action()
-    return (time.perf_counter() - began) * 1000
 
 
 def poll(condition: Callable[[], bool]) -> None:

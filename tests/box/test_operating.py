@@ -183,3 +183,14 @@ def test_usage_is_how_long_the_processes_lived(start_box):
     (line,) = csv.DictReader(box.cli("usage", "--csv", "--since", "1h").splitlines())
     assert float(line["seconds: window after a visit"]) == row["by_cause"]["window after a visit"]
     assert "% deploy or command" in box.cli("usage")
+    assert row["memory_gb_hours"] / (row["awake_seconds"] / 3600) == pytest.approx(0.012, abs=0.01)
+
+    (instance,) = (replay := box.json("capacity", "--idle", "1h"))["instances"]
+    assert instance["present"]["wakes_per_day"] == instance["recorded"]["wakes_per_day"]
+    hours = instance["recorded"]["hours_per_day"]
+    assert instance["present"]["hours_per_day"] == pytest.approx(hours, rel=0.05)
+    assert instance["proposed"]["wakes_per_day"] * 2 == pytest.approx(
+        instance["recorded"]["wakes_per_day"], abs=0.02
+    )
+    assert replay["proposed"]["peak_memory_bytes"] > 2**20
+    assert "5s -> 1h" in box.cli("capacity", "--idle", "1h")

@@ -68,7 +68,7 @@ def test_a_day_of_hourly_ticks_is_rolled_up_and_outlives_the_box_and_the_instanc
     row = usage(world, 0)
     assert (row.wakes, row.usd) == (24, pytest.approx(0.06, abs=0.0001))
     assert causes(world, 0) == {"window after a tick's wake": pytest.approx(24 * 900, abs=10)}
-    assert usage_rows(world) == 4  # two measures on each of two days
+    assert usage_rows(world) == 6  # the cause, wakes and memory on each of two days
 
 
 def usage_rows(world):

@@ -151,6 +151,9 @@ class FakeRuntime:
         self.sidecars.append(FakeProcess(self, blueprint))
         return self.sidecars[-1]
 
+    async def memory(self, instance_ids):
+        return dict.fromkeys(instance_ids, 50 * 2**20)
+
     async def close(self, blueprint):
         host = blueprint.instance.host
         started = self.servers + self.sidecars + self.migrations

@@ -48,9 +48,17 @@ class InlineHelpers:
 
 
 class World:
-    def __init__(self, directory, window="15m", concurrent_starts=2, disk_budget=None):
+    def __init__(
+        self,
+        directory,
+        window="15m",
+        concurrent_starts=2,
+        disk_budget=None,
+        midnight=MIDNIGHT,
+        **more,
+    ):
         self.loop = VirtualTimeLoop()
-        self.wall_offset = MIDNIGHT
+        self.midnight = self.wall_offset = midnight
         self.clock = Clock(self.loop.time, lambda: self.wall_offset + self.loop.time())
         self.runtime = FakeRuntime(self.clock)
         self.layout = Layout(directory)
@@ -58,6 +66,7 @@ class World:
         self.helpers = InlineHelpers()
         self._concurrent_starts = concurrent_starts
         self._disk_budget = disk_budget
+        self._more = more
         self._errors = _Errors()
         logging.getLogger().addHandler(self._errors)
         files.make_directory(self.layout.incoming)
@@ -73,6 +82,7 @@ class World:
             self.helpers,
             self._disk_budget,
             clock=self.clock,
+            **self._more,
         )
         self.engine = Engine(settings, lambda *_: self.runtime)
         self.box = self.engine.context
@@ -117,7 +127,7 @@ class World:
 
     @property
     def now(self):
-        return self.clock.utc() - MIDNIGHT
+        return self.clock.utc() - self.midnight
 
     def second_sweeper(self, registry, window):
         box, lifecycle = self.box, self.engine.lifecycle
@@ -151,9 +161,9 @@ class World:
     def configure(self, **settings):
         self.do(apps.set_app, "app", apps.AppSettings(**settings))
 
-    def schedule(self, name="job", path="/tick", **when):
+    def schedule(self, name="job", path="/tick", app="app", **when):
         settings = schedules.ScheduleSettings(path=path, **when)
-        return self.do(schedules.set_schedule, "app", name, settings)
+        return self.do(schedules.set_schedule, app, name, settings)
 
     def run_now(self, name="job"):
         self.do(schedules.request_run, "app", name, None)

@@ -209,6 +209,7 @@ class Lifecycle:
             self.stop(instance, Ending.CRASH)
 
     async def _stop(self, instance: Instance, serving: Worker | None, ending: Ending) -> None:
+        began = self._clock.monotonic()
         try:
             try:
                 if serving and ending in _ASKED_WHEN_DUE:
@@ -217,12 +218,12 @@ class Lifecycle:
             finally:
                 await self.crew.vacate(instance, clean=ending not in _UNCLEAN)
         finally:
-            self._end_period(instance, ending)
+            self._end_period(instance, ending, self._clock.monotonic() - began)
 
-    def _end_period(self, instance: Instance, ending: Ending) -> None:
+    def _end_period(self, instance: Instance, ending: Ending, seconds: float) -> None:
         instance.visits.flush(self._clock.monotonic())
         if instance.period:
-            self._journal.record(instance.record, EventKind.SLEPT, ending=ending)
+            self._journal.record(instance.record, EventKind.SLEPT, ending=ending, seconds=seconds)
         if instance.tally:
             self._meter.end(instance.tally)
         instance.period = instance.tally = instance.last_served = None

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from carlos.api.inputs import PAGE, Box, Limit, Who
-from carlos.operations import instances, usage, why
+from carlos.operations import instances, why
 from carlos.operations.context import Listing
 from carlos.operations.instances import Deleted, InstanceRow, InstanceSettings
 
@@ -27,13 +27,6 @@ async def create_instance(
 @router.delete("/apps/{app}/instances/{host}")
 async def delete_instance(box: Box, who: Who, app: str, host: str, purge: bool = False) -> Deleted:
     return await instances.delete_instance(box, who, app, host, purge=purge)
-
-
-@router.get("/apps/{app}/usage")
-async def list_usage(
-    box: Box, who: Who, app: str, since: str | None = None, until: str | None = None
-) -> Listing[usage.UsageRow]:
-    return await usage.list_usage(box, who, app, since, until)
 
 
 @router.delete("/kept/{host}")

@@ -1,28 +1,37 @@
 """The box without its sockets: all that decides, on whatever clock and runtime it is given."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from carlos.activator import Activator, Crew, Lifecycle, Standings, Sweeper
 from carlos.backup import BoxCopy, Budget, Drills, attach
 from carlos.blobs import Store
 from carlos.catalog import SqliteCatalog
 from carlos.converge import Converger, Remover
+from carlos.core.addresses import Network
 from carlos.core.names import OPERATOR
+from carlos.core.prices import DEFAULT_RATES, Rates
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Journal, Logbook
 from carlos.meter import Meter
+from carlos.operations.console import LINK_LASTS
 from carlos.operations.context import Context, ensure_account
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.reports.chronicle import chronicle
+from carlos.reports.gauge import Gauge
+from carlos.reports.metrics import Metrics
+from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
 from carlos.storage import Services, Storage
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
 from carlos.system.layout import Layout
+from carlos.system.passes import Passes
 from carlos.system.tasks import Tasks
 from carlos.system.vault import Vault
 from carlos.ticks import Runner
@@ -38,6 +47,8 @@ class EngineSettings:
     store: Store
     helpers: Helpers
     disk_budget: int | None = None
+    rates: Rates = field(default_factory=lambda: DEFAULT_RATES)
+    webhook_networks: Sequence[Network] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
 
@@ -60,7 +71,7 @@ class Engine:
         timers = Timers(registry, catalog, clock, settings.window)
         runtime = make_runtime(vault, timers, logbook)
         storage = Storage(
-            Services(layout, settings.store, catalog, journal, settings.helpers, clock)
+            Services(layout, settings.store, catalog, journal, meter, settings.helpers, clock)
         )
         self._settings = settings
         crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
@@ -71,6 +82,16 @@ class Engine:
         self._remover = Remover(catalog, activator, timers, storage, shelf, layout)
         self.converger = Converger(catalog, activator, timers, self._remover)
         timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
+        self._gauge = Gauge(meter, runtime, clock)
+        metrics = Metrics(activator, meter, storage)
+        webhooks = Webhooks(activator, journal, vault, settings.helpers, settings.webhook_networks)
+        meter.listeners.append(metrics.count)
+        journal.listeners += [
+            partial(chronicle, meter),
+            self._gauge.hear,
+            metrics.hear,
+            webhooks.hear,
+        ]
         self.context = Context(
             catalog=catalog,
             registry=registry,
@@ -84,9 +105,13 @@ class Engine:
             shelf=shelf,
             storage=storage,
             drills=Drills(storage),
+            console_links=Passes(clock, LINK_LASTS),
             vault=vault,
             layout=layout,
             site=settings.site,
+            rates=settings.rates,
+            metrics=metrics,
+            webhooks=webhooks,
             clock=clock,
         )
 
@@ -103,9 +128,11 @@ class Engine:
         await journal.close_lost_periods()
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(), "the meter")
+        scribe.spawn(self._gauge.run(), "the memory gauge")
         try:
             yield
         finally:
+            await self.context.webhooks.deliveries.cancel()
             await scribe.cancel()
             await meter.flush()
             await journal.flush()

@@ -19,8 +19,10 @@ from carlos.api import create_api
 from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.box.engine import Engine, EngineSettings
 from carlos.box.listening import bound_address, listen, serving_api
+from carlos.console import WithConsole
 from carlos.core.addresses import Address, Network
 from carlos.core.durations import format_duration
+from carlos.core.prices import Rates
 from carlos.core.site import Site
 from carlos.edge import Edge, keep_buffers_on_the_heap
 from carlos.journal import Logbook
@@ -35,7 +37,7 @@ from carlos.timers import ControlSockets, Timers
 
 log = logging.getLogger(__name__)
 
-_HELPERS_MODULES = ["carlos.snapshots"]
+_HELPERS_MODULES = ["carlos.snapshots", "carlos.journal", "carlos.core.forecast", "carlos.meter"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Options:
     disk_budget: int | None
     recover: bool
     key: Path | None
+    rates: Rates
+    webhook_networks: Sequence[Network]
 
 
 def serve(options: Options) -> None:
@@ -74,7 +78,15 @@ def serve(options: Options) -> None:
         helpers = stack.enter_context(closing(ForkedHelpers(cores, *_HELPERS_MODULES)))
         site = Site(bound_address(edge).port, options.domain, options.region)
         settings = EngineSettings(
-            layout, site, options.window, cores, store, helpers, options.disk_budget
+            layout,
+            site,
+            options.window,
+            cores,
+            store,
+            helpers,
+            options.disk_budget,
+            options.rates,
+            options.webhook_networks,
         )
         uvloop.run(_run(options, settings, edge, console, sockets))
 
@@ -109,6 +121,7 @@ async def _run(
     engine = Engine(settings, make_runtime)
     edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)
     api = create_api(engine.context, home.operator_token(layout))
+    api.add_middleware(WithConsole, box=engine.context)
     console_url = f"http://{bound_address(console_socket).from_this_machine()}"
     async with engine.running():
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again

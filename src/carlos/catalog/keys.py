@@ -52,6 +52,10 @@ def kept(instance_id: str = "") -> str:
     return f"kept/{instance_id}"
 
 
+def tenure(account_id: str, app_id: str = "") -> str:
+    return f"tenures/{account_id}/{app_id}"
+
+
 def purged(instance_id: str = "") -> str:
     """An instance whose snapshots have yet to be erased from the store."""
     return f"purged/{instance_id}"

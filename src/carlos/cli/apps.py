@@ -55,9 +55,13 @@ def set_app(
         list[str] | None, _globs("Paths whose GETs neither wake it nor count.")
     ] = None,
     block: Annotated[list[str] | None, _globs("Paths that get 404 at the edge.")] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="Is told of failures; '' removes it.")
+    ] = None,
 ) -> None:
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
+    given |= {"webhook": webhook}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")
@@ -82,7 +86,7 @@ def _either(name: str | None, app: str | None) -> str | None:
     return app if name is None else name
 
 
-def _in_words(value: bool | str | list[str]) -> str:
+def _in_words(value: bool | str | list[str] | None) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return value if isinstance(value, str) else " ".join(value) or "none"
+    return value if isinstance(value, str) else " ".join(value or ()) or "none"

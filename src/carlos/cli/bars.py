@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from carlos.cli.output import plain
 from carlos.core.errors import CarlosError
-from carlos.core.names import printable
+from carlos.core.names import plain, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

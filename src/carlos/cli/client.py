@@ -28,7 +28,7 @@ class Refused(CarlosError):
 
 class Client:
     def __init__(self) -> None:
-        self._url, self._token = _locate_box()
+        self.url, self._token = _locate_box()
 
     @contextmanager
     def stream(
@@ -41,7 +41,7 @@ class Client:
         try:
             with httpx.stream(
                 method,
-                f"{self._url}/v1/accounts/{OPERATOR}{path}",
+                f"{self.url}/v1/accounts/{OPERATOR}{path}",
                 params=params,
                 headers={"Authorization": f"Bearer {self._token}", "Accept": accept},
                 timeout=httpx.Timeout(None, connect=10),
@@ -54,7 +54,7 @@ class Client:
                 yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise CarlosError(
-                f"no answer from the box at {self._url}: {error}", "is `carlos serve` running?"
+                f"no answer from the box at {self.url}: {error}", "is `carlos serve` running?"
             ) from None
         except UnicodeError as error:
             raise BadInput(f"an argument is not valid text: {error}") from None
@@ -130,7 +130,7 @@ class Client:
             yield
         except (ValueError, KeyError, TypeError):
             raise CarlosError(
-                f"{self._url} answered {response.status_code}, and not as a box's API does",
+                f"{self.url} answered {response.status_code}, and not as a box's API does",
                 "expected the box's --console-listen address",
             ) from None
 

@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import asdict
+from decimal import Decimal
 from typing import Annotated, Any
 
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import App, Json, OnlyHost
+from carlos.cli.options import App, Json, OnlyHost, RateSheet, read_rates
 from carlos.cli.output import say, say_json
 from carlos.core.cron import Cron
 from carlos.core.durations import parse_duration
@@ -24,11 +25,13 @@ def forecast(
     every: Annotated[list[str] | None, typer.Option(help="With --idle; repeatable.")] = None,
     cron: Annotated[list[str] | None, typer.Option(help="With --idle; repeatable.")] = None,
     tz: Annotated[str | None, typer.Option(help="For --cron. [default: UTC]")] = None,
+    rates: RateSheet = None,
     json: Json = False,
 ) -> None:
     """Say how much schedules keep an instance awake with no visitors, and what that costs."""
     if idle is not None and app is None and host is None:
-        result = _of_rhythms(parse_duration(idle), every or [], cron or [], tz)
+        price = read_rates(rates)["instance_hours"].price
+        result = _of_rhythms(parse_duration(idle), every or [], cron or [], tz, price)
     elif idle is None and not (every or cron or tz):
         client = Client()
         route = f"/apps/{client.app_for(host, app)}/forecast"
@@ -53,10 +56,13 @@ def say_forecast(heading: str, result: dict[str, Any]) -> None:
         say(f"  {line}")
 
 
-def _of_rhythms(window: int, every: list[str], cron: list[str], tz: str | None) -> dict[str, Any]:
+def _of_rhythms(
+    window: int, every: list[str], cron: list[str], tz: str | None, price: Decimal
+) -> dict[str, Any]:
     if len(every) + len(cron) > MAX_SCHEDULES:
         raise BadInput("too many schedules", f"expected at most {MAX_SCHEDULES}")
     now = time.time()
     rhythms: list[Rhythm] = [Every(parse_duration(interval)) for interval in every]
     rhythms += [Cron.parse(line, tz, now) for line in cron]
-    return asdict(outlook([[Job(f"'{rhythm}'", rhythm) for rhythm in rhythms]], window, now))
+    jobs = [Job(f"'{rhythm}'", rhythm) for rhythm in rhythms]
+    return asdict(outlook([jobs], window, now, price=price))

@@ -9,6 +9,8 @@ import typer
 from carlos import __version__
 from carlos.cli import (
     apps,
+    capacity,
+    console,
     db,
     forecast,
     instances,
@@ -44,6 +46,9 @@ for command in (
     why.why,
     forecast.forecast,
     usage.usage,
+    usage.bill,
+    capacity.capacity,
+    console.console,
 ):
     cli.command()(command)
 cli.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -1,8 +1,12 @@
 """Options that several verbs share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from carlos.core.prices import DEFAULT_RATES, Rates, parse_rates
+from carlos.system.texts import read_text
 
 App = Annotated[
     str | None, typer.Option("--app", "-a", help="The app; may be left out if there is only one.")
@@ -15,3 +19,11 @@ OneHost = Annotated[
     str | None, typer.Option("--host", help="The instance; may be left out if there is only one.")
 ]
 OnlyHost = Annotated[str | None, typer.Option("--host", help="Only this instance.")]
+Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, or RFC 3339.")]
+RateSheet = Annotated[
+    Path | None, typer.Option("--rates", envvar="CARLOS_RATES", help="A TOML file of prices.")
+]
+
+
+def read_rates(path: Path | None) -> Rates:
+    return DEFAULT_RATES if path is None else parse_rates(read_text(path), path.name)

@@ -1,26 +1,19 @@
 """What the commands print. Text from apps and visitors never reaches a terminal raw."""
 
 import json
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from carlos.core.durations import roughly
-from carlos.core.names import printable
-from carlos.core.times import parse_time
+from carlos.core import times
+from carlos.core.names import plain, printable
 
 _UNLIMITED_WIDTH = 10_000
 
 
 def say(line: str) -> None:
     print(printable(line))
-
-
-def plain(line: str) -> str:
-    """A line of a program's output, without its colours."""
-    return printable(re.sub(r"\x1b\[[0-9;]*m", "", line).expandtabs())
 
 
 def say_json(value: Any) -> None:
@@ -41,10 +34,7 @@ def one_or_many(hosts: Sequence[str], many: str = "instances") -> str:
 
 
 def relative(moment: str | None) -> str:
-    if moment is None:
-        return "-"
-    ahead = parse_time(moment) - time.time()
-    return f"in {roughly(ahead)}" if ahead > 0 else f"{roughly(-ahead)} ago"
+    return times.relative(moment, time.time())
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from carlos.cli.options import RateSheet, read_rates
 from carlos.core import names
 from carlos.core.addresses import Address, parse_network
 from carlos.core.durations import parse_duration
@@ -21,7 +22,9 @@ def serve(
         typer.Option(envvar="CARLOS_DATA", help="[default: ~/.local/share/carlos]"),
     ] = None,
     listen: Annotated[str, typer.Option(help="Where visitors connect.")] = "127.0.0.1:8080",
-    console_listen: Annotated[str, typer.Option(help="Where the API is.")] = "127.0.0.1:8081",
+    console_listen: Annotated[
+        str, typer.Option(help="Where the API and the console are.")
+    ] = "127.0.0.1:8081",
     idle: Annotated[
         str,
         typer.Option(envvar="CARLOS_HIBERNATE_IDLE", help="How long an idle instance stays awake."),
@@ -49,6 +52,10 @@ def serve(
     key: Annotated[
         Path | None, typer.Option(help="For --recover: your copy of box/secret.key.")
     ] = None,
+    rates: RateSheet = None,
+    webhook_network: Annotated[
+        list[str] | None, typer.Option(help="A private address or network that webhooks may call.")
+    ] = None,
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
     # The server's imports would slow the start of every other command.
@@ -63,11 +70,13 @@ def serve(
         window=parse_duration(idle),
         domain=names.host_name(domain),
         region=region,
-        trusted_proxies=[parse_network(proxy) for proxy in trusted_proxy or ()],
+        trusted_proxies=[parse_network(proxy, "proxy address") for proxy in trusted_proxy or ()],
         store=store,
         disk_budget=None if disk_budget is None else parse_size(disk_budget),
         recover=recover,
         key=key,
+        rates=read_rates(rates),
+        webhook_networks=[parse_network(n, "webhook network") for n in webhook_network or ()],
     )
     logging.Formatter.converter = time.gmtime
     logging.basicConfig(

@@ -1,22 +1,25 @@
-"""carlos usage"""
+"""carlos usage and bill"""
 
 import csv as csvlib
 import sys
+from decimal import Decimal
 from typing import Annotated, Any
 
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import AppFilter, Json
+from carlos.cli.options import AppFilter, Json, Moment
 from carlos.cli.output import say, say_json, say_table
 from carlos.core.durations import roughly
 from carlos.core.errors import BadInput
 from carlos.core.sizes import format_size
 
 _COLUMNS = ["app", "host", "id", "awake_seconds", "wakes", "requests", "egress_bytes"]
+_LAST_COLUMNS = ["storage_gb_hours", "memory_gb_hours"]
+_BILL_COLUMNS = ["month", "item", "unit", "used", "free", "billable", "price", "usd"]
 _CAUSES_SHOWN = 3
 
-Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, or RFC 3339.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
 def usage(
@@ -24,23 +27,43 @@ def usage(
     since: Moment = None,
     until: Moment = None,
     json: Json = False,
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    csv: Csv = False,
 ) -> None:
     """Show how long each instance was awake, why, and what that costs. This month by default."""
-    if json and csv:
-        raise BadInput("expected one of --json and --csv")
-    client, query = Client(), {"since": since, "until": until}
-    pages = (client.send("GET", f"/apps/{name}/usage", query=query) for name in client.apps(app))
-    rows = [row for page in pages for row in page["items"]]
+    _require_one_format(json, csv)
+    client = Client()
+    route = "/usage" if app is None else f"/apps/{client.app(app)}/usage"
+    rows = client.send("GET", route, query={"since": since, "until": until})["items"]
     if json:
         say_json(rows)
     elif csv:
-        _say_csv(rows)
+        _say_usage_csv(rows)
     elif rows:
         say_table(["HOST", "AWAKE", "WAKES", "REQUESTS", "EGRESS", "USD", "WHY"], map(_cells, rows))
-        say(f"in all: ${sum(row['usd'] for row in rows):,.2f}")
+        say(f"in all: ${sum(row['usd'] for row in rows):,.2f} for awake time")
     else:
         say("no instances")
+
+
+def bill(since: Moment = None, until: Moment = None, json: Json = False, csv: Csv = False) -> None:
+    """Price all that the account used, by the box's rate sheet. This month by default."""
+    _require_one_format(json, csv)
+    answer = Client().send("GET", "/bill", query={"since": since, "until": until})
+    if json:
+        say_json(answer)
+    elif csv:
+        lines = ([line[column] for column in _BILL_COLUMNS] for line in answer["lines"])
+        csvlib.writer(sys.stdout).writerows([_BILL_COLUMNS, *lines])
+    else:
+        headings = ["MONTH", "ITEM", "USED", "FREE", "BILLABLE", "PRICE", "USD"]
+        say_table(headings, map(_bill_cells, answer["lines"]))
+        total, period = Decimal(answer["usd"]), f"{answer['since']} to {answer['until']}"
+        say(f"{answer['account']} owes ${total:,} for {period}")
+
+
+def _require_one_format(json: bool, csv: bool) -> None:
+    if json and csv:
+        raise BadInput("expected one of --json and --csv")
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
@@ -51,11 +74,20 @@ def _cells(row: dict[str, Any]) -> list[object]:
     return [row["host"], roughly(seconds), *counts, f"{row['usd']:.4f}", why]
 
 
-def _say_csv(rows: list[dict[str, Any]]) -> None:
+def _bill_cells(line: dict[str, str]) -> list[object]:
+    used, billable = (f"{Decimal(line[name]):,.3f}" for name in ("used", "billable"))
+    amounts = f"{used} {line['unit']}", line["free"], billable, line["price"], line["usd"]
+    return [line["month"], line["item"], *amounts]
+
+
+def _say_usage_csv(rows: list[dict[str, Any]]) -> None:
     """No name can begin with a sign that a spreadsheet takes for a formula."""
     causes = sorted({cause for row in rows for cause in row["by_cause"]})
     writer = csvlib.writer(sys.stdout)
-    writer.writerow([*_COLUMNS, "usd", *(f"seconds: {cause}" for cause in causes)])
+    writer.writerow([*_COLUMNS, "usd", *(f"seconds: {cause}" for cause in causes), *_LAST_COLUMNS])
     for row in rows:
         seconds = (row["by_cause"].get(cause, 0) for cause in causes)
-        writer.writerow([*(row[column] for column in _COLUMNS), f"{row['usd']:.8f}", *seconds])
+        last = (f"{row[column]:.9f}" for column in _LAST_COLUMNS)
+        writer.writerow(
+            [*(row[column] for column in _COLUMNS), f"{row['usd']:.8f}", *seconds, *last]
+        )

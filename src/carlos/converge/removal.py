@@ -8,7 +8,7 @@ from functools import partial
 from carlos.activator import Activator
 from carlos.catalog import Catalog, delete_all, keys, load_all
 from carlos.core.errors import CarlosError
-from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record
+from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record, Tenure
 from carlos.releases import Shelf
 from carlos.storage import Storage
 from carlos.system import files
@@ -98,4 +98,8 @@ class Remover:
         await delete_all(self._catalog, keys.release(app.id))
         await delete_all(self._catalog, keys.version_name(app.id))
         name = keys.app_name(app.account_id, app.name)
-        await self._catalog.commit(deletes=[keys.app(app.id), name, keys.observed(app.id)])
+        tenure = Tenure.of(app, self._storage.services.clock.utc())
+        await self._catalog.commit(
+            puts={keys.tenure(app.account_id, app.id): tenure},
+            deletes=[keys.app(app.id), name, keys.observed(app.id)],
+        )

@@ -29,10 +29,10 @@ class Address(NamedTuple):
         return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
 
 
-def parse_network(text: str) -> Network:
+def parse_network(text: str, option: str) -> Network:
     try:
         return ip_network(text, strict=False)
     except ValueError:
         raise BadInput(
-            f"bad proxy address {text!r}", "expected an address or network, like 10.0.0.0/8"
+            f"bad {option} {text!r}", "expected an address or network, like 10.0.0.0/8"
         ) from None

@@ -27,6 +27,11 @@ class Unauthorized(CarlosError):
     http_status = 401
 
 
+class Forbidden(CarlosError):
+    code = "forbidden"
+    http_status = 403
+
+
 class NotFound(CarlosError):
     code = "not_found"
     http_status = 404

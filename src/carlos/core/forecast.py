@@ -3,17 +3,17 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
 from math import inf
 from statistics import fmean
 
 from carlos.core.cron import Cron
 from carlos.core.durations import DAY, HOUR, MINUTE, format_duration, roughly
+from carlos.core.prices import USD_AN_HOUR, usd_for
 from carlos.core.schedules import Every, holds_awake
 from carlos.core.simulation import Job, awake_periods
 
 HOURS_A_MONTH = 730
-USD_AN_HOUR = Decimal("0.01")
 
 # Whole weeks where possible, so that weekdays and weekends get their due.
 _HORIZONS = (364 * DAY, 28 * DAY, 7 * DAY, DAY, HOUR)
@@ -38,8 +38,8 @@ class Forecast:
     def hours_per_month(self) -> float:
         return self.awake_share * HOURS_A_MONTH
 
-    def __str__(self) -> str:
-        cost = usd_for(self.hours_per_month)
+    def in_words(self, price: Decimal) -> str:
+        cost = usd_for(self.hours_per_month, price)
         return f"awake {self.awake_share:.0%} of the time, ${cost} a month"
 
 
@@ -53,10 +53,6 @@ class Outlook:
     hours_per_month: float
     usd_per_month: float
     advice: list[str]
-
-
-def usd_for(hours: float, places: int = 2) -> Decimal:
-    return (Decimal(f"{hours:.6f}") * USD_AN_HOUR).quantize(Decimal(10) ** -places, ROUND_HALF_UP)
 
 
 def forecast(jobs: Sequence[Job], window: float, now: float) -> Forecast:
@@ -84,7 +80,7 @@ def _play(jobs: Sequence[Job], window: float, start: float, length: float, lead:
     return Forecast(awake / length, wakes * DAY / length)
 
 
-def _advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+def _advice(jobs: Sequence[Job], window: float, now: float, price: Decimal) -> list[str]:
     """For an instance that would never sleep: why, where no flag says so, and a way out."""
     lines = []
     if not any(holds_awake(job.rhythm, window, now) for job in jobs):
@@ -98,16 +94,17 @@ def _advice(jobs: Sequence[Job], window: float, now: float) -> list[str]:
         else:
             names = " and ".join(job.name for job in jobs)
             lines.append(f"{names} together leave the instance next to no time to sleep")
-    return lines + _looser(jobs, window, now)
+    return lines + _looser(jobs, window, now, price)
 
 
-def _looser(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+def _looser(jobs: Sequence[Job], window: float, now: float, price: Decimal) -> list[str]:
     for interval in (interval for interval in _LOOSER if interval > 2 * window):
         tight = [job for job in jobs if not job.rhythm.has_gap_over(interval - 1, now)]
         loosened = [replace(job, rhythm=Every(interval)) if job in tight else job for job in jobs]
         if tight and (result := forecast(loosened, window, now)).awake_share <= 0.5:
             names = " and ".join(job.name for job in tight)
-            return [f"with --every {format_duration(interval)} for {names}, it would be {result}"]
+            every = f"--every {format_duration(interval)}"
+            return [f"with {every} for {names}, it would be {result.in_words(price)}"]
     return []
 
 
@@ -117,6 +114,7 @@ def outlook(
     now: float,
     sleepers: int = 1,
     always_on: int = 0,
+    price: Decimal = USD_AN_HOUR,
 ) -> Outlook:
     """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
     forecasts = [forecast(jobs, window, now) for jobs in samples]
@@ -127,6 +125,6 @@ def outlook(
         awake_share=round(awake / (sleepers + always_on), 4),
         wakes_per_day=round(fmean(each.wakes_per_day for each in forecasts) * sleepers, 2),
         hours_per_month=round(awake * HOURS_A_MONTH, 2),
-        usd_per_month=float(usd_for(awake * HOURS_A_MONTH)),
-        advice=_advice(samples[0], window, now) if never_sleeps else [],
+        usd_per_month=float(usd_for(awake * HOURS_A_MONTH, price)),
+        advice=_advice(samples[0], window, now, price) if never_sleeps else [],
     )

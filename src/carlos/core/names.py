@@ -84,3 +84,8 @@ def require_room(variable_bytes: int) -> None:
 def printable(text: str) -> str:
     """Text from an app or a visitor, made safe for one line of a terminal or a log."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def plain(line: str) -> str:
+    """A line of a program's output, without its colours."""
+    return printable(re.sub(r"\x1b\[[0-9;]*m", "", line).expandtabs())

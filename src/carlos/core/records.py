@@ -66,6 +66,20 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    sealed_webhook: str | None = None  # such URLs often hold a secret
+
+
+class Tenure(Record):
+    """How long an account had an app. That of a deleted one is kept, for usage and bills."""
+
+    id: str
+    name: str
+    began: float
+    ended: float
+
+    @classmethod
+    def of(cls, app: App, until: float) -> Self:
+        return cls(id=app.id, name=app.name, began=app.created_at, ended=until)
 
 
 class Release(Declaration):

@@ -1,12 +1,17 @@
-"""The sleep rule played forward: when one instance is awake, given its timers."""
+"""The sleep rule played forward: when one instance is awake, given its visits and ticks."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import inf
-from typing import NamedTuple
 
+from carlos.core.history import TICKS, Kind, Mark, Period
 from carlos.core.schedules import Rhythm
 from carlos.core.sleep import Facts, NextTimer, Reason, verdict
+
+# All else in a history is what the rule made of these.
+DEMANDS = frozenset(Kind) - {Kind.WOKE_FOR_TICK, Kind.STARTED, Kind.HELD, Kind.SLEPT}
 
 
 @dataclass(frozen=True)
@@ -16,50 +21,50 @@ class Job:
     takes: float = 0  # seconds in its handler
 
 
-class Period(NamedTuple):
-    began: float
-    ended: float
-
-
-class _Timer:
-    """Like a real one, it never overlaps itself, and fires only the latest of what it missed."""
-
-    def __init__(self, job: Job, start: float) -> None:
-        self.job = job
-        self._occurrences = job.rhythm.after(start)
-        self.due: float = next(self._occurrences, inf)
-        self.busy_until = start
-
-    def fire_if_due(self, now: float) -> bool:
-        if max(self.due, self.busy_until) > now:
-            return False
-        self.busy_until = now + self.job.takes
-        while self.due <= now:
-            self.due = next(self._occurrences, inf)
-        return True
-
-
 def awake_periods(jobs: Sequence[Job], window: float, start: float, end: float) -> Iterator[Period]:
-    """It is asleep at `start`, and starts and stops in no time."""
-    timers = [_Timer(job, start) for job in jobs]
-    now, woke = start, None
-    while now < end and timers:
-        fired = [timer.fire_if_due(now) for timer in timers]
-        if woke is None and any(fired):
-            woke = now
-        moments = [timer.busy_until if timer.busy_until > now else timer.due for timer in timers]
-        if woke is not None:
-            earliest = min(timers, key=lambda timer: timer.due)
-            in_flight = sum(timer.busy_until > now for timer in timers)
-            # Rounded, or a sum of fractions could fall just short of the window for ever.
-            idle_for = round(now - woke, 3)
-            facts = Facts(in_flight, idle_for, NextTimer(earliest.job.name, earliest.due - now))
-            reason = verdict(facts, window)
-            if reason is Reason.IDLE:
-                yield Period(woke, now)
-                woke = None
-            elif reason is Reason.WINDOW:
-                moments.append(woke + window)
-        now = min(moments)
-    if woke is not None:
-        yield Period(woke, end)
+    """With no visitors. It is asleep at `start`, and starts and stops in no time."""
+    ticks = chain.from_iterable(_deliveries(job, start, end) for job in jobs)
+    return play(sorted(ticks), window, end)
+
+
+def play(
+    demands: Sequence[Mark], window: float, end: float, starts_in: float = 0, stops_in: float = 0
+) -> Iterator[Period]:
+    """Ticks from `end` on are not delivered, but the guard sees them coming."""
+    ticks = chain([at for at, _, kind in demands if kind in TICKS], [inf])
+    next_tick = woke = stopped = last_active = busy_until = -inf
+    is_awake, visits, cut, idle = False, Kind.VISITS, Kind.CUT, Reason.IDLE
+    for at, seconds, kind in [*demands[: bisect_left(demands, (end,))], (end, 0, cut)]:
+        # Until both the work and the window have ended, the verdict cannot be IDLE.
+        if is_awake and last_active + window < at and busy_until < at:
+            free = max(busy_until, last_active + window)
+            while next_tick <= free:
+                next_tick = next(ticks)
+            if verdict(Facts(0, window, NextTimer("", next_tick - free)), window) is idle:
+                is_awake, stopped = False, free + stops_in
+                yield woke, stopped
+        if kind == cut:
+            if is_awake:
+                is_awake, stopped = False, at + seconds
+                yield woke, stopped
+            busy_until = at
+            continue
+        if not is_awake:
+            is_awake, woke = True, max(at, stopped)
+            last_active = woke + starts_in
+        if (done := at + seconds) > busy_until:
+            busy_until = done
+        if kind == visits and done > last_active:
+            last_active = done
+
+
+def _deliveries(job: Job, start: float, end: float) -> Iterator[Mark]:
+    """Like a real timer, it never overlaps itself, and fires only the latest of what it missed."""
+    began = done = start
+    for due in job.rhythm.after(start):
+        if due > began:
+            began = max(due, done)
+            done = began + job.takes
+            yield began, job.takes, Kind.TICK
+            if began >= end:
+                return

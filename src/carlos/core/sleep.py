@@ -1,6 +1,5 @@
 """The sleep rule. The sweeper acts on this verdict and `why` puts it into words."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -20,8 +19,7 @@ class NextTimer(NamedTuple):
     due_in: float
 
 
-@dataclass(frozen=True, slots=True)
-class Facts:
+class Facts(NamedTuple):
     """An awake instance at one instant. The app's own next-due time is left out on purpose."""
 
     in_flight: int

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from carlos.core.durations import DAY, parse_duration
+from carlos.core.durations import DAY, parse_duration, roughly
 from carlos.core.errors import BadInput
 
 
@@ -34,3 +34,10 @@ def format_time(instant: float, *, milliseconds: bool = False) -> str:
 
 def format_optional_time(instant: float | None) -> str | None:
     return None if instant is None else format_time(instant)
+
+
+def relative(moment: str | None, now: float) -> str:
+    if moment is None:
+        return "-"
+    ahead = parse_time(moment) - now
+    return f"in {roughly(ahead)}" if ahead > 0 else f"{roughly(-ahead)} ago"

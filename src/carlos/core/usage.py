@@ -9,6 +9,8 @@ TICK_WINDOW = "window after a tick's wake"
 NEXT_DUE = "next-due wake"
 COMMAND = "deploy or command"
 ALWAYS_ON = "always on"
+GUARD = "guard"  # stored with its timer's name
+CAUSES = (VISITOR, VISIT_WINDOW, TICK, TICK_WINDOW, GUARD, NEXT_DUE, COMMAND, ALWAYS_ON)
 
 # For each kind of wake: the cause while it starts, and that of the window which follows.
 OF_WAKE = {
@@ -21,4 +23,8 @@ OF_WAKE = {
 
 
 def guard_for(timer: str) -> str:
-    return f"guard for {timer}"
+    return f"{GUARD} for {timer}"
+
+
+def without_timer(cause: str) -> str:
+    return GUARD if cause.startswith(GUARD) else cause

@@ -6,6 +6,10 @@ from typing import Any
 
 from carlos.journal.logbook import Entry
 
+# As the `news` of an event, these are passed on to its app's webhook.
+WAKE_FAILED = "wake failed"
+DATA_RESTORED = "data restored"
+
 
 class EventKind(StrEnum):
     WOKE = "woke"  # an awake period begins

@@ -48,6 +48,7 @@ class Journal:
         self._since_pruning = KEPT  # so a start prunes
         self._unwritten: list[Event] = []
         self._bell = Bell()
+        self.listeners: list[Callable[[Event], None]] = []
 
     def record(
         self, instance: InstanceRecord, kind: EventKind, *, ago: float = 0, **data: Any
@@ -56,6 +57,7 @@ class Journal:
         self._unwritten.append(event)
         self._since_pruning += 1
         self._bell.ring()
+        self._tell(event)
         if line := event.in_words():
             level = logging.WARNING if kind is EventKind.TROUBLE else logging.INFO
             log.log(level, "%s: %s", instance.host, printable(line))
@@ -108,13 +110,16 @@ class Journal:
     async def close_lost_periods(self) -> None:
         """End the periods that a crash left open at the last moment the box was seen alive."""
 
-        def close(db: sqlite3.Connection) -> None:
+        def close(db: sqlite3.Connection) -> list[Event]:
             rows = db.execute("SELECT at, instance_id, host FROM open_periods, heartbeat")
-            for at, instance_id, host in rows.fetchall():
-                ending = {"ending": Ending.BOX_LOST}
-                _insert(db, Event(at, instance_id, host, EventKind.SLEPT, ending))
+            ending = {"ending": Ending.BOX_LOST}
+            events = [Event(at, id, host, EventKind.SLEPT, ending) for at, id, host in rows]
+            for event in events:
+                _insert(db, event)
+            return events
 
-        await self._database.transact(close)
+        for event in await self._database.transact(close):
+            self._tell(event)
 
     async def run(self) -> NoReturn:
         async def step() -> float:
@@ -145,6 +150,10 @@ class Journal:
 
     def close(self) -> None:
         self._database.close()
+
+    def _tell(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)
 
 
 def _insert(db: sqlite3.Connection, event: Event) -> None:

@@ -1,65 +1,98 @@
-"""Stores the tallies, rolls old ones up, and adds them together for any period."""
+"""Gathers what instances use, writes it twice a minute, and adds it up for any period."""
 
 import sqlite3
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from carlos.core.durations import DAY, HOUR
+from carlos.core.durations import HOUR
 from carlos.core.errors import CarlosError
+from carlos.core.history import Mark
 from carlos.core.records import InstanceRecord
-from carlos.meter.tally import COUNT, EGRESS, REQUESTS, WAKES, Tally
+from carlos.meter import history, tables
+from carlos.meter.tally import COUNT, EGRESS, MEMORY, REQUESTS, STORAGE, WAKES, Tally
 from carlos.system.clock import Clock
 from carlos.system.database import Database
 from carlos.system.tasks import Bell, repeat
 
-MIGRATIONS = [
-    """
-    CREATE TABLE usage (
-        app_id TEXT NOT NULL, instance_id TEXT NOT NULL, host TEXT NOT NULL, measure TEXT NOT NULL,
-        began REAL NOT NULL, ended REAL NOT NULL, amount REAL NOT NULL, grain INTEGER NOT NULL
-    );
-    CREATE INDEX usage_by_app ON usage (app_id, ended);
-    CREATE INDEX usage_by_grain ON usage (grain, began)
-    """
-]
 WRITTEN_EVERY = 30  # the most that a crash of the box can lose, in seconds
-# Rows of one grain that are older than an age become rows of the next.
-_ROLL_UPS = ((0, 2 * HOUR, HOUR), (HOUR, 62 * DAY, DAY))
 _MAX_UNWRITTEN = 200_000  # bounds memory while the disk is full
-
-_Row = tuple[str, str, str, str, float, float, float]
+_COUNTS = {
+    WAKES: "wakes",
+    REQUESTS: "requests",
+    EGRESS: "egress_bytes",
+    STORAGE: "storage_byte_seconds",
+    MEMORY: "memory_byte_seconds",
+}
 
 
 @dataclass
 class Usage:
+    app_id: str
     host: str
     by_cause: dict[str, float] = field(default_factory=dict)
     wakes: int = 0
     requests: int = 0
     egress_bytes: int = 0
+    storage_byte_seconds: int = 0
+    memory_byte_seconds: int = 0
+
+    @property
+    def awake_seconds(self) -> float:
+        return round(sum(self.by_cause.values()), 3)
+
+
+@dataclass
+class _Unwritten:
+    rows: list[tables.Row] = field(default_factory=list)
+    marks: list[tuple[str, Mark]] = field(default_factory=list)
+    sizes: list[tuple[InstanceRecord, int, float]] = field(default_factory=list)
+    footprints: list[tuple[str, int]] = field(default_factory=list)
+
+    def write(self, db: sqlite3.Connection) -> None:
+        tables.add_usage(db, self.rows)
+        tables.extend_history(db, history.packed(self.marks))
+        db.executemany("REPLACE INTO footprints VALUES (?, ?)", self.footprints)
+        for change in self.sizes:
+            tables.change_size(db, *change)
+
+    def put_before(self, newer: "_Unwritten") -> None:
+        for name, items in vars(self).items():
+            setattr(newer, name, (items + getattr(newer, name))[-_MAX_UNWRITTEN:])
 
 
 class Meter:
     def __init__(self, path: Path, clock: Clock) -> None:
-        self._database = Database(path, MIGRATIONS)
+        self.path = path
+        self._database = Database(path, tables.MIGRATIONS)
         self._clock = clock
-        self._open: set[Tally] = set()
-        self._unwritten: list[_Row] = []
+        self._unwritten = _Unwritten()
         self._bell = Bell()
+        self._is_resting = True
+        self.open: set[Tally] = set()
+        self.listeners: list[Callable[[str, float], None]] = []  # told each measure and amount
 
     def begin(self, record: InstanceRecord, cause: str) -> Tally:
-        if not self._open:
-            self._bell.ring()
-        self._open.add(tally := Tally(record, cause, self._clock.monotonic()))
+        self.open.add(tally := Tally(record, cause, self._clock.monotonic()))
+        self._stir()
         return tally
 
     def end(self, tally: Tally) -> None:
-        self._open.discard(tally)
+        self.open.discard(tally)
         self._drain(tally)
 
+    def note_size(self, record: InstanceRecord, size: int) -> None:
+        self._unwritten.sizes.append((record, size, self._clock.utc()))
+        self._stir()
+
+    def note(self, instance_id: str, mark: Mark) -> None:
+        self._unwritten.marks.append((instance_id, mark))
+        self._stir()
+
     async def run(self) -> NoReturn:
+        await self.history_began()
         rolled_up = -HOUR + self._clock.monotonic()
 
         async def step() -> float | None:
@@ -67,65 +100,74 @@ class Meter:
             await self.flush()
             if self._clock.monotonic() - rolled_up >= HOUR:
                 rolled_up, now = self._clock.monotonic(), self._clock.utc()
-                await self._database.transact(lambda db: _roll_up(db, now))
-            return WRITTEN_EVERY if self._open or self._unwritten else None
+                await self._database.transact(lambda db: tables.roll_up(db, now))
+            self._is_resting = not self.open and self._unwritten == _Unwritten()
+            return None if self._is_resting else WRITTEN_EVERY
 
         await repeat(step, self._bell, "the meter")
 
     async def flush(self) -> None:
-        for tally in self._open:
+        for tally in self.open:
             self._drain(tally)
-        rows, self._unwritten = self._unwritten, []
+        taken, self._unwritten = self._unwritten, _Unwritten()
         try:
-            await self._database.transact(
-                lambda db: db.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, 0)", rows)
-            )
+            await self._database.transact(taken.write)
         except Exception:
-            self._unwritten = (rows + self._unwritten)[-_MAX_UNWRITTEN:]
+            taken.put_before(self._unwritten)
             raise
 
-    async def usage(self, app_id: str, since: float, until: float) -> dict[str, Usage]:
-        """By instance id, deleted ones too. A row that straddles an end counts in proportion."""
+    async def catch_up(self) -> None:
         with suppress(CarlosError):  # what is already written can be read on a full disk too
             await self.flush()
-        rows = await self._database.rows(
-            """SELECT instance_id, host, measure, sum(amount * CASE WHEN ended > began
-                THEN (min(ended, ?3) - max(began, ?2)) / (ended - began) ELSE 1 END)
-            FROM usage WHERE app_id = ?1 AND ended >= ?2 AND began < ?3 GROUP BY 1, 2, 3""",
-            app_id,
-            since,
-            until,
+
+    async def usage(
+        self, app_ids: Collection[str], since: float, until: float, only: str | None = None
+    ) -> dict[str, Usage]:
+        """By instance id, deleted ones too."""
+        await self.catch_up()
+        until = min(until, self._clock.utc() + 0.001)
+        rows = await self._database.transact(
+            lambda db: tables.totals(db, app_ids, since, until, only)
         )
         found: dict[str, Usage] = {}
-        counts = {WAKES: "wakes", REQUESTS: "requests", EGRESS: "egress_bytes"}
-        for instance_id, host, measure, amount in rows:
-            usage = found.setdefault(instance_id, Usage(host))
-            if measure in counts:
-                setattr(usage, counts[measure], round(amount))
+        for app_id, instance_id, host, measure, amount in rows:
+            usage = found.setdefault(instance_id, Usage(app_id, host))
+            if name := _COUNTS.get(measure):
+                setattr(usage, name, getattr(usage, name) + round(amount))
             elif not measure.startswith(COUNT) and round(amount, 3):
                 usage.by_cause[measure] = round(amount, 3)
         return found
 
+    async def footprints(self) -> dict[str, int]:
+        """The memory that each instance took when it was last measured."""
+        return dict(await self._database.rows("SELECT instance_id, bytes FROM footprints"))
+
+    async def history_began(self) -> float:
+        now = self._clock.utc()
+        with suppress(CarlosError):
+            await self._database.rows(
+                "INSERT INTO history_began SELECT ? WHERE NOT EXISTS (SELECT 1 FROM history_began)",
+                now,
+            )
+        rows = await self._database.rows("SELECT at FROM history_began")
+        return float(rows[0][0]) if rows else now
+
     def close(self) -> None:
         self._database.close()
+
+    def _stir(self) -> None:
+        if self._is_resting:
+            self._is_resting = False
+            self._bell.ring()
 
     def _drain(self, tally: Tally) -> None:
         now, record = self._clock.monotonic(), tally.record
         shift, who = self._clock.utc() - now, (record.app_id, record.id, record.host)
+        if tally.memory:
+            self._unwritten.footprints.append((record.id, tally.memory))
         for measure, span in tally.drain(now):
-            self._unwritten.append(
+            self._unwritten.rows.append(
                 (*who, measure, span.began + shift, span.ended + shift, span.amount)
             )
-
-
-def _roll_up(db: sqlite3.Connection, now: float) -> None:
-    for grain, age, coarser in _ROLL_UPS:
-        old = {"grain": grain, "coarser": coarser, "before": (now - age) // coarser * coarser}
-        db.execute(
-            """INSERT INTO usage
-            SELECT app_id, instance_id, host, measure, min(began), max(ended), sum(amount), :coarser
-            FROM usage WHERE grain = :grain AND began < :before
-            GROUP BY instance_id, measure, CAST(began / :coarser AS INTEGER)""",
-            old,
-        )
-        db.execute("DELETE FROM usage WHERE grain = :grain AND began < :before", old)
+            for listener in self.listeners:
+                listener(measure, span.amount)

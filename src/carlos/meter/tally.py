@@ -8,6 +8,7 @@ from carlos.core.records import InstanceRecord
 # A cause is stored under its own name, and none of those starts with this.
 COUNT = "#"
 WAKES, REQUESTS, EGRESS = "#wakes", "#requests", "#egress"
+MEMORY, STORAGE = "#memory", "#storage"  # in byte-seconds
 
 
 @dataclass(slots=True)
@@ -18,11 +19,12 @@ class Span:
 
 
 class Tally:
-    __slots__ = ("_cause", "_drained", "_since", "_spans", "egress", "record", "requests")
+    __slots__ = ("_cause", "_drained", "_since", "_spans", "egress", "memory", "record", "requests")
 
     def __init__(self, record: InstanceRecord, cause: str, now: float) -> None:
         self.record = record
         self.requests = self.egress = 0
+        self.memory = 0  # in bytes, as last measured
         self._cause = cause
         self._since = self._drained = now
         self._spans = {WAKES: Span(now, now, 1)}
@@ -42,5 +44,6 @@ class Tally:
         spans, self._spans = self._spans, {}
         spans[REQUESTS] = Span(self._drained, now, self.requests)
         spans[EGRESS] = Span(self._drained, now, self.egress)
+        spans[MEMORY] = Span(self._drained, now, self.memory * (now - self._drained))
         self.requests, self.egress, self._drained = 0, 0, now
         return ((measure, span) for measure, span in spans.items() if span.amount)

@@ -1,5 +1,7 @@
 """Apps: list, set and delete."""
 
+from urllib.parse import urlsplit
+
 from pydantic import BaseModel
 
 from carlos.catalog import Stored, keys, list_all, load, load_all
@@ -17,6 +19,7 @@ from carlos.operations.context import (
     mark_deleted,
 )
 from carlos.operations.instances import Deleted, deleted
+from carlos.reports.posting import checked_url
 from carlos.system.files import new_id
 
 
@@ -31,6 +34,7 @@ class AppRow(BaseModel):
     swap: Swap
     passive: list[str]
     block: list[str]
+    webhook: str | None  # its host alone
     created_at: str
 
 
@@ -40,6 +44,7 @@ class AppSettings(BaseModel, extra="forbid"):
     swap: Swap | None = None
     passive: list[str] | None = None
     block: list[str] | None = None
+    webhook: str | None = None  # an empty one removes it
 
 
 async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
@@ -66,6 +71,9 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
         names.request_path(settings.health)
     changes = settings.model_dump(exclude_none=True)
     changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
+    if (url := changes.pop("webhook", None)) is not None:
+        url = url and checked_url(url, box.webhooks.allowed)
+        changes["sealed_webhook"] = box.vault.seal(url) if url else None
     app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
     return await _row(box, app)
 
@@ -90,5 +98,13 @@ async def _row(box: Context, app: App) -> AppRow:
         swap=app.swap,
         passive=app.passive,
         block=app.block,
+        webhook=_host_of_webhook(box, app),
         created_at=format_time(app.created_at),
+    )
+
+
+def _host_of_webhook(box: Context, app: App) -> str | None:
+    sealed = app.sealed_webhook
+    return (
+        urlsplit(box.vault.unseal(sealed)).hostname if sealed and box.vault.opens(sealed) else None
     )

@@ -22,6 +22,7 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
     if any("\0" in argument for argument in command.args):
         raise BadInput("an argument holds a NUL")
     record = (await find_instance(box, caller, host))[1].record
+    began = box.clock.monotonic()
     stay = await box.activator.enter_for_command(record.id, "run")
     try:
         worker = stay.worker
@@ -36,5 +37,8 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
     finally:
         stay.leave()
     # Its arguments are left out of the log, as they may hold a password.
-    box.journal.record(record, EventKind.RAN, program=command.args[0], ending=exit_in_words(status))
+    ending, seconds = exit_in_words(status), box.clock.monotonic() - began
+    box.journal.record(
+        record, EventKind.RAN, program=command.args[0], ending=ending, seconds=seconds
+    )
     return Exit(status=status if status >= 0 else 128 - status)

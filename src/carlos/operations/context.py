@@ -13,18 +13,22 @@ from carlos.backup import Drills
 from carlos.catalog import ABSENT, Catalog, Stored, keys, list_all, load, until
 from carlos.core import names
 from carlos.core.errors import CarlosError, Conflict, NotFound
+from carlos.core.prices import Rates
 from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
 from carlos.core.site import Site
 from carlos.journal import Journal, Logbook
 from carlos.meter import Meter
 from carlos.registry import Registry
 from carlos.releases import Shelf
+from carlos.reports.metrics import Metrics
+from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
 from carlos.storage import Storage
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
 from carlos.system.home import using_reserve
 from carlos.system.layout import Layout
+from carlos.system.passes import Passes
 from carlos.system.vault import Vault
 from carlos.timers import Timers
 
@@ -57,7 +61,11 @@ class Context:
     vault: Vault
     layout: Layout
     site: Site
+    rates: Rates
+    metrics: Metrics
+    webhooks: Webhooks
     clock: Clock
+    console_links: Passes[Caller]
     # An app's deploys take turns.
     deploys: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 

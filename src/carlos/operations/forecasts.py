@@ -1,12 +1,13 @@
 """An app's forecast, with the handler times and the surprises that its journal has."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
 
 from carlos.core.durations import DAY
 from carlos.core.forecast import Outlook, outlook
-from carlos.core.records import App
+from carlos.core.records import App, Schedule
 from carlos.core.simulation import Job
 from carlos.journal import Event, EventKind
 from carlos.operations.context import Caller, Context, chosen_instances
@@ -18,9 +19,16 @@ _EVENTS_READ = 10_000
 _WORTH_A_WARNING = 0.25  # of a day, for one instance
 
 
-async def forecast_app(box: Context, caller: Caller, app_name: str, host: str | None) -> Outlook:
+async def forecast_app(
+    box: Context,
+    caller: Caller,
+    app_name: str,
+    host: str | None,
+    unsaved: Mapping[str, Schedule] = {},
+) -> Outlook:
     """An app with no instance is forecast as if it had one."""
     app, records = await chosen_instances(box, caller, app_name, host)
+    app = app.but(schedules={**app.schedules, **unsaved})
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
     takes = await _handler_times(box, app, ids)
@@ -37,6 +45,7 @@ async def forecast_app(box: Context, caller: Caller, app_name: str, host: str | 
         now,
         sleepers=len(sleepers) if records else 1,
         always_on=always_on,
+        price=box.rates["instance_hours"].price,
     )
     kinds = [EventKind.TICK, EventKind.WOKE]
     unplanned = await box.journal.search(

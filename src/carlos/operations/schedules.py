@@ -49,7 +49,7 @@ async def set_schedule(
     box: Context, caller: Caller, app_name: str, name: str, settings: ScheduleSettings
 ) -> RecordedSchedule:
     names.timer_name(name)
-    schedule = _parse(settings, box.clock.utc())
+    schedule = parse_schedule(settings, box.clock.utc())
 
     def with_schedule(app: App) -> App:
         if name not in app.schedules and len(app.schedules) >= MAX_SCHEDULES:
@@ -110,7 +110,15 @@ async def list_timers(
     return Listing(items=rows, next=page.cursor(prefix))
 
 
-def _parse(settings: ScheduleSettings, now: float) -> Schedule:
+async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
+    """Its schedules, and the first of its one-shots."""
+    app, instance = await find_instance(box, caller, host)
+    timers = await _statuses(box, instance.record.id)
+    timers.sort(key=lambda timer: (timer.kind == "once", timer.once.at if timer.once else 0))
+    return [_row(box, app, timer) for timer in timers[: 2 * MAX_SCHEDULES]]
+
+
+def parse_schedule(settings: ScheduleSettings, now: float) -> Schedule:
     path = names.request_path(settings.path)
     if settings.cron is not None and settings.every is None:
         cron = Cron.parse(settings.cron, settings.tz, now)

@@ -1,16 +1,17 @@
-"""What an app's instances used in a period, and what their awake time costs."""
+"""What instances used in a period, and what their awake time costs."""
 
-from datetime import UTC, datetime
 from math import inf
 
 from pydantic import BaseModel
 
+from carlos.catalog import keys, load, load_all
 from carlos.core.durations import HOUR
 from carlos.core.errors import BadInput
-from carlos.core.forecast import usd_for
+from carlos.core.prices import GB, Month, usd_for
+from carlos.core.records import App, Name, Tenure
 from carlos.core.times import parse_moment
 from carlos.meter import Usage
-from carlos.operations.context import Caller, Context, Listing, chosen_instances
+from carlos.operations.context import Caller, Context, Listing, chosen_instances, instances_of
 
 
 class UsageRow(BaseModel):
@@ -22,40 +23,67 @@ class UsageRow(BaseModel):
     wakes: int
     requests: int
     egress_bytes: int
+    storage_gb_hours: float
+    memory_gb_hours: float
     usd: float
 
 
 async def list_usage(
-    box: Context, caller: Caller, app_name: str, since: str | None, until: str | None
+    box: Context,
+    caller: Caller,
+    app_name: str | None,
+    since: str | None,
+    until: str | None,
+    host: str | None = None,
 ) -> Listing[UsageRow]:
-    """Of this month so far, by default."""
-    now = box.clock.utc()
+    """Of one instance, one app, or all that the account has had."""
+    if app_name is None:
+        apps = await living_apps(box, caller)
+        names = {app.id: app.name for app in await deleted_apps(box, caller)}
+        names |= {app.id: app.name for app in apps}
+        records = [one.record for app in apps for one in await instances_of(box, app)]
+    else:
+        app, records = await chosen_instances(box, caller, app_name, host)
+        names = {app.id: app.name}
+    usages = {record.id: Usage(record.app_id, record.host) for record in records}
+    start, end = period(since, until, box.clock.utc())
+    usages |= await box.meter.usage(names, start, end, records[0].id if host else None)
+    rows = (_row(box, names[usage.app_id], id, usage) for id, usage in usages.items())
+    return Listing(items=sorted(rows, key=lambda row: (row.app, row.host)))
+
+
+def period(since: str | None, until: str | None, now: float) -> tuple[float, float]:
+    """This month so far, by default."""
     end = inf if until is None else parse_moment(until, now)
-    start = _start_of_month(min(now, end - 1)) if since is None else parse_moment(since, now)
+    start = Month.of(min(now, end - 1)).start if since is None else parse_moment(since, now)
     if start >= end:
         raise BadInput(f"--since {since!r} is not before --until {until!r}")
-    app, records = await chosen_instances(box, caller, app_name, None)
-    usages = {record.id: Usage(record.host) for record in records}
-    usages |= await box.meter.usage(app.id, start, end)
-    rows = (_row(app.name, instance_id, usage) for instance_id, usage in usages.items())
-    return Listing(items=sorted(rows, key=lambda row: row.host))
+    return start, end
 
 
-def _start_of_month(instant: float) -> float:
-    day = datetime.fromtimestamp(instant, UTC)
-    return datetime(day.year, day.month, 1, tzinfo=UTC).timestamp()
+async def living_apps(box: Context, caller: Caller) -> list[App]:
+    names = await load_all(box.catalog, keys.app_name(caller.account.id), Name)
+    found = [await load(box.catalog, name.record.key, App) for name in names]
+    return [stored.record for stored in found if stored]
 
 
-def _row(app: str, instance_id: str, usage: Usage) -> UsageRow:
-    seconds = round(sum(usage.by_cause.values()), 3)
+async def deleted_apps(box: Context, caller: Caller) -> list[Tenure]:
+    stored = await load_all(box.catalog, keys.tenure(caller.account.id), Tenure)
+    return [each.record for each in stored]
+
+
+def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
+    price = box.rates["instance_hours"].price
     return UsageRow(
         host=usage.host,
         app=app,
         id=instance_id,
-        awake_seconds=seconds,
+        awake_seconds=usage.awake_seconds,
         by_cause=dict(sorted(usage.by_cause.items(), key=lambda item: -item[1])),
         wakes=usage.wakes,
         requests=usage.requests,
         egress_bytes=usage.egress_bytes,
-        usd=float(usd_for(seconds / HOUR, places=8)),
+        storage_gb_hours=round(usage.storage_byte_seconds / GB / HOUR, 9),
+        memory_gb_hours=round(usage.memory_byte_seconds / GB / HOUR, 9),
+        usd=float(usd_for(usage.awake_seconds / HOUR, price, places=8)),
     )

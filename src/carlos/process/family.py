@@ -50,7 +50,7 @@ class Family:
             await asyncio.gather(*(_signal_and_wait(member, number) for member in members))
 
     def _members(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
-        young = [stat for stat in _all_processes() if stat.started >= self.started]
+        young = [stat for stat in all_processes() if stat.started >= self.started]
         pids = {
             stat.pid
             for stat in young
@@ -83,7 +83,7 @@ def read_stat(pid: int) -> Stat | None:
     return Stat(pid, int(parent), int(session), int(started), alive)
 
 
-def _all_processes() -> Iterator[Stat]:
+def all_processes() -> Iterator[Stat]:
     for entry in os.scandir("/proc"):
         if entry.name.isdecimal() and (stat := read_stat(int(entry.name))):
             yield stat

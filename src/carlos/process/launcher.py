@@ -9,10 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from carlos.process.family import MARKER_VARIABLE, Family, read_stat, until_exit
 from carlos.process.interface import StartFailed
 from carlos.process.listeners import Listener, listeners_of
+from carlos.process.memory import memory_by_owner
 from carlos.process.output import Output, Sink
 from carlos.system.files import make_directory, new_id
 
@@ -31,6 +33,7 @@ class Launch:
     directory: Path
     environment: Environment
     output: Sink
+    owner: str = ""  # whose memory it counts as
     stdio: tuple[int, int, int] | None = None  # descriptors to use in place of `output`
 
 
@@ -45,6 +48,7 @@ class Launcher:
         make_directory(ledger)
         self._ledger = ledger
         self._patience = stop_patience
+        self._children: WeakKeyDictionary[Child, str] = WeakKeyDictionary()
         # A ledger from before a reboot, or in a copy of the directory, names others' processes.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._owner = f"{boot}:{ledger.stat().st_dev}:{ledger.stat().st_ino}"
@@ -63,7 +67,17 @@ class Launcher:
         with suppress(OSError):  # the marker alone finds nearly everything
             self._note(entry, family)
         output = Output(pipe, spec.output, spec.environment.secrets)
-        return Child(popen, output, family, entry, self._patience)
+        child = Child(popen, output, family, entry, self._patience)
+        self._children[child] = spec.owner
+        return child
+
+    async def memory(self, owners: Collection[str]) -> dict[str, int]:
+        leaders = {
+            child.pid: owner
+            for child, owner in self._children.items()
+            if owner in owners and not child.exited.done()
+        }
+        return await asyncio.to_thread(memory_by_owner, leaders) if leaders else {}
 
     async def stop_leftovers(self) -> None:
         await asyncio.gather(*(self._stop_leftover(entry) for entry in self._ledger.iterdir()))
@@ -110,6 +124,7 @@ class Child:
         entry: Path,
         patience: float,
     ) -> None:
+        self.pid = popen.pid
         self._popen = popen
         self._output = output
         self._family = family

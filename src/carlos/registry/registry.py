@@ -74,6 +74,10 @@ class Registry:
         )
         return rows[0][0] if rows else None
 
+    async def users_of_next_due(self) -> set[str]:
+        rows = await self._database.rows("SELECT instance_id FROM next_due WHERE due_at > 0")
+        return {instance_id for (instance_id,) in rows}
+
     async def honour_next_due(self, honoured: dict[str, float]) -> None:
         await self._database.transact(
             lambda db: db.executemany(

@@ -1,6 +1,6 @@
 """What the layers above may ask of a runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from carlos.core.blueprint import Blueprint
@@ -30,6 +30,9 @@ class Runtime(Protocol):
 
     async def require_release_untouched(self, blueprint: Blueprint, *, ready: bool) -> None:
         """After a start, good or bad. Raises StartFailed if the app wrote into its release."""
+
+    async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
+        """In bytes, of those that have a process."""
 
     async def close(self, blueprint: Blueprint) -> None:
         """Undo `open`, however far it got, once no process is left."""

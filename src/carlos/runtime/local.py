@@ -1,7 +1,7 @@
 """The runtime of a real box."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -90,6 +90,9 @@ class LocalRuntime:
         if (release := _release_of(blueprint)).is_directory:
             await self.builder.require_untouched(release, seal=ready)
 
+    async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
+        return await self.launcher.memory(instance_ids)
+
     async def close(self, blueprint: Blueprint) -> None:
         self.control.close(blueprint.instance)
         await asyncio.to_thread(files.remove_tree, self._socket_directory(blueprint))
@@ -114,6 +117,7 @@ class LocalRuntime:
             code if release.is_directory else paths.data,
             self.environments.of_instance(blueprint, release, **control, **place.variables),
             partial(self.logbook.write, blueprint.instance, role),
+            owner=blueprint.instance.id,
         )
 
     def _paths(self, blueprint: Blueprint) -> InstancePaths:

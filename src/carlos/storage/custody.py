@@ -5,7 +5,7 @@ from pathlib import Path
 
 from carlos.core.errors import Unavailable
 from carlos.core.times import format_time
-from carlos.journal import EventKind
+from carlos.journal import DATA_RESTORED, EventKind
 from carlos.snapshots import Damaged, Restored, examine, restore_newest
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label, Look, Plan
@@ -105,18 +105,22 @@ class Custody:
                 notice = f"{fault}, so the data went back to {moment}"
                 notice += f" (snapshot {restored.snapshot.number})"
                 label = Label(contents=restored.contents, about=restored.about)
-                await self.replace(holding, built, label, notice)
+                await self.replace(holding, built, label, notice, DATA_RESTORED)
 
     async def _fetched(self, holding: Holding, built: Path, restored: Restored) -> None:
         label = Label(epoch=holding.status.epoch, contents=restored.contents, about=restored.about)
-        drill = holding.status.drill
         await self._commit(holding, built, Plan(label=label, at=self._services.clock.utc()))
-        await holding.update(stored=restored.snapshot.name, drill=drill)
+        await holding.update(stored=restored.snapshot.name)
         message = f"fetched {restored.snapshot} from the store"
         self._services.journal.record(holding.record, EventKind.DATA, message=message)
 
     async def replace(
-        self, holding: Holding, built: Path, label: Label, notice: str | None
+        self,
+        holding: Holding,
+        built: Path,
+        label: Label,
+        notice: str | None,
+        news: str | None = None,
     ) -> Path | None:
         """Make `built/data` the instance's data, in a new epoch. Returns where the old went."""
         now, old = self._services.clock.utc(), await in_thread(holding.local.look)
@@ -126,7 +130,9 @@ class Custody:
             name = f"{format_time(now).replace(':', '')}-{files.new_id()[:4]}"
             aside = holding.local.paths.set_aside / name
             notice = notice and f"{notice}; the old files are in {aside}"
-        plan = Plan(label=label.but(epoch=epoch), set_aside_as=name, notice=notice, at=now)
+        plan = Plan(
+            label=label.but(epoch=epoch), set_aside_as=name, notice=notice, news=news, at=now
+        )
         await self._commit(holding, built, plan)
         return aside
 
@@ -141,11 +147,11 @@ class Custody:
     async def _install(self, holding: Holding) -> None:
         with self._services.workspace() as trash:
             plan = await in_thread(holding.local.install, trash)
-        await holding.note_contents(
-            plan.label.contents, epoch=plan.label.epoch, dropped=False, drill=None
-        )
+        epoch, status = plan.label.epoch, holding.status
+        drill = status.drill if epoch == status.epoch and status.dropped else None
+        await holding.note_contents(plan.label.contents, epoch=epoch, dropped=False, drill=drill)
         if plan.notice:
-            await holding.notify(plan.notice, plan.at)
+            await holding.notify(plan.notice, plan.at, plan.news)
         await in_thread(holding.local.unstage)
         holding.sealed = (await in_thread(holding.local.look)).survey.fingerprint
         holding.problem = None

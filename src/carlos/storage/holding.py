@@ -13,6 +13,7 @@ from carlos.core.errors import NotFound
 from carlos.core.records import DataStatus, InstanceRecord, Notice
 from carlos.core.snapshots import Snapshot
 from carlos.journal import EventKind, Journal
+from carlos.meter import Meter
 from carlos.snapshots import Contents, Series
 from carlos.storage.local import Label, LocalCopy
 from carlos.system import files
@@ -32,6 +33,7 @@ class Services:
     store: Store
     catalog: Catalog
     journal: Journal
+    meter: Meter
     helpers: Helpers
     clock: Clock
     tasks: Tasks = field(default_factory=Tasks)  # parks, and tidying up
@@ -130,16 +132,22 @@ class Holding:
             except Exception:
                 self.status = self.status.but(**{name: getattr(before, name) for name in changes})
                 raise
+            if self.status.stored != before.stored:
+                self.report_size()
+
+    def report_size(self) -> None:
+        if stored := self.stored:
+            self._services.meter.note_size(self.record, stored.size)
 
     async def note_contents(self, contents: Contents, **changes: Any) -> None:
         databases = list(contents.databases)
         await self.update(holds_data=contents.has_files, databases=databases, **changes)
 
-    async def notify(self, text: str, at: float) -> None:
+    async def notify(self, text: str, at: float, news: str | None = None) -> None:
         """A line in the log, and a notice that stays until a member dismisses it."""
         if (notice := Notice(at=at, text=text)) not in self.status.notices:
             await self.update(notices=[*self.status.notices, notice][-_NOTICES_KEPT:])
-            self._services.journal.record(self.record, EventKind.TROUBLE, message=text)
+            self._services.journal.record(self.record, EventKind.TROUBLE, message=text, news=news)
 
     def complain(self, problem: str) -> None:
         if problem != self.problem:

@@ -47,6 +47,7 @@ class Plan(_Versioned):
     label: Label
     set_aside_as: str | None = None  # None: what it replaces is of no more use
     notice: str | None = None
+    news: str | None = None  # for the webhook
     at: float
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from carlos.core.errors import BadInput, CarlosError
 from carlos.core.snapshots import Occasion, Snapshot
-from carlos.journal import EventKind
+from carlos.journal import DATA_RESTORED, EventKind
 from carlos.snapshots import Damaged, accept, copy_tree, restore, verify
 from carlos.storage.custody import Custody, NoGoodCopy
 from carlos.storage.holding import Holding, Services
@@ -117,7 +117,8 @@ class Replacer:
         return Replaced(before, set_aside=False)
 
     async def _announce(self, holding: Holding, message: str, occasion: Occasion) -> None:
-        self._services.journal.record(holding.record, EventKind.DATA, message=message)
+        news = DATA_RESTORED if occasion is Occasion.RESTORED else None
+        self._services.journal.record(holding.record, EventKind.DATA, message=message, news=news)
         try:
             await self._saver.save(holding, occasion)
             await self._uploader.send(holding)

@@ -54,7 +54,7 @@ class Storage:
             self._statuses[stored.key.removeprefix(keys.data())] = stored.record
         for prefix in (keys.INSTANCES, keys.kept()):
             for instance in await load_all(catalog, prefix, InstanceRecord):
-                self.holding(instance.record)
+                self.holding(instance.record).report_size()
         self._loops.spawn(repeat(self._resume, self._go_round, "catching up"), "catching up")
         for _ in range(CARRIERS):
             self._loops.spawn(self.uploader.carry(), "uploading")
@@ -133,6 +133,7 @@ class Storage:
                 deletes=[keys.data(record.id), keys.kept(record.id)],
             )
             del self.holdings[record.id]
+            self.services.meter.note_size(record, 0)
 
     async def save_all_anew(self) -> None:
         """The store has been emptied."""

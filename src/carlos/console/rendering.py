@@ -1,0 +1,58 @@
+"""From a template to a response. Every value is escaped, and a page may load only our own files."""
+
+import re
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import Request
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.responses import HTMLResponse, Response
+
+from carlos.console import charts
+from carlos.core import usage
+from carlos.core.durations import DAY, format_duration, roughly
+from carlos.core.names import plain
+from carlos.core.sizes import format_size
+from carlos.core.times import relative
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
+    "connect-src 'self'; img-src 'self'; form-action 'self'; frame-ancestors 'none'; "
+    "base-uri 'none'",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def _on_an_axis(at: float, length: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%-d %b" if length > 3 * DAY else "%a %H:%M")
+
+
+_templates = Environment(
+    loader=PackageLoader("carlos.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals["charts"] = charts
+_templates.filters |= {
+    "colour": lambda cause: re.sub("[^a-z]+", "-", usage.without_timer(cause)),
+    "duration": format_duration,
+    "figure": lambda number, places=0: f"{number:,.{places}f}",
+    "moment": _on_an_axis,
+    "plain": plain,
+    "relative": lambda moment: relative(moment, time.time()),
+    "roughly": roughly,
+    "sentence": lambda text: f"{text[:1].upper()}{text[1:]}.",
+    "size": format_size,
+}
+
+
+def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
+    session = {name: getattr(request.state, name, None) for name in ("base", "caller")}
+    html = _templates.get_template(f"{template}.html").render(**session, **values)
+    return HTMLResponse(html, status, _HEADERS)

@@ -1,0 +1,88 @@
+"""Signing in to the console, and refusing what another origin sends.
+
+A cookie goes to every port of a host, and hosted apps listen on this one. So a session has two
+secrets: its cookie, and the path to which that cookie is confined.
+"""
+
+import secrets
+from hmac import compare_digest
+from typing import Annotated, NamedTuple
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Depends, Request
+from starlette.responses import RedirectResponse, Response
+
+from carlos.api.inputs import Box
+from carlos.core.durations import HOUR
+from carlos.core.errors import Forbidden, TooLarge, Unauthorized
+from carlos.operations.context import Caller
+from carlos.system.passes import Passes
+
+router = APIRouter()
+
+SESSION_LASTS = 12 * HOUR
+_COOKIE = "carlos"
+_MOST_FORM_BYTES = 16 * 1024
+_WAY_IN = "run `carlos console` for a new link"
+
+
+class Session(NamedTuple):
+    cookie: str
+    caller: Caller
+
+
+@router.get("/")
+@router.get("/console")
+@router.get("/console/")
+async def front_door() -> Response:
+    raise Unauthorized("this is the console of a carlos box", "run `carlos console` to sign in")
+
+
+@router.get("/console/enter")
+async def enter(request: Request, box: Box, code: str = "") -> Response:
+    if (caller := box.console_links.take(code)) is None:
+        raise Unauthorized("this link has been used, or has expired", _WAY_IN)
+    session = Session(secrets.token_urlsafe(32), caller)
+    base = f"/console/{_sessions(request).issue(session)}/"
+    response = RedirectResponse(base, 303)
+    is_secure = request.headers.get("x-forwarded-proto") == "https"
+    response.set_cookie(_COOKIE, session.cookie, path=base, httponly=True, secure=is_secure)
+    return response
+
+
+def sign_out(request: Request) -> None:
+    _sessions(request).take(request.path_params["session"])
+
+
+def _sessions(request: Request) -> Passes[Session]:
+    sessions: Passes[Session] = request.app.state.sessions
+    return sessions
+
+
+async def _signed_in(request: Request, session: str) -> Caller:
+    found, cookie = _sessions(request).find(session), request.cookies.get(_COOKIE, "")
+    if not (found and compare_digest(cookie.encode(), found.cookie.encode())):
+        raise Unauthorized("you are not signed in", _WAY_IN)
+    request.state.base, request.state.caller = f"/console/{session}", found.caller
+    if request.method == "POST" and not _is_from_here(request):
+        raise Forbidden("that form did not come from this console")
+    return found.caller
+
+
+def _is_from_here(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):  # which browsers omit over plain HTTP
+        return site == "same-origin"
+    origin = request.headers.get("origin", "").partition("://")[2]
+    return bool(origin) and origin == request.headers.get("host")
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = b""
+    async for piece in request.stream():
+        if len(body := body + piece) > _MOST_FORM_BYTES:
+            raise TooLarge("the form is over 16 KiB")
+    return dict(parse_qsl(body.decode(errors="replace")))
+
+
+Who = Annotated[Caller, Depends(_signed_in)]
+Form = Annotated[dict[str, str], Depends(_form)]

@@ -1,0 +1,163 @@
+"""What another window would have made of the box's recent history."""
+
+from functools import cache
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from carlos.activator import Instance
+from carlos.core.durations import DAY, HOUR, parse_duration
+from carlos.core.errors import BadInput
+from carlos.core.forecast import HOURS_A_MONTH
+from carlos.core.prices import usd_for
+from carlos.core.schedules import holds_awake
+from carlos.core.times import format_time, parse_moment
+from carlos.operations.context import Caller, Context, find_instance
+from carlos.reports.capacity import Crowding, Replayed, Subject, Use, replay
+from carlos.reports.timeline import Timeline, timeline
+from carlos.system.helpers import Lane
+
+LONGEST_REPLAY = 30 * DAY
+
+Class = Literal["no schedule", "schedule within the window", "schedule beyond the window"]
+
+
+class Daily(BaseModel):
+    hours_per_day: float
+    wakes_per_day: float
+
+
+class UnderWindow(Daily, populate_by_name=True, serialize_by_alias=True):
+    kind: Class = Field(alias="class")
+
+
+class CapacityRow(BaseModel):
+    host: str
+    app: str
+    always_on: bool
+    answers_202: bool
+    uses_next_due: bool
+    memory_bytes: int
+    recorded: Daily
+    present: UnderWindow
+    proposed: UnderWindow
+
+
+class Totals(Daily):
+    window_seconds: float
+    usd_per_month: float
+    peak_awake: int
+    peak_memory_bytes: int
+    chart: list[int]
+
+
+class Capacity(BaseModel):
+    since: str
+    until: str
+    present: Totals
+    proposed: Totals
+    instances: list[CapacityRow]
+
+
+async def capacity(box: Context, caller: Caller, idle: str | None, since: str | None) -> Capacity:
+    """Of the whole box."""
+    now, present = box.clock.utc(), box.sweeper.window
+    windows = [present, present if idle is None else parse_duration(idle)]
+    asked = now - LONGEST_REPLAY if since is None else parse_moment(since, now)
+    if not now - LONGEST_REPLAY <= asked < now:
+        raise BadInput(f"bad --since {since!r}", "expected a moment in the last 30 days")
+    start = max(asked, await box.meter.history_began())
+    instances = sorted(
+        (one for one in box.activator.instances.values() if not one.closed),
+        key=lambda one: (one.declared.app.name, one.record.host),
+    )
+    subjects = await _subjects(box, instances, start)
+    replayed, crowdings = await box.storage.services.helpers.run(
+        Lane.BACKGROUND, replay, box.meter.path, subjects, windows, start, now
+    )
+    asking, holds = await box.registry.users_of_next_due(), cache(holds_awake)
+
+    def row(instance: Instance, subject: Subject, result: Replayed) -> CapacityRow:
+        days, app = max(now - subject.start, 1) / DAY, instance.declared.app
+
+        def under(window: float, use: Use) -> UnderWindow:
+            kind: Class = "schedule beyond the window" if app.schedules else "no schedule"
+            if any(holds(one.rhythm(""), window, now) for one in app.schedules.values()):
+                kind = "schedule within the window"
+            return UnderWindow(kind=kind, **_daily(use, days))
+
+        return CapacityRow(
+            host=instance.record.host,
+            app=app.name,
+            always_on=subject.always_on,
+            answers_202=result.answers_202,
+            uses_next_due=result.woke_for_next_due or subject.id in asking,
+            memory_bytes=subject.memory,
+            recorded=Daily(**_daily(result.recorded, days)),
+            present=under(windows[0], result.uses[0]),
+            proposed=under(windows[1], result.uses[1]),
+        )
+
+    rows = list(map(row, instances, subjects, replayed))
+    return Capacity(
+        since=format_time(start),
+        until=format_time(now),
+        present=_totals(box, windows[0], [row.present for row in rows], crowdings[0]),
+        proposed=_totals(box, windows[1], [row.proposed for row in rows], crowdings[1]),
+        instances=rows,
+    )
+
+
+async def timeline_of(box: Context, caller: Caller, host: str, seconds: float) -> Timeline:
+    instance = box.activator.find((await find_instance(box, caller, host))[1].record.id)
+    instance.visits.flush(box.clock.monotonic())
+    await box.meter.catch_up()
+    now = box.clock.utc()
+    return await box.storage.services.helpers.run(
+        Lane.URGENT,
+        timeline,
+        box.meter.path,
+        instance.record.id,
+        now - seconds,
+        now,
+        is_awake=instance.period is not None,
+        always_on=not instance.record.hibernate,
+    )
+
+
+async def _subjects(box: Context, instances: list[Instance], start: float) -> list[Subject]:
+    awake = {one.record.id: one for one in instances if one.period}
+    for instance in awake.values():
+        instance.visits.flush(box.clock.monotonic())
+    await box.meter.catch_up()
+    timers = (await box.registry.outlook(awake, until=0)).earliest_timers
+    memory = await box.meter.footprints()
+    return [
+        Subject(
+            id=record.id,
+            start=max(start, record.created_at),
+            is_awake=record.id in awake,
+            always_on=not record.hibernate,
+            next_tick=timers[record.id][1] if record.id in timers else None,
+            memory=memory.get(record.id, 0),
+        )
+        for record in (instance.record for instance in instances)
+    ]
+
+
+def _daily(use: Use, days: float) -> dict[str, float]:
+    return {
+        "hours_per_day": round(use.seconds / HOUR / days, 3),
+        "wakes_per_day": round(use.wakes / days, 2),
+    }
+
+
+def _totals(box: Context, window: float, rows: list[UnderWindow], crowding: Crowding) -> Totals:
+    hours = sum(row.hours_per_day for row in rows)
+    return Totals(
+        window_seconds=window,
+        hours_per_day=round(hours, 3),
+        wakes_per_day=round(sum(row.wakes_per_day for row in rows), 2),
+        usd_per_month=float(usd_for(hours * HOURS_A_MONTH / 24, box.rates["instance_hours"].price)),
+        **vars(crowding),
+    )

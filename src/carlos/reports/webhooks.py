@@ -1,0 +1,99 @@
+"""Tells an app's webhook of a tick that failed or was refused, a failed wake, and a restore."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from carlos.activator import Activator
+from carlos.core.addresses import Network
+from carlos.core.durations import MINUTE
+from carlos.core.errors import CarlosError, Unavailable
+from carlos.core.records import InstanceRecord
+from carlos.core.timers import Status
+from carlos.core.times import format_time
+from carlos.journal import DATA_RESTORED, Event, EventKind, Journal
+from carlos.reports.posting import post
+from carlos.system.files import new_id
+from carlos.system.helpers import Helpers, Lane
+from carlos.system.tasks import Tasks
+from carlos.system.vault import Vault
+
+log = logging.getLogger(__name__)
+
+QUIET_FOR = 15 * MINUTE  # after a message, for the same news of the same instance
+RETRY_WAITS = (10, MINUTE, 5 * MINUTE)
+_PATIENCE = 10
+_MOST_WAITING = 100  # messages of one app
+_AT_ONCE = 4
+_OF_TICKS = {Status.FAILED: "tick failed", Status.REFUSED: "tick refused"}
+
+
+class Webhooks:
+    def __init__(
+        self,
+        activator: Activator,
+        journal: Journal,
+        vault: Vault,
+        helpers: Helpers,
+        allowed: Sequence[Network],
+    ) -> None:
+        self._activator = activator
+        self._journal = journal
+        self._vault = vault
+        self._helpers = helpers
+        self.allowed = allowed
+        self._told: set[tuple[str, str, str]] = set()
+        self._waiting: dict[str, list[asyncio.Task[None]]] = {}
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self.deliveries = Tasks()
+
+    def hear(self, event: Event) -> None:
+        news = _OF_TICKS.get(event.data["status"]) if event.kind == EventKind.TICK else None
+        instance = self._activator.instances.get(event.instance_id)
+        if not (instance and (news := news or event.data.get("news"))):
+            return None
+        app, topic = instance.declared.app, (event.instance_id, news, event.data.get("name", ""))
+        if app.sealed_webhook is None or topic in self._told:
+            return None
+        waiting = self._waiting[app.id] = [t for t in self._waiting.get(app.id, ()) if not t.done()]
+        if len(waiting) >= _MOST_WAITING:
+            return log.warning("%s: too many messages await its app's webhook", event.host)
+        if news != DATA_RESTORED:  # each of those may have cost some writes
+            self._told.add(topic)
+            asyncio.get_running_loop().call_later(QUIET_FOR, self._told.discard, topic)
+        message = {
+            "id": new_id(),
+            "event": news,
+            "at": format_time(event.at),
+            "app": app.name,
+            "host": event.host,
+            "timer": event.data.get("name"),
+            "text": _as_chat_text(f"{event.host}: {event.in_words()}"),
+        }
+        delivery = self._deliver(instance.record, app.sealed_webhook, message)
+        return waiting.append(self.deliveries.spawn(delivery, "a webhook"))
+
+    async def _deliver(self, instance: InstanceRecord, sealed_url: str, message: object) -> None:
+        for wait in (*RETRY_WAITS, None):
+            try:
+                return await self._post(self._vault.unseal(sealed_url), message)
+            except CarlosError as error:
+                if wait is None or not isinstance(error, Unavailable):
+                    text = f"the webhook was not told: {error}"
+                    return self._journal.record(instance, EventKind.TROUBLE, message=text)
+                await asyncio.sleep(wait)
+        return None
+
+    async def _post(self, url: str, message: object) -> None:
+        try:
+            async with self._room, asyncio.timeout(_PATIENCE):
+                await self._helpers.run(Lane.URGENT, post, url, message, self.allowed)
+        except TimeoutError:
+            raise Unavailable(f"it did not answer in {_PATIENCE}s") from None
+
+
+def _as_chat_text(text: str) -> str:
+    """A chat service would take <...> in an app's output for a link or a mention."""
+    return text.replace("<", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}").replace(
+        ">", "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
+    )
