@@ -127,3 +127,15 @@ def test_a_meter_of_the_first_format_opens_whole(world, tmp_path):
         db.commit()
     with closing(Meter(tmp_path / "meter.db", world.clock)) as meter:
         assert world.run(meter.usage(["a"], 0, 100))["i"].by_cause == {"visitor": 60}
+
+
+def test_a_crash_just_after_a_purge_does_not_bill_that_data_for_ever(kept):
+    world = kept.world
+    world.add("on.localhost", hibernate=False)
+    kept.park("a")
+    world.advance(HOUR)
+    world.do(instances.delete_instance, "app", HOST, purge=True)
+    world.crash()
+    world.advance(2 * HOUR)
+    row, _ = world.do(list_usage, None, "2030-01-07", None).items
+    assert (row.deleted, row.storage_gb_hours) == (True, pytest.approx(8192 / GB, rel=0.02))

@@ -124,3 +124,26 @@ def test_the_timeline_has_each_cause_where_it_was(world, instance):
         "visitor": [(0, 180)],
     }
     assert (picture.ticks, picture.failed_ticks) == ([], [pytest.approx(0.4)])
+
+
+@pytest.mark.parametrize("crash_after", [5, 500, 905])
+def test_a_crash_of_the_box_leaves_no_period_without_its_wake_or_its_end(
+    world, instance, crash_after
+):
+    world.add("on.localhost", hibernate=False)  # so that the meter writes only twice a minute
+    world.advance(HOUR + 10)
+    world.visit()
+    world.advance(crash_after)
+    world.crash()
+    world.advance_to(DAY)
+    row = replay(world).instances[0]
+    assert row.recorded.hours_per_day == pytest.approx(metered(world)[HOST][0], abs=0.001)
+    assert row.present.hours_per_day == row.recorded.hours_per_day
+
+
+def test_a_new_instances_first_seconds_do_not_stand_for_its_day(world):
+    world.wall_offset += 2 * DAY
+    world.add()
+    world.visit()
+    world.advance(30)
+    assert (replay(world).present.wakes_per_day, replay(world).present.usd_per_month) == (1, 0)

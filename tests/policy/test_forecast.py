@@ -95,7 +95,7 @@ def test_a_tight_schedule_is_priced_for_all_instances_with_a_looser_one_beside_i
     result = forecast_of(world)
     assert (result.instances, result.usd_per_month) == (3, 21.90)
     assert result.advice == [
-        "with --every 1h for job, it would be awake 25% of the time, $1.83 a month"
+        "with --every 1h for job, it would be awake 50% of the time, $10.95 a month"
     ]
     world.schedule(every="1h")
     assert (forecast_of(world).awake_share, forecast_of(world).advice) == (0.5, [])

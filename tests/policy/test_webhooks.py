@@ -124,3 +124,12 @@ def test_the_url_is_sealed_and_can_be_removed(world):
     assert not any(b"hunter2" in path.read_bytes() for path in world.layout.box.glob("*.db*"))
     world.configure(webhook="")
     assert [app.webhook for app in world.do(apps.list_apps, "", 9).items] == [None]
+
+
+def test_a_start_that_falls_back_to_the_old_version_is_no_failed_wake(world, instance, hook):
+    world.visit()
+    world.configure(swap="hold")
+    world.runtime.broken.add("v2")
+    with pytest.raises(WakeFailed):
+        world.deploy("v2")
+    assert (world.visit(), told(hook)) == ("v1", [])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sqlite3
 from contextlib import AsyncExitStack, closing
 
 from carlos.activator import Sweeper
@@ -93,6 +94,19 @@ class World:
 
     def stop(self):
         self.run(self._running.aclose())
+
+    def crash(self):
+        """Start again on the meter and the journal as they are on disk now."""
+        paths = self.layout.meter, self.layout.journal
+        saved = [(path, sqlite3.connect(":memory:")) for path in paths]
+        for path, copy in saved:
+            with closing(sqlite3.connect(path)) as db:
+                db.backup(copy)
+        self.stop()
+        for path, copy in saved:
+            with closing(sqlite3.connect(path)) as db, closing(copy):
+                copy.backup(db)
+        self.start()
 
     def close(self):
         try:

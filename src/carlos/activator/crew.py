@@ -10,7 +10,7 @@ from carlos.core.blueprint import Blueprint
 from carlos.core.errors import CarlosError, Unavailable
 from carlos.core.records import Setback, Standing
 from carlos.core.timeouts import Timeouts
-from carlos.journal import WAKE_FAILED, EventKind, Journal
+from carlos.journal import EventKind, Journal
 from carlos.process import Process, StartFailed, Supervisor, run_to_success, until_ready
 from carlos.runtime import Runtime
 from carlos.storage import Storage
@@ -87,8 +87,8 @@ class Crew:
                 lambda ending: self.trouble(instance, f"the sidecar {ending}"),
             )
 
-    def trouble(self, instance: Instance, message: str, news: str | None = None) -> None:
-        self.journal.record(instance.record, EventKind.TROUBLE, message=message, news=news)
+    def trouble(self, instance: Instance, message: str) -> None:
+        self.journal.record(instance.record, EventKind.TROUBLE, message=message)
 
     async def _start(self, instance: Instance, attempt: _Attempt, *, alone: bool) -> None:
         blueprint = attempt.blueprint
@@ -139,7 +139,7 @@ class Crew:
         reason = f"version {blueprint.version} {error}" if process else str(error)
         output = process.last_output() if process else getattr(error, "output", "")
         instance.fail(blueprint, reason, output, self.clock.monotonic(), crash=False)
-        self.trouble(instance, str(instance.failure), WAKE_FAILED if alone else None)
+        self.trouble(instance, str(instance.failure))
 
         if not alone:
             instance.failed_overlap = blueprint.signature

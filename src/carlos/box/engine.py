@@ -9,7 +9,7 @@ from functools import partial
 from carlos.activator import Activator, Crew, Lifecycle, Standings, Sweeper
 from carlos.backup import BoxCopy, Budget, Drills, attach
 from carlos.blobs import Store
-from carlos.catalog import SqliteCatalog
+from carlos.catalog import SqliteCatalog, keys, list_all
 from carlos.converge import Converger, Remover
 from carlos.core.addresses import Network
 from carlos.core.names import OPERATOR
@@ -126,6 +126,11 @@ class Engine:
     async def _journalling(self) -> AsyncIterator[None]:
         journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
+        catalog = self.context.catalog
+        pages = [await list_all(catalog, prefix) for prefix in (keys.INSTANCES, keys.kept())]
+        await meter.resume(
+            [entry.key.rpartition("/")[2] for page in pages for entry in page.entries]
+        )
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(), "the meter")
         scribe.spawn(self._gauge.run(), "the memory gauge")

@@ -13,7 +13,7 @@ from carlos.cli.output import say, say_json
 from carlos.core.cron import Cron
 from carlos.core.durations import parse_duration
 from carlos.core.errors import BadInput
-from carlos.core.forecast import outlook
+from carlos.core.forecast import outlook, percent
 from carlos.core.schedules import MAX_SCHEDULES, Every, Rhythm
 from carlos.core.simulation import Job
 
@@ -47,7 +47,7 @@ def forecast(
 def say_forecast(heading: str, result: dict[str, Any]) -> None:
     count = result["instances"]
     say(
-        f"{heading}: awake {result['awake_share']:.0%} of the time; "
+        f"{heading}: awake {percent(result['awake_share'])} of the time; "
         f"{f'for {count:,} instances, ' if count > 1 else ''}"
         f"{result['wakes_per_day']:,g} wakes a day, {result['hours_per_month']:,.1f} hours "
         f"and ${result['usd_per_month']:,.2f} a month"

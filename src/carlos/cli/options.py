@@ -19,7 +19,7 @@ OneHost = Annotated[
     str | None, typer.Option("--host", help="The instance; may be left out if there is only one.")
 ]
 OnlyHost = Annotated[str | None, typer.Option("--host", help="Only this instance.")]
-Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, or RFC 3339.")]
+Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, a date, or RFC 3339.")]
 RateSheet = Annotated[
     Path | None, typer.Option("--rates", envvar="CARLOS_RATES", help="A TOML file of prices.")
 ]

@@ -71,11 +71,12 @@ def _cells(row: dict[str, Any]) -> list[object]:
     largest = list(row["by_cause"].items())[:_CAUSES_SHOWN]
     why = ", ".join(f"{n / seconds:.0%} {cause}" for cause, n in largest if n >= seconds / 200)
     counts = f"{row['wakes']:,}", f"{row['requests']:,}", format_size(row["egress_bytes"])
-    return [row["host"], roughly(seconds), *counts, f"{row['usd']:.4f}", why]
+    host = row["host"] + " (deleted)" * row["deleted"]
+    return [host, roughly(seconds), *counts, f"{row['usd']:.4f}", why]
 
 
 def _bill_cells(line: dict[str, str]) -> list[object]:
-    used, billable = (f"{Decimal(line[name]):,.3f}" for name in ("used", "billable"))
+    used, billable = (f"{Decimal(line[name]):,.6f}" for name in ("used", "billable"))
     amounts = f"{used} {line['unit']}", line["free"], billable, line["price"], line["usd"]
     return [line["month"], line["item"], *amounts]
 

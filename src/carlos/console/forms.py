@@ -21,7 +21,8 @@ _FIELDS = ("name", "path", "when", "tz")
 
 @router.get("/hosts/{host}/schedule")
 async def preview_schedule(request: Request, box: Box, who: Who, host: str) -> Response:
-    app = await _app_at(box, who, host)
+    declared, _ = await find_instance(box, who, host)
+    app = declared.name
     fields = {name: request.query_params.get(name, "").strip() for name in _FIELDS}
     shown = {"host": host, "app": app, "fields": fields}
     try:
@@ -34,6 +35,7 @@ async def preview_schedule(request: Request, box: Box, who: Who, host: str) -> R
         "schedule",
         **shown,
         error=None,
+        replaces=declared.schedules.get(name),
         rhythm=schedule.rhythm(host),
         before=await forecasts.forecast_app(box, who, app, None),
         after=await forecasts.forecast_app(box, who, app, None, {name: schedule}),
@@ -77,7 +79,9 @@ async def _app_at(box: Context, who: Caller, host: str) -> str:
 
 def _settings(fields: Mapping[str, str]) -> schedules.ScheduleSettings:
     when = fields.get("when", "").removeprefix("every ")
-    kind = "cron" if " " in when or when.startswith("@") else "every"
+    kind = "cron" if len(when.split()) > 2 or when.startswith(("@", "*")) else "every"
+    if kind == "every" and fields.get("tz"):
+        raise BadInput("an interval has no time zone", "leave that empty, or give a cron line")
     return schedules.ScheduleSettings(
         path=fields.get("path", ""), tz=fields.get("tz") or None, **{kind: when}
     )

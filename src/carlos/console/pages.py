@@ -13,7 +13,6 @@ from carlos.core.durations import parse_duration
 from carlos.core.errors import BadInput, CarlosError
 from carlos.core.times import parse_time
 from carlos.operations import (
-    bills,
     capacity,
     console,
     data,
@@ -44,7 +43,7 @@ Start = Annotated[int, Query(ge=0)]
 
 @router.get("/")
 async def overview(request: Request, box: Box, who: Who, q: str = "", start: Start = 0) -> Response:
-    everyone, needle = await console.at_a_glance(box, who), q.strip().lower()
+    (everyone, bill), needle = await console.at_a_glance(box, who), q.strip().lower()
     found = [one for one in everyone if needle in one.usage.host or needle in one.usage.app]
     return page(
         request,
@@ -53,7 +52,7 @@ async def overview(request: Request, box: Box, who: Who, q: str = "", start: Sta
         **_paged(found, start),
         states=Counter(one.state for one in everyone if one.state),
         seconds=[one.usage.awake_seconds for one in everyone],
-        bill=await bills.bill(box, who, None, None),
+        bill=bill,
         window=box.sweeper.window,
     )
 

@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, Response
 from carlos.console import charts
 from carlos.core import usage
 from carlos.core.durations import DAY, format_duration, roughly
+from carlos.core.forecast import percent
 from carlos.core.names import plain
 from carlos.core.sizes import format_size
 from carlos.core.times import relative
@@ -28,7 +29,8 @@ _HEADERS = {
 
 
 def _on_an_axis(at: float, length: float) -> str:
-    return datetime.fromtimestamp(at, UTC).strftime("%-d %b" if length > 3 * DAY else "%a %H:%M")
+    form = "%-d %b" if length > 3 * DAY else "%a %H:%M" if length > 600 else "%H:%M:%S"
+    return datetime.fromtimestamp(at, UTC).strftime(form)
 
 
 _templates = Environment(
@@ -44,6 +46,7 @@ _templates.filters |= {
     "duration": format_duration,
     "figure": lambda number, places=0: f"{number:,.{places}f}",
     "moment": _on_an_axis,
+    "percent": percent,
     "plain": plain,
     "relative": lambda moment: relative(moment, time.time()),
     "roughly": roughly,

@@ -21,12 +21,12 @@ from carlos.system.passes import Passes
 router = APIRouter()
 
 SESSION_LASTS = 12 * HOUR
-_COOKIE = "carlos"
 _MOST_FORM_BYTES = 16 * 1024
 _WAY_IN = "run `carlos console` for a new link"
 
 
 class Session(NamedTuple):
+    name: str  # of its cookie; an app could shadow one that it knew
     cookie: str
     caller: Caller
 
@@ -42,11 +42,13 @@ async def front_door() -> Response:
 async def enter(request: Request, box: Box, code: str = "") -> Response:
     if (caller := box.console_links.take(code)) is None:
         raise Unauthorized("this link has been used, or has expired", _WAY_IN)
-    session = Session(secrets.token_urlsafe(32), caller)
+    session = Session(f"carlos-{secrets.token_hex(8)}", secrets.token_urlsafe(32), caller)
     base = f"/console/{_sessions(request).issue(session)}/"
     response = RedirectResponse(base, 303)
     is_secure = request.headers.get("x-forwarded-proto") == "https"
-    response.set_cookie(_COOKIE, session.cookie, path=base, httponly=True, secure=is_secure)
+    response.set_cookie(
+        session.name, session.cookie, SESSION_LASTS, path=base, httponly=True, secure=is_secure
+    )
     return response
 
 
@@ -60,7 +62,8 @@ def _sessions(request: Request) -> Passes[Session]:
 
 
 async def _signed_in(request: Request, session: str) -> Caller:
-    found, cookie = _sessions(request).find(session), request.cookies.get(_COOKIE, "")
+    found = _sessions(request).find(session)
+    cookie = request.cookies.get(found.name, "") if found else ""
     if not (found and compare_digest(cookie.encode(), found.cookie.encode())):
         raise Unauthorized("you are not signed in", _WAY_IN)
     request.state.base, request.state.caller = f"/console/{session}", found.caller

@@ -34,14 +34,6 @@ class Forecast:
     awake_share: float
     wakes_per_day: float
 
-    @property
-    def hours_per_month(self) -> float:
-        return self.awake_share * HOURS_A_MONTH
-
-    def in_words(self, price: Decimal) -> str:
-        cost = usd_for(self.hours_per_month, price)
-        return f"awake {self.awake_share:.0%} of the time, ${cost} a month"
-
 
 @dataclass(frozen=True)
 class Outlook:
@@ -80,32 +72,26 @@ def _play(jobs: Sequence[Job], window: float, start: float, length: float, lead:
     return Forecast(awake / length, wakes * DAY / length)
 
 
-def _advice(jobs: Sequence[Job], window: float, now: float, price: Decimal) -> list[str]:
-    """For an instance that would never sleep: why, where no flag says so, and a way out."""
-    lines = []
-    if not any(holds_awake(job.rhythm, window, now) for job in jobs):
-        instant = [replace(job, takes=0) for job in jobs]
-        if forecast(instant, window, now).awake_share < _NEVER_SLEEPS:
-            slowest = max(jobs, key=lambda job: job.takes)
-            lines.append(
-                f"the handler of {slowest.name} takes {roughly(slowest.takes)}, which leaves the "
-                "instance next to no time to sleep"
-            )
-        else:
-            names = " and ".join(job.name for job in jobs)
-            lines.append(f"{names} together leave the instance next to no time to sleep")
-    return lines + _looser(jobs, window, now, price)
+def _why_it_never_sleeps(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+    """Nothing, where a schedule's own flag says it."""
+    if any(holds_awake(job.rhythm, window, now) for job in jobs):
+        return []
+    if forecast([replace(job, takes=0) for job in jobs], window, now).awake_share < _NEVER_SLEEPS:
+        slowest = max(jobs, key=lambda job: job.takes)
+        takes = f"the handler of {slowest.name} takes {roughly(slowest.takes)}"
+        return [f"{takes}, which leaves the instance next to no time to sleep"]
+    names = " and ".join(job.name for job in jobs)
+    return [f"{names} together leave the instance next to no time to sleep"]
 
 
-def _looser(jobs: Sequence[Job], window: float, now: float, price: Decimal) -> list[str]:
+def _looser(jobs: Sequence[Job], window: float, now: float) -> tuple[str, Forecast] | None:
     for interval in (interval for interval in _LOOSER if interval > 2 * window):
         tight = [job for job in jobs if not job.rhythm.has_gap_over(interval - 1, now)]
         loosened = [replace(job, rhythm=Every(interval)) if job in tight else job for job in jobs]
         if tight and (result := forecast(loosened, window, now)).awake_share <= 0.5:
             names = " and ".join(job.name for job in tight)
-            every = f"--every {format_duration(interval)}"
-            return [f"with {every} for {names}, it would be {result.in_words(price)}"]
-    return []
+            return f"--every {format_duration(interval)} for {names}", result
+    return None
 
 
 def outlook(
@@ -117,14 +103,29 @@ def outlook(
     price: Decimal = USD_AN_HOUR,
 ) -> Outlook:
     """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
-    forecasts = [forecast(jobs, window, now) for jobs in samples]
-    awake = fmean(each.awake_share for each in forecasts) * sleepers + always_on
-    never_sleeps = sleepers and forecasts[0].awake_share >= _NEVER_SLEEPS
-    return Outlook(
-        instances=sleepers + always_on,
-        awake_share=round(awake / (sleepers + always_on), 4),
-        wakes_per_day=round(fmean(each.wakes_per_day for each in forecasts) * sleepers, 2),
-        hours_per_month=round(awake * HOURS_A_MONTH, 2),
-        usd_per_month=float(usd_for(awake * HOURS_A_MONTH, price)),
-        advice=_advice(samples[0], window, now, price) if never_sleeps else [],
-    )
+
+    def of_all(forecasts: Sequence[Forecast]) -> Outlook:
+        awake = fmean(each.awake_share for each in forecasts) * sleepers + always_on
+        return Outlook(
+            instances=sleepers + always_on,
+            awake_share=round(awake / (sleepers + always_on), 4),
+            wakes_per_day=round(fmean(each.wakes_per_day for each in forecasts) * sleepers, 2),
+            hours_per_month=round(awake * HOURS_A_MONTH, 2),
+            usd_per_month=float(usd_for(awake * HOURS_A_MONTH, price)),
+            advice=[],
+        )
+
+    result = of_all(forecasts := [forecast(jobs, window, now) for jobs in samples])
+    if sleepers and forecasts[0].awake_share >= _NEVER_SLEEPS:
+        result.advice.extend(_why_it_never_sleeps(samples[0], window, now))
+        if way_out := _looser(samples[0], window, now):
+            change, then = way_out[0], of_all([way_out[1]])
+            result.advice.append(
+                f"with {change}, it would be awake {percent(then.awake_share)} of the time, "
+                f"${then.usd_per_month:,.2f} a month"
+            )
+    return result
+
+
+def percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"

@@ -19,11 +19,13 @@ def parse_time(text: str) -> float:
 
 
 def parse_moment(text: str, now: float) -> float:
-    """A time, or a duration before now."""
+    """A time, the start of a day in UTC, or a duration before now."""
     try:
+        if text.count("-") == 2 and ":" not in text:
+            return parse_time(f"{text.strip()}T00:00:00Z")
         return parse_time(text) if ":" in text else now - parse_duration(text, longest=3650 * DAY)
     except BadInput:
-        expected = "expected a duration like 90s or 1h, or a time like 2030-01-31T09:00:00Z"
+        expected = "expected a duration like 90s or 1h, a date, or a time like 2030-01-31T09:00:00Z"
         raise BadInput(f"bad time {text!r}", expected) from None
 
 

@@ -1,12 +1,11 @@
 """What happened to each instance: the box's events, and the app's output."""
 
-from carlos.journal.events import DATA_RESTORED, WAKE_FAILED, Event, EventKind
+from carlos.journal.events import DATA_RESTORED, Event, EventKind
 from carlos.journal.journal import Journal
 from carlos.journal.logbook import Entry, Logbook, matching_lines, read_output
 
 __all__ = [
     "DATA_RESTORED",
-    "WAKE_FAILED",
     "Entry",
     "Event",
     "EventKind",

@@ -6,8 +6,7 @@ from typing import Any
 
 from carlos.journal.logbook import Entry
 
-# As the `news` of an event, these are passed on to its app's webhook.
-WAKE_FAILED = "wake failed"
+# As the `news` of an event, this is passed on to its app's webhook.
 DATA_RESTORED = "data restored"
 
 

@@ -153,7 +153,10 @@ class Journal:
 
     def _tell(self, event: Event) -> None:
         for listener in self.listeners:
-            listener(event)
+            try:
+                listener(event)
+            except Exception:  # a report must not break what it reports on
+                log.exception("cannot report a %s event", event.kind)
 
 
 def _insert(db: sqlite3.Connection, event: Event) -> None:

@@ -1,15 +1,17 @@
 """Gathers what instances use, writes it twice a minute, and adds it up for any period."""
 
+import json
 import sqlite3
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from carlos.core.durations import HOUR
 from carlos.core.errors import CarlosError
-from carlos.core.history import Mark
+from carlos.core.history import Kind, Mark
 from carlos.core.records import InstanceRecord
 from carlos.meter import history, tables
 from carlos.meter.tally import COUNT, EGRESS, MEMORY, REQUESTS, STORAGE, WAKES, Tally
@@ -51,7 +53,8 @@ class _Unwritten:
     sizes: list[tuple[InstanceRecord, int, float]] = field(default_factory=list)
     footprints: list[tuple[str, int]] = field(default_factory=list)
 
-    def write(self, db: sqlite3.Connection) -> None:
+    def write(self, now: float, awake: list[str], db: sqlite3.Connection) -> None:
+        db.execute("UPDATE last_written SET at = ?, awake = ?", (now, json.dumps(awake)))
         tables.add_usage(db, self.rows)
         tables.extend_history(db, history.packed(self.marks))
         db.executemany("REPLACE INTO footprints VALUES (?, ?)", self.footprints)
@@ -91,6 +94,14 @@ class Meter:
         self._unwritten.marks.append((instance_id, mark))
         self._stir()
 
+    async def resume(self, with_data: Collection[str]) -> None:
+        """Before anything else: end what a crash left open, as of the last write."""
+        ((at, awake),) = await self._database.rows("SELECT at, awake FROM last_written")
+        for instance_id in json.loads(awake):
+            self.note(instance_id, (at, 0, Kind.CUT))
+        with suppress(CarlosError):  # a full disk must not prevent a start
+            await self._database.transact(lambda db: tables.keep_only(db, with_data))
+
     async def run(self) -> NoReturn:
         await self.history_began()
         rolled_up = -HOUR + self._clock.monotonic()
@@ -111,7 +122,8 @@ class Meter:
             self._drain(tally)
         taken, self._unwritten = self._unwritten, _Unwritten()
         try:
-            await self._database.transact(taken.write)
+            awake = [tally.record.id for tally in self.open]
+            await self._database.transact(partial(taken.write, self._clock.utc(), awake))
         except Exception:
             taken.put_before(self._unwritten)
             raise

@@ -27,6 +27,8 @@ MIGRATIONS = [
     CREATE TABLE history (
         instance_id TEXT, day INTEGER, marks BLOB NOT NULL, PRIMARY KEY (instance_id, day)
     );
+    CREATE TABLE last_written (at REAL NOT NULL, awake TEXT NOT NULL);
+    INSERT INTO last_written VALUES (0, '[]');
     CREATE TABLE history_began (at REAL NOT NULL)
     """,
 ]
@@ -53,6 +55,19 @@ def change_size(db: sqlite3.Connection, instance: InstanceRecord, size: int, at:
     db.execute("DELETE FROM sizes WHERE instance_id = ?", (instance.id,))
     if size:
         db.execute("INSERT INTO sizes VALUES (?2, ?1, ?3, ?4, ?5)", (*who, size, at))
+
+
+def keep_only(db: sqlite3.Connection, instance_ids: Collection[str]) -> None:
+    """The others' data has been purged, which a crash may have kept from being noted."""
+    gone, ids = "instance_id NOT IN (SELECT value FROM json_each(?1))", json.dumps([*instance_ids])
+    db.execute(
+        f"""INSERT INTO usage SELECT app_id, instance_id, host, '{STORAGE}', since, seen,
+        bytes * (seen - since), 0 FROM sizes, (SELECT at AS seen FROM last_written)
+        WHERE {gone} AND seen > since""",
+        (ids,),
+    )
+    for table in ("sizes", "footprints"):
+        db.execute(f"DELETE FROM {table} WHERE {gone}", (ids,))
 
 
 def extend_history(db: sqlite3.Connection, marks: Mapping[tuple[str, int], bytes]) -> None:

@@ -1,6 +1,5 @@
 """An account's bill. Each calendar month has its own lines and its own allowances."""
 
-from collections.abc import Collection
 from decimal import Decimal
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from carlos.core.prices import GB, UNITS, Month, charge, months
 from carlos.core.records import Tenure
 from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context
-from carlos.operations.usage import deleted_apps, living_apps, period
+from carlos.operations.usage import UsageRow, deleted_apps, living_apps, period, usage_rows
 
 Exact = Annotated[Decimal, PlainSerializer(lambda amount: f"{amount:f}", str, when_used="json")]
 
@@ -39,17 +38,10 @@ async def bill(box: Context, caller: Caller, since: str | None, until: str | Non
     now = box.clock.utc()
     start, end = period(since, until, now)
     end = max(start, min(end, now))
-    tenures = [Tenure.of(app, now) for app in await living_apps(box, caller)]
-    tenures += await deleted_apps(box, caller)
     lines = []
     for month in months(max(start, Month.of(caller.account.created_at).start), end):
         part = max(start, month.start), min(end, month.end)
-        for item, units in (await _used(box, tenures, month, *part)).items():
-            rate = box.rates[item]
-            charged = charge(units, rate)._asdict()
-            lines.append(
-                BillLine(month=str(month), item=item, unit=UNITS[item], **vars(rate), **charged)
-            )
+        lines += await lines_for(box, caller, *part, await usage_rows(box, caller, *part))
     return Bill(
         account=caller.account.name,
         since=format_time(start),
@@ -59,16 +51,25 @@ async def bill(box: Context, caller: Caller, since: str | None, until: str | Non
     )
 
 
-async def _used(
-    box: Context, apps: Collection[Tenure], month: Month, start: float, end: float
-) -> dict[str, float]:
-    usages = (await box.meter.usage([app.id for app in apps], start, end)).values()
+async def lines_for(
+    box: Context, caller: Caller, start: float, end: float, rows: list[UsageRow]
+) -> list[BillLine]:
+    """Of a period within one month."""
+    month = Month.of(start)
     length = month.end - month.start
-    held = (max(0, min(end, app.ended) - max(start, app.began)) for app in apps)
-    return {
-        "instance_hours": sum(usage.awake_seconds for usage in usages) / HOUR,
-        "egress": sum(usage.egress_bytes for usage in usages) / GB,
-        "storage": sum(usage.storage_byte_seconds for usage in usages) / GB / length,
-        "apps": sum(held) / length,
-        "memory": sum(usage.memory_byte_seconds for usage in usages) / GB / HOUR,
+    apps = [Tenure.of(app, end) for app in await living_apps(box, caller)]
+    apps += await deleted_apps(box, caller)
+    used = {
+        "instance_hours": sum(row.awake_seconds for row in rows) / HOUR,
+        "egress": sum(row.egress_bytes for row in rows) / GB,
+        "storage": sum(row.storage_gb_hours for row in rows) * HOUR / length,
+        "apps": sum(max(0, min(end, app.ended) - max(start, app.began)) for app in apps) / length,
+        "memory": sum(row.memory_gb_hours for row in rows),
     }
+
+    def line(item: str, units: float) -> BillLine:
+        rate = box.rates[item]
+        charged = charge(units, rate)._asdict()
+        return BillLine(month=str(month), item=item, unit=UNITS[item], **vars(rate), **charged)
+
+    return [line(item, units) for item, units in used.items()]

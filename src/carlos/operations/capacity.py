@@ -1,6 +1,5 @@
 """What another window would have made of the box's recent history."""
 
-from functools import cache
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -75,14 +74,16 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
     replayed, crowdings = await box.storage.services.helpers.run(
         Lane.BACKGROUND, replay, box.meter.path, subjects, windows, start, now
     )
-    asking, holds = await box.registry.users_of_next_due(), cache(holds_awake)
+    asking = await box.registry.users_of_next_due()
 
     def row(instance: Instance, subject: Subject, result: Replayed) -> CapacityRow:
-        days, app = max(now - subject.start, 1) / DAY, instance.declared.app
+        # A new instance's first minutes must not stand for its whole day.
+        days = max(now - subject.start, min(now - start, DAY), 1) / DAY
+        app = instance.declared.app
 
         def under(window: float, use: Use) -> UnderWindow:
             kind: Class = "schedule beyond the window" if app.schedules else "no schedule"
-            if any(holds(one.rhythm(""), window, now) for one in app.schedules.values()):
+            if any(holds_awake(one.rhythm(""), window, now) for one in app.schedules.values()):
                 kind = "schedule within the window"
             return UnderWindow(kind=kind, **_daily(use, days))
 

@@ -18,6 +18,7 @@ class UsageRow(BaseModel):
     host: str
     app: str
     id: str
+    deleted: bool
     awake_seconds: float
     by_cause: dict[str, float]
     wakes: int
@@ -36,6 +37,18 @@ async def list_usage(
     until: str | None,
     host: str | None = None,
 ) -> Listing[UsageRow]:
+    start, end = period(since, until, box.clock.utc())
+    return Listing(items=await usage_rows(box, caller, start, end, app_name, host))
+
+
+async def usage_rows(
+    box: Context,
+    caller: Caller,
+    start: float,
+    end: float,
+    app_name: str | None = None,
+    host: str | None = None,
+) -> list[UsageRow]:
     """Of one instance, one app, or all that the account has had."""
     if app_name is None:
         apps = await living_apps(box, caller)
@@ -46,10 +59,9 @@ async def list_usage(
         app, records = await chosen_instances(box, caller, app_name, host)
         names = {app.id: app.name}
     usages = {record.id: Usage(record.app_id, record.host) for record in records}
-    start, end = period(since, until, box.clock.utc())
     usages |= await box.meter.usage(names, start, end, records[0].id if host else None)
     rows = (_row(box, names[usage.app_id], id, usage) for id, usage in usages.items())
-    return Listing(items=sorted(rows, key=lambda row: (row.app, row.host)))
+    return sorted(rows, key=lambda row: (row.app, row.host))
 
 
 def period(since: str | None, until: str | None, now: float) -> tuple[float, float]:
@@ -78,6 +90,7 @@ def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
         host=usage.host,
         app=app,
         id=instance_id,
+        deleted=instance_id not in box.activator.instances,
         awake_seconds=usage.awake_seconds,
         by_cause=dict(sorted(usage.by_cause.items(), key=lambda item: -item[1])),
         wakes=usage.wakes,

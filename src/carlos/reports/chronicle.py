@@ -40,6 +40,6 @@ def _mark_of(event: Event) -> Mark | None:
             return at, 0, Kind.HELD
         case EventKind.SLEPT if data["ending"] == Ending.IDLE:
             return at - seconds, seconds, Kind.SLEPT
-        case EventKind.SLEPT:
+        case EventKind.SLEPT if data["ending"] != Ending.BOX_LOST:  # the meter ends those itself
             return at, 0, Kind.CUT
     return None

@@ -21,7 +21,7 @@ def checked_url(url: str, allowed: Sequence[Network]) -> str:
     except ValueError:
         is_sound = False
     if not (is_sound and len(url) <= _LONGEST_URL and all("!" <= char <= "~" for char in url)):
-        raise BadInput("bad webhook", "expected an ASCII URL like https://example.com/hook")
+        raise BadInput("bad webhook", "expected an ASCII URL like https://example.com:8443/hook")
     try:
         literal = ip_address(parts.hostname or "")
     except ValueError:
@@ -31,7 +31,7 @@ def checked_url(url: str, allowed: Sequence[Network]) -> str:
 
 
 def post(url: str, message: object, allowed: Sequence[Network]) -> None:
-    """Raises Unavailable if another try may succeed. Blocks."""
+    """Raises Unavailable if another try may succeed. Blocks until it is answered."""
     import httpx  # only a helper needs it
 
     try:
@@ -45,15 +45,19 @@ def post(url: str, message: object, allowed: Sequence[Network]) -> None:
 
     headers = {"Host": target.netloc.decode(), "User-Agent": f"carlos-webhook/{__version__}"}
     failure = ""
-    with httpx.Client(headers=headers, trust_env=False) as client:
+    with httpx.Client(
+        headers=headers, trust_env=False, timeout=httpx.Timeout(None, connect=4)
+    ) as client:
         # To the addresses that were checked, and with no redirect: neither can lead elsewhere.
         for address in addresses:
             pinned, name = target.copy_with(host=address), {"sni_hostname": target.host}
             try:
                 with client.stream("POST", pinned, json=message, extensions=name) as response:
                     return _require_success(response.status_code)
-            except httpx.TransportError as error:
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 failure = str(error)
+            except httpx.TransportError as error:
+                raise Unavailable(f"the connection broke: {error}") from None
     raise Unavailable(f"it could not be reached: {failure}")
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 from carlos.activator import Activator
 from carlos.core.addresses import Network
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, Unavailable
+from carlos.core.lifecycle import Ending
 from carlos.core.records import InstanceRecord
 from carlos.core.timers import Status
 from carlos.core.times import format_time
@@ -24,7 +26,8 @@ QUIET_FOR = 15 * MINUTE  # after a message, for the same news of the same instan
 RETRY_WAITS = (10, MINUTE, 5 * MINUTE)
 _PATIENCE = 10
 _MOST_WAITING = 100  # messages of one app
-_AT_ONCE = 4
+_AT_ONCE = 8
+_WAKE_FAILED = "wake failed"
 _OF_TICKS = {Status.FAILED: "tick failed", Status.REFUSED: "tick refused"}
 
 
@@ -45,13 +48,15 @@ class Webhooks:
         self._told: set[tuple[str, str, str]] = set()
         self._waiting: dict[str, list[asyncio.Task[None]]] = {}
         self._room = asyncio.Semaphore(_AT_ONCE)
+        # One at a time for each app, so that a dead receiver delays no other's.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.deliveries = Tasks()
 
     def hear(self, event: Event) -> None:
-        news = _OF_TICKS.get(event.data["status"]) if event.kind == EventKind.TICK else None
         instance = self._activator.instances.get(event.instance_id)
-        if not (instance and (news := news or event.data.get("news"))):
+        if not (instance and (news := _news_of(event))):
             return None
+        text = instance.failure if news == _WAKE_FAILED else event.in_words()
         app, topic = instance.declared.app, (event.instance_id, news, event.data.get("name", ""))
         if app.sealed_webhook is None or topic in self._told:
             return None
@@ -68,7 +73,7 @@ class Webhooks:
             "app": app.name,
             "host": event.host,
             "timer": event.data.get("name"),
-            "text": _as_chat_text(f"{event.host}: {event.in_words()}"),
+            "text": _as_chat_text(f"{event.host}: {text}"),
         }
         delivery = self._deliver(instance.record, app.sealed_webhook, message)
         return waiting.append(self.deliveries.spawn(delivery, "a webhook"))
@@ -76,7 +81,8 @@ class Webhooks:
     async def _deliver(self, instance: InstanceRecord, sealed_url: str, message: object) -> None:
         for wait in (*RETRY_WAITS, None):
             try:
-                return await self._post(self._vault.unseal(sealed_url), message)
+                async with self._turns.setdefault(instance.app_id, asyncio.Lock()):
+                    return await self._post(self._vault.unseal(sealed_url), message)
             except CarlosError as error:
                 if wait is None or not isinstance(error, Unavailable):
                     text = f"the webhook was not told: {error}"
@@ -90,6 +96,14 @@ class Webhooks:
                 await self._helpers.run(Lane.URGENT, post, url, message, self.allowed)
         except TimeoutError:
             raise Unavailable(f"it did not answer in {_PATIENCE}s") from None
+
+
+def _news_of(event: Event) -> str | None:
+    if event.kind == EventKind.TICK:
+        return _OF_TICKS.get(event.data["status"])
+    if event.kind == EventKind.SLEPT and event.data["ending"] == Ending.FAILED_START:
+        return _WAKE_FAILED
+    return event.data.get("news")
 
 
 def _as_chat_text(text: str) -> str:
