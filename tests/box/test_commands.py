@@ -153,7 +153,7 @@ def test_a_remote_box_is_found_through_its_address_and_token(start_box):
     remote = {"CARLOS_CONSOLE": box.console, "CARLOS_TOKEN": box.token}
     assert run_cli("apps", "list", "--json", env=remote).stdout == "[]\n"
     assert (
-        "token is missing or wrong"
+        "token is missing, wrong or revoked"
         in run_cli("apps", "list", env=remote | {"CARLOS_TOKEN": "no"}).stderr
     )
     box.stop()

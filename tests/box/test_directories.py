@@ -37,7 +37,7 @@ def test_the_first_deploy_needs_no_name_and_a_build_streams_and_runs_once(start_
     assert "began" not in deploy(box, project).stderr
     seen = box.get("/env").json()
     assert (Path(seen["cwd"], "built").exists(), seen["env"]["PORT"].isdecimal()) == (True, True)
-    assert "Permission denied" in box.try_cli("run", "--", "touch", "more").stderr
+    assert "cannot touch" in box.try_cli("run", "--", "touch", "more").stderr
 
 
 def test_deploy_warns_of_an_app_that_binds_more_than_loopback(start_box):
@@ -59,8 +59,12 @@ def test_deploy_warns_of_an_uploaded_database_and_shows_a_refusal(start_box):
 
 BAD_PROJECTS = {
     "build": (["build: echo oops; exit 3"], "./app", "| oops\ncarlos: the build: line exited"),
-    "writes": ([], "date > db.sqlite3; ./app", "wrote to 'db.sqlite3' in its release"),
-    "migration writes": (["release: date > db.sqlite3"], "./app", "$CARLOS_DB and other files in"),
+    "writes": ([], "date > db.sqlite3 && ./app", "keep the database at $CARLOS_DB"),
+    "migration writes": (
+        ["release: date > db.sqlite3"],
+        "./app",
+        "keep the database at $CARLOS_DB",
+    ),
     "no such command": ([], "gunicorn-x", "gunicorn-x: not found"),
     "wrong place": ([], "CARLOS_SOCKET=$HOME/elsewhere ./app", "and listens on "),
 }
@@ -74,6 +78,15 @@ def test_a_bad_project_has_its_cause_named_and_the_old_version_serves_on(start_b
     result = deploy(box, box.project(*lines, web=web))
     assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
     assert box.get().headers["X-Carlos-Version"] == box.json("apps", "list")[0]["version"] == "v1"
+
+
+def test_without_isolation_a_write_to_the_release_is_caught_all_the_same(start_box):
+    box = start_box("15m", "--no-isolation")
+    box.deploy()
+    for project in (box.project(web="date > db; ./app"), box.project("release: date > db")):
+        assert "wrote to 'db' in its release" in deploy(box, project).stderr
+    assert deploy(box, box.project()).returncode == 0
+    assert "Permission denied" in box.try_cli("run", "--", "touch", "more").stderr
 
 
 def test_a_bad_archive_is_refused(start_box):

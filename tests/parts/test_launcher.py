@@ -2,7 +2,7 @@ import asyncio
 import os
 import shutil
 
-from carlos.process import Environment, Launch, Launcher
+from carlos.process import Confinement, Environment, Launch, Launcher, Ledger
 from tests.support.waiting import is_running
 
 
@@ -18,7 +18,9 @@ async def launched(launcher, directory, script, sink=len, secrets=()):
 def test_what_ignores_sigterm_is_killed(tmp_path):
     async def scenario():
         script = "trap '' TERM; sleep 300 & echo $! ready; wait"
-        child = await launched(Launcher(tmp_path / "running", 0.2), tmp_path, script)
+        child = await launched(
+            Launcher(Ledger(tmp_path / "running", 0.2), Confinement()), tmp_path, script
+        )
         await child.stop()
         return child
 
@@ -31,11 +33,13 @@ def test_what_ignores_sigterm_is_killed(tmp_path):
 def test_a_copy_of_the_ledger_stops_nothing(tmp_path):
     async def scenario():
         script = "echo $$ ready; exec sleep 300"
-        child = await launched(Launcher(tmp_path / "running", 5), tmp_path, script)
+        child = await launched(
+            Launcher(Ledger(tmp_path / "running", 5), Confinement()), tmp_path, script
+        )
         shutil.copytree(tmp_path / "running", tmp_path / "copy")
-        await Launcher(tmp_path / "copy", 5).stop_leftovers()
+        await Ledger(tmp_path / "copy", 5).stop_leftovers()
         assert is_running(child.last_output().split()[0])
-        await Launcher(tmp_path / "running", 5).stop_leftovers()
+        await Ledger(tmp_path / "running", 5).stop_leftovers()
         assert not is_running(child.last_output().split()[0])
         await child.stop()
 
@@ -49,7 +53,7 @@ def test_a_secret_is_hidden_however_it_is_split(tmp_path):
         script = """printf 'a hunt'; sleep 0.05; echo 'er2 b'; echo second-line
         printf '%s\\n' 'first-line\\nsecond-line'
         for n in $(seq 9000); do printf hunter2-; done; printf ready"""
-        launcher = Launcher(tmp_path / "running", 5)
+        launcher = Launcher(Ledger(tmp_path / "running", 5), Confinement())
         secrets = ["hunter2", "first-line\nsecond-line", "a"]
         await (await launched(launcher, tmp_path, script, pieces.append, secrets)).stop()
 

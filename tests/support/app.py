@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
@@ -99,6 +99,15 @@ class Handler(BaseHTTPRequestHandler):
         for _ in range(int(self.query.get("times", 1))):
             print(self.body.decode())
         self.reply(None)
+
+    def on_greed(self):
+        self.reply(None)
+        if self.query["for"] == "memory":
+            subprocess.run([sys.executable, "-Sc", "b'x' * 2**28"])
+        else:
+            with suppress(RuntimeError):
+                for _ in range(100):
+                    threading.Thread(target=time.sleep, args=(60,)).start()
 
     def on_crash(self):
         print("about to crash")

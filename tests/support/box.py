@@ -22,6 +22,7 @@ _numbers = count(1)
 
 def run_cli(*arguments, env=None, command=CARLOS, **options):
     base = {name: value for name, value in os.environ.items() if not name.startswith("CARLOS_")}
+    base["XDG_CONFIG_HOME"] = os.devnull  # a saved login would lead to somebody's real box
     return subprocess.run(
         [*command, *map(str, arguments)],
         env=base | (env or {}),
@@ -56,7 +57,9 @@ class Box:
         self.data = directory / "data"
         self.env = {"CARLOS_DATA": str(self.data)} | (env or {})
         self._command = command
-        self._options = ["--idle", idle, *map(str, options)]
+        self.shared = directory / "shared"  # where the test app notes events and finds its gates
+        self.shared.mkdir(exist_ok=True)
+        self._options = ["--idle", idle, "--allow-write", *map(str, (self.shared, *options))]
         self._log = directory / f"box-{next(_numbers)}.log"
         self.process = None
 
@@ -118,7 +121,7 @@ class Box:
 
     def release(self, **config):
         """The test app as an executable, with `config` built in. See app.py."""
-        config = {"events": str(self.directory / "events"), **config}
+        config = {"events": str(self.shared / "events"), **config}
         path = self.directory / f"release-{next(_numbers)}"
         source = APP_SOURCE.read_text().replace("CONFIG = {}", f"CONFIG = {config!r}")
         path.write_text(f"#!{sys.executable} -S\n{source}")
@@ -159,7 +162,7 @@ class Box:
 
     def events(self, kind, **matching):
         """What the test app has noted, in order."""
-        path = self.directory / "events"
+        path = self.shared / "events"
         noted = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
         return [e for e in noted if e["kind"] == kind and matching.items() <= e.items()]
 
@@ -168,7 +171,7 @@ class Box:
         return self.events(kind, **matching)
 
     def open_gate(self, name):
-        (self.directory / f"gate-{name}").touch()
+        (self.shared / f"gate-{name}").touch()
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import dataclass
 
+from carlos.process.interface import exit_in_words
 from carlos.wire import Reply, UpstreamError
 
 
@@ -31,6 +32,9 @@ class FakeProcess:
         self.started = self.loop.time()
         self.ended = None
         self.stop_began = None
+
+    def ending(self):
+        return exit_in_words(self.exited.result())
 
     def last_output(self):
         return "the last line"
@@ -101,6 +105,8 @@ class FakeServer(FakeProcess):
 
 
 class FakeRuntime:
+    limits_memory = True
+
     def __init__(self, clock):
         self.clock = clock
         self.start_takes = self.stop_takes = 0

@@ -15,7 +15,8 @@ from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.core.times import parse_time
 from carlos.operations import apps, instances, releases, rollouts, schedules, why
-from carlos.operations.context import Caller, find_account
+from carlos.operations.context import caller_for
+from carlos.operations.keyring import BOXS_OWN
 from carlos.system import files
 from carlos.system.clock import Clock
 from carlos.system.layout import Layout
@@ -90,7 +91,7 @@ class World:
         self._running = AsyncExitStack()
         self.run(self._running.enter_async_context(self.engine.running()))
         self.run(self.engine.converger.caught_up.wait())
-        self.caller = Caller(self.run(find_account(self.box, OPERATOR)))
+        self.caller = self.run(caller_for(self.box, BOXS_OWN, OPERATOR))
 
     def stop(self):
         self.run(self._running.aclose())

@@ -55,7 +55,7 @@ class Activator:
         self._journal = journal
         self._clock = clock
         self._timeouts = timeouts
-        self._by_host: dict[str, Instance] = {}
+        self.routes: dict[str, Instance] = {}
         self._closed = False
         self.instances: dict[str, Instance] = {}
         self.always_on: set[Instance] = set()
@@ -155,8 +155,10 @@ class Activator:
             standing = self._lifecycle.crew.standings.of(record.id)
             instance = Instance(blueprint, standing, Visits(record, self._journal, self._clock))
             instance.closed = self._closed
-            self.instances[record.id] = self._by_host[record.host] = instance
+            self.instances[record.id] = instance
+        self._unroute(instance)
         instance.declared = blueprint
+        self.routes.update(dict.fromkeys(record.hosts, instance))
         if record.hibernate:
             self.always_on.discard(instance)
         else:
@@ -165,7 +167,7 @@ class Activator:
 
     async def remove(self, instance_id: str) -> None:
         if instance := self.instances.get(instance_id):
-            self._by_host.pop(instance.record.host, None)
+            self._unroute(instance)
             await self._close(instance, Ending.DELETED)
             self.always_on.discard(instance)
             self.instances.pop(instance_id, None)
@@ -179,8 +181,13 @@ class Activator:
         running = [instance for instance in self.instances.values() if not instance.is_down]
         await asyncio.gather(*(self._close(instance, Ending.SHUTDOWN) for instance in running))
 
+    def _unroute(self, instance: Instance) -> None:
+        for host in instance.record.hosts:
+            if self.routes.get(host) is instance:  # another may have taken it over already
+                del self.routes[host]
+
     def _route(self, host: str) -> Instance:
-        instance = self._by_host.get(host)
+        instance = self.routes.get(host)
         if instance is None:
             raise NotFound(f"no instance at {host}")
         if instance.closed:

@@ -11,7 +11,14 @@ from carlos.core.errors import CarlosError, Unavailable
 from carlos.core.records import Setback, Standing
 from carlos.core.timeouts import Timeouts
 from carlos.journal import EventKind, Journal
-from carlos.process import Process, StartFailed, Supervisor, run_to_success, until_ready
+from carlos.process import (
+    Process,
+    StartFailed,
+    Supervisor,
+    hint_at_refusal,
+    run_to_success,
+    until_ready,
+)
 from carlos.runtime import Runtime
 from carlos.storage import Storage
 from carlos.system.clock import Clock
@@ -138,6 +145,8 @@ class Crew:
         blueprint, process = attempt.blueprint, attempt.process
         reason = f"version {blueprint.version} {error}" if process else str(error)
         output = process.last_output() if process else getattr(error, "output", "")
+        if process and (hint := hint_at_refusal(output)):
+            reason += f"; {hint}"
         instance.fail(blueprint, reason, output, self.clock.monotonic(), crash=False)
         self.trouble(instance, str(instance.failure))
 

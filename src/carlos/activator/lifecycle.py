@@ -20,7 +20,6 @@ from carlos.core.durations import MINUTE
 from carlos.core.lifecycle import Cause, Ending, State, Step
 from carlos.journal import EventKind
 from carlos.meter import Meter
-from carlos.process import exit_in_words
 from carlos.registry import Registry
 from carlos.system.tasks import Bell, Tasks, finishing
 
@@ -198,7 +197,7 @@ class Lifecycle:
         now, process, blueprint = self._clock.monotonic(), worker.server.process, worker.blueprint
         if instance.period and now - instance.period.began >= _STEADY_AFTER:
             instance.failures_in_a_row = 0
-        reason = f"version {blueprint.version} crashed: it {exit_in_words(process.exited.result())}"
+        reason = f"version {blueprint.version} crashed: it {process.ending()}"
         instance.fail(blueprint, reason, process.last_output(), now, crash=True)
         self.crew.trouble(instance, str(instance.failure))
         if any(other.is_busy for other in instance.workers - {worker}):

@@ -1,29 +1,34 @@
 """Puts the routes, the guard and the error shape together."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
 from starlette.responses import PlainTextResponse
 
 from carlos import __version__
 from carlos.api import (
+    accounts,
     apps,
     costs,
     data,
+    domains,
     errors,
     instances,
     releases,
     schedules,
     variables,
     watching,
+    whole_box,
 )
 from carlos.api.guard import Guard
 from carlos.operations.context import Context
 from carlos.system.tasks import Tasks
 
 
-def create_api(box: Context, operator_token: str) -> FastAPI:
+def create_api(box: Context) -> FastAPI:
     api = FastAPI(
         title="carlos",
         version=__version__,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # only for the document; see Guard
         openapi_url="/v1/openapi.json",
         docs_url=None,
         redoc_url=None,
@@ -32,11 +37,22 @@ def create_api(box: Context, operator_token: str) -> FastAPI:
     )
     api.state.box = box
     api.state.operations = Tasks()  # those that outlive their request
-    api.add_middleware(Guard, token=operator_token)
+    api.add_middleware(Guard, box)
     errors.install(api)
-    for routes in (apps, releases, variables, instances, schedules, data, watching, costs):
+    for routes in (
+        apps,
+        releases,
+        variables,
+        instances,
+        schedules,
+        data,
+        watching,
+        costs,
+        domains,
+        accounts,
+    ):
         api.include_router(routes.router, prefix="/v1/accounts/{account}")
-    api.include_router(costs.of_the_box)
+    api.include_router(whole_box.router)
 
     @api.get("/healthz", include_in_schema=False)
     async def health() -> PlainTextResponse:

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from carlos.api.inputs import PAGE, Box, Limit, Who
+from carlos.api.inputs import PAGE, AnyCaller, Box, Limit, Who
 from carlos.operations import apps
 from carlos.operations.context import Listing
 from carlos.operations.instances import Deleted
@@ -12,7 +12,7 @@ router = APIRouter()
 
 @router.get("/apps")
 async def list_apps(
-    box: Box, who: Who, after: str = "", limit: Limit = PAGE
+    box: Box, who: AnyCaller, after: str = "", limit: Limit = PAGE
 ) -> Listing[apps.AppRow]:
     return await apps.list_apps(box, who, after, limit)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from hmac import compare_digest
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -10,6 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from carlos.api.errors import explained, respond
 from carlos.core.errors import Unauthorized
+from carlos.core.throttle import Throttle
+from carlos.operations.context import Context
 
 MAX_JSON_BYTES = 1024 * 1024
 _OPEN_PATHS = {"/healthz"}
@@ -17,24 +18,34 @@ _CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, box: Context) -> None:
         self._app = app
-        self._expected = f"Bearer {token}".encode()
+        self._box = box
+        self._throttle = Throttle()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(scope=scope).get("authorization", "").encode()
-        if scope["path"] not in _OPEN_PATHS and not compare_digest(given, self._expected):
-            hint = "the operator's is in box/operator-token"
-            return await respond(Unauthorized("the token is missing or wrong", hint))(
-                scope, receive, send
-            )
+        if scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        keyring = self._box.keyring
+        kind, _, secret = Headers(scope=scope).get("authorization", "").partition(" ")
+        token = await keyring.find(secret.strip()) if kind.lower() == "bearer" else None
+        if token is None:
+            client, now = scope["state"]["client"], self._box.clock.monotonic()
+            await asyncio.sleep(self._throttle.pause_after_failure(client, now))
+            hint = "get one from `carlos tokens create`; the operator's is in box/operator-token"
+            refusal = Unauthorized("the token is missing, wrong or revoked", hint)
+            return await respond(refusal)(scope, receive, send)
+
+        scope["state"]["token"] = token
         # It is what `curl -d` calls JSON, and no route takes a form.
         scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
         try:
-            return await self._app(scope, _bounded(scope, receive), send)
+            with keyring.until_revoked(token):
+                return await self._app(scope, _bounded(scope, receive), send)
         except asyncio.CancelledError as error:
+            why = Unauthorized("the token was revoked") if keyring.is_revoked(token) else error
             with suppress(RuntimeError):  # if the response has begun, it just breaks off
-                await respond(explained(error))(scope, receive, send)
+                await respond(explained(why))(scope, receive, send)
 
 
 def _bounded(scope: Scope, receive: Receive) -> Receive:
@@ -49,5 +60,4 @@ def _bounded(scope: Scope, receive: Receive) -> Receive:
             raise HTTPException(413, "the request's body is over 1 MiB")
         return message
 
-    scope.setdefault("state", {})
     return bounded_receive

@@ -10,7 +10,9 @@ from fastapi import Depends, Request
 from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from carlos.api.auditing import Audited
 from carlos.api.errors import as_body, explained
+from carlos.api.inputs import Who
 from carlos.core.errors import CarlosError
 from carlos.system import progress
 from carlos.system.tasks import Tasks
@@ -26,12 +28,14 @@ class Narrator:
         self._streams = NDJSON in request.headers.get("accept", "")
         self._tasks: Tasks = request.app.state.operations
         self._lines: asyncio.Queue[progress.News] = asyncio.Queue()
+        self._audited: Audited = request.state.audited
         self.held = AsyncExitStack()
 
     async def tell_of(self, work: Callable[[], Coroutine[Any, Any, BaseModel]]) -> Response:
         if not self._streams:
             async with self.held:
                 return JSONResponse((await work()).model_dump(mode="json"))
+        self._audited.outlives_its_request = True
         self._tasks.spawn(self._run(work), "an operation")
         return StreamingResponse(self._stream(), media_type=NDJSON)
 
@@ -39,8 +43,11 @@ class Narrator:
         progress.listener.set(self._hear)
         try:
             async with self.held:
-                self._lines.put_nowait({"result": (await work()).model_dump(mode="json")})
+                result = await work()
+                await self._audited.end(None)
+                self._lines.put_nowait({"result": result.model_dump(mode="json")})
         except BaseException as error:
+            await self._audited.end(error)
             self._lines.put_nowait({"error": as_body(explained(error))})
             if not isinstance(error, CarlosError | OSError):
                 raise
@@ -57,7 +64,7 @@ class Narrator:
                 return
 
 
-async def _narrator(request: Request) -> Narrator:
+async def _narrator(request: Request, _: Who) -> Narrator:
     return Narrator(request)
 
 

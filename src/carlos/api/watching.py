@@ -1,20 +1,17 @@
 """Routes for logs, tick history and one-off commands."""
 
 from base64 import b64encode
-from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from carlos.api.inputs import Box, Who
+from carlos.api.inputs import Box, Lines, Who
 from carlos.api.live import Live, Say
 from carlos.core.times import parse_moment
 from carlos.operations import commands, logs
-from carlos.operations.context import Listing
+from carlos.operations.context import Listing, find_instance
 
 router = APIRouter()
-
-Lines = Annotated[int, Query(ge=0, le=10_000)]
 
 
 @router.get("/apps/{app}/logs", response_model=Listing[logs.LogRow])
@@ -53,6 +50,9 @@ async def tick_history(
 
 @router.post("/hosts/{host}/run", response_model=commands.Exit)
 async def run(box: Box, who: Who, host: str, command: commands.Command) -> Response:
+    await find_instance(box, who, host)
+    who.remarks.append(command.args[0])  # its arguments may hold a password
+
     async def work(say: Say) -> commands.Exit:
         return await commands.run(
             box, who, host, command, lambda stream, data: say([{stream: b64encode(data).decode()}])

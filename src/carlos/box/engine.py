@@ -16,10 +16,12 @@ from carlos.core.names import OPERATOR
 from carlos.core.prices import DEFAULT_RATES, Rates
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
-from carlos.journal import Journal, Logbook
+from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
+from carlos.operations.accounts import add_account
 from carlos.operations.console import LINK_LASTS
-from carlos.operations.context import Context, ensure_account
+from carlos.operations.context import Context
+from carlos.operations.keyring import Keyring
 from carlos.registry import Registry
 from carlos.releases import Shelf
 from carlos.reports.chronicle import chronicle
@@ -30,6 +32,7 @@ from carlos.runtime import Runtime
 from carlos.storage import Services, Storage
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
+from carlos.system.home import operator_token
 from carlos.system.layout import Layout
 from carlos.system.passes import Passes
 from carlos.system.tasks import Tasks
@@ -65,6 +68,7 @@ class Engine:
             registry = databases.enter_context(closing(Registry(layout.registry)))
             journal = databases.enter_context(closing(Journal(layout.journal, logbook, clock)))
             meter = databases.enter_context(closing(Meter(layout.meter, clock)))
+            audit = databases.enter_context(closing(Audit(layout.audit)))
             self._databases = databases.pop_all()
 
         shelf = Shelf(layout)
@@ -97,6 +101,8 @@ class Engine:
             registry=registry,
             journal=journal,
             logbook=logbook,
+            audit=audit,
+            keyring=Keyring(catalog, operator_token(layout)),
             meter=meter,
             runtime=runtime,
             activator=activator,
@@ -163,7 +169,7 @@ class Engine:
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
-        await ensure_account(box, OPERATOR)
+        await add_account(box, OPERATOR)
         await self.lifecycle.crew.standings.load()
         await self.converger.load_routes()
         loops.spawn(self.converger.run(), "the converger")

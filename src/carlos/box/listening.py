@@ -1,9 +1,10 @@
-"""The box's two listening sockets, and the API's server."""
+"""The box's listening sockets, and the API's server."""
 
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
@@ -25,6 +26,10 @@ def listen(address: Address, option: str) -> socket.socket:
         ) from None
 
 
+def listen_at(path: Path) -> socket.socket:
+    return socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
+
+
 def bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
@@ -36,7 +41,7 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_api(api: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
+async def serving_api(api: FastAPI, listeners: list[socket.socket]) -> AsyncIterator[None]:
     config = uvicorn.Config(
         api,
         lifespan="off",
@@ -45,10 +50,11 @@ async def serving_api(api: FastAPI, listener: socket.socket) -> AsyncIterator[No
         log_level="warning",
         access_log=False,
         proxy_headers=False,
+        timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(server.serve(listeners))
     try:
         yield
     finally:

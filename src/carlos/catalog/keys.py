@@ -10,7 +10,7 @@ RELEASES = f"{DECLARED}releases/"
 INSTANCES = f"{DECLARED}instances/"
 
 
-def account(account_id: str) -> str:
+def account(account_id: str = "") -> str:
     return f"{DECLARED}accounts/{account_id}"
 
 
@@ -50,6 +50,10 @@ def one_shot(instance_id: str, name: str = "") -> str:
 def kept(instance_id: str = "") -> str:
     """A deleted instance whose data is still there."""
     return f"kept/{instance_id}"
+
+
+def token(digest: str = "") -> str:
+    return f"tokens/{digest}"
 
 
 def tenure(account_id: str, app_id: str = "") -> str:

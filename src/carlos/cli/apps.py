@@ -9,6 +9,7 @@ from carlos.cli.instances import say_deleted
 from carlos.cli.options import App, Json, Purge
 from carlos.cli.output import say, say_json, say_table
 from carlos.core.errors import BadInput
+from carlos.core.sizes import format_size
 
 cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 
@@ -55,19 +56,24 @@ def set_app(
         list[str] | None, _globs("Paths whose GETs neither wake it nor count.")
     ] = None,
     block: Annotated[list[str] | None, _globs("Paths that get 404 at the edge.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")
+    ] = None,
     webhook: Annotated[
         str | None, typer.Option(metavar="URL", help="Is told of failures; '' removes it.")
     ] = None,
 ) -> None:
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
-    given |= {"webhook": webhook}
+    given |= {"webhook": webhook, "memory": memory}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")
     client = Client()
     row = client.send("PATCH", f"/apps/{client.app(_either(name, app))}", json=settings)
     say(f"recorded for {row['name']}: {', '.join(f'{s} {_in_words(row[s])}' for s in settings)}")
+    if memory and row["memory"] and not row["memory_enforced"]:
+        say("warning: this box has no cgroup, so the limit is not enforced; see `carlos doctor`")
 
 
 @cli.command()
@@ -86,7 +92,9 @@ def _either(name: str | None, app: str | None) -> str | None:
     return app if name is None else name
 
 
-def _in_words(value: bool | str | list[str] | None) -> str:
+def _in_words(value: bool | int | str | list[str] | None) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, int):
+        return format_size(value)
     return value if isinstance(value, str) else " ".join(value or ()) or "none"

@@ -20,7 +20,7 @@ def capacity(
     json: Json = False,
 ) -> None:
     """Replay the last 30 days under the present window and under another."""
-    answer = Client().send("GET", "/capacity", query={"idle": idle, "since": since})
+    answer = Client().send("GET", "/v1/capacity", query={"idle": idle, "since": since})
     if json:
         return say_json(answer)
     if not (rows := answer["instances"]):

@@ -4,16 +4,15 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from carlos.cli.login import Login, find
 from carlos.core import names
 from carlos.core.errors import BadInput, CarlosError
-from carlos.core.names import OPERATOR
-from carlos.system import home
-from carlos.system.layout import Layout, default_data_directory
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx
 
 
@@ -27,24 +26,27 @@ class Refused(CarlosError):
 
 
 class Client:
-    def __init__(self) -> None:
-        self.url, self._token = _locate_box()
+    def __init__(self, account: str | None = None, login: Login | None = None) -> None:
+        self.url, self._token = login or find()
+        account = account or os.environ.get("CARLOS_ACCOUNT")
+        self._base = f"/v1/accounts/{names.account_name(account) if account else names.OWN_ACCOUNT}"
 
     @contextmanager
     def stream(
         self, method: str, path: str, *, query: Any = None, accept: str = "*/*", **body: Any
     ) -> Iterator["httpx.Response"]:
-        """A success, still unread. `path` lies below the account; None is left out of `query`."""
+        """A success, still unread. `path` is below the account, unless it starts with /v1/."""
         import httpx
 
         params = {name: value for name, value in (query or {}).items() if value is not None}
         try:
             with httpx.stream(
                 method,
-                f"{self.url}/v1/accounts/{OPERATOR}{path}",
+                self.url + (path if path.startswith("/v1/") else self._base + path),
                 params=params,
                 headers={"Authorization": f"Bearer {self._token}", "Accept": accept},
                 timeout=httpx.Timeout(None, connect=10),
+                verify=_trusted_authorities(self.url),
                 trust_env=False,
                 **body,
             ) as response:
@@ -135,15 +137,8 @@ class Client:
             ) from None
 
 
-def _locate_box() -> tuple[str, str]:
-    token = os.environ.get("CARLOS_TOKEN", "").strip()
-    if url := os.environ.get("CARLOS_CONSOLE"):
-        if not token:
-            raise BadInput("CARLOS_CONSOLE is set and CARLOS_TOKEN is not", "set both")
-        return url.rstrip("/"), token
-    layout = Layout(Path(os.environ.get("CARLOS_DATA") or default_data_directory()))
-    if url := home.running_console(layout):
-        return url, token or layout.operator_token.read_text().strip()
-    raise CarlosError(
-        f"no box is running on {layout.root}", "start one with `carlos serve`, or set CARLOS_DATA"
-    )
+def _trusted_authorities(url: str) -> "ssl.SSLContext | bool":
+    """The system's, or those in SSL_CERT_FILE. Loading them is slow, and plain HTTP needs none."""
+    import ssl
+
+    return url.lower().startswith("https:") and ssl.create_default_context()

@@ -8,10 +8,14 @@ import typer
 
 from carlos import __version__
 from carlos.cli import (
+    accounts,
     apps,
+    auth,
     capacity,
     console,
     db,
+    doctor,
+    domains,
     forecast,
     instances,
     logs,
@@ -49,10 +53,23 @@ for command in (
     usage.bill,
     capacity.capacity,
     console.console,
+    accounts.audit,
+    doctor.doctor,
 ):
     cli.command()(command)
 cli.command(context_settings={"allow_interspersed_args": False})(run.run)
-for group in (apps.cli, instances.cli, schedule.cli, variables.env, variables.secrets, db.cli):
+for group in (
+    apps.cli,
+    instances.cli,
+    schedule.cli,
+    variables.env,
+    variables.secrets,
+    db.cli,
+    domains.cli,
+    auth.cli,
+    accounts.accounts,
+    accounts.tokens,
+):
     cli.add_typer(group, no_args_is_help=True)
 
 

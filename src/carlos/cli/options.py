@@ -12,6 +12,10 @@ App = Annotated[
     str | None, typer.Option("--app", "-a", help="The app; may be left out if there is only one.")
 ]
 AppFilter = Annotated[str | None, typer.Option("--app", "-a", help="Only this app.")]
+Account = Annotated[
+    str | None,
+    typer.Option(envvar="CARLOS_ACCOUNT", help="For the operator. [default: the token's]"),
+]
 Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for good.")]

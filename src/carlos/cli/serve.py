@@ -1,9 +1,7 @@
 """carlos serve"""
 
-import logging
-import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -12,8 +10,13 @@ from carlos.core import names
 from carlos.core.addresses import Address, parse_network
 from carlos.core.durations import parse_duration
 from carlos.core.errors import BadInput
-from carlos.core.sizes import parse_size
+from carlos.core.site import LETS_ENCRYPT
+from carlos.core.sizes import parse_memory_limit, parse_size
 from carlos.system.layout import Layout, default_data_directory
+
+
+def _for_all_apps(verb: str) -> Any:
+    return typer.Option(exists=True, help=f"A path that every app may {verb}. Repeatable.")
 
 
 def serve(
@@ -56,14 +59,42 @@ def serve(
     webhook_network: Annotated[
         list[str] | None, typer.Option(help="A private address or network that webhooks may call.")
     ] = None,
+    isolation: Annotated[bool, typer.Option(help="Keep apps from each other and the box.")] = True,
+    allow_read: Annotated[list[Path] | None, _for_all_apps("read")] = None,
+    allow_write: Annotated[list[Path] | None, _for_all_apps("write")] = None,
+    max_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most for an instance, a build or a command.")
+    ] = "none",
+    max_processes: Annotated[
+        int, typer.Option(min=8, max=2**22, help="Likewise; threads count.")
+    ] = 1024,
+    tls: Annotated[bool, typer.Option("--tls", help="Run Caddy in front, for HTTPS.")] = False,
+    https_listen: Annotated[str, typer.Option(help="For --tls.")] = "[::]:443",
+    http_listen: Annotated[str, typer.Option(help="For --tls: challenges, redirects.")] = "[::]:80",
+    acme_directory: Annotated[str, typer.Option(metavar="URL", help="For --tls.")] = LETS_ENCRYPT,
+    acme_ca: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The PEM root of that URL.")
+    ] = None,
+    acme_email: Annotated[str | None, typer.Option(help="Given to the authority.")] = None,
+    behind_https: Annotated[
+        bool, typer.Option("--behind-https", help="Your own proxy serves apps on port 443.")
+    ] = False,
+    log_format: Annotated[Literal["text", "json"], typer.Option()] = "text",
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
     # The server's imports would slow the start of every other command.
-    from carlos.box import serve as box
+    from carlos.box.caddy import Tls
+    from carlos.box.logs import start_logging
+    from carlos.box.options import Options
+    from carlos.box.serve import serve as run_box
+    from carlos.process import Limits
 
     if key and not recover:
         raise BadInput("--key means nothing without --recover")
-    options = box.Options(
+    ports = Address.parse(https_listen), Address.parse(http_listen)
+    if tls and (names.host_name(domain) == "localhost" or not all(each.port for each in ports)):
+        raise BadInput("--tls needs a --domain that leads to this machine, and fixed ports")
+    options = Options(
         layout=Layout(data or default_data_directory()),
         listen=Address.parse(listen),
         console_listen=Address.parse(console_listen),
@@ -75,11 +106,14 @@ def serve(
         disk_budget=None if disk_budget is None else parse_size(disk_budget),
         recover=recover,
         key=key,
+        isolation=isolation,
+        readable=allow_read or [],
+        writable=allow_write or [],
+        limits=Limits(parse_memory_limit(max_memory), max_processes),
+        tls=Tls(*ports, acme_directory, acme_ca, acme_email) if tls else None,
+        behind_https=behind_https,
         rates=read_rates(rates),
         webhook_networks=[parse_network(n, "webhook network") for n in webhook_network or ()],
     )
-    logging.Formatter.converter = time.gmtime
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%SZ"
-    )
-    box.serve(options)
+    start_logging(as_json=log_format == "json")
+    run_box(options)

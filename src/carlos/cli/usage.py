@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import AppFilter, Json, Moment
+from carlos.cli.options import Account, AppFilter, Json, Moment
 from carlos.cli.output import say, say_json, say_table
 from carlos.core.durations import roughly
 from carlos.core.errors import BadInput
@@ -24,6 +24,7 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 def usage(
     app: AppFilter = None,
+    account: Account = None,
     since: Moment = None,
     until: Moment = None,
     json: Json = False,
@@ -31,7 +32,7 @@ def usage(
 ) -> None:
     """Show how long each instance was awake, why, and what that costs. This month by default."""
     _require_one_format(json, csv)
-    client = Client()
+    client = Client(account)
     route = "/usage" if app is None else f"/apps/{client.app(app)}/usage"
     rows = client.send("GET", route, query={"since": since, "until": until})["items"]
     if json:
@@ -45,10 +46,16 @@ def usage(
         say("no instances")
 
 
-def bill(since: Moment = None, until: Moment = None, json: Json = False, csv: Csv = False) -> None:
+def bill(
+    account: Account = None,
+    since: Moment = None,
+    until: Moment = None,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
     """Price all that the account used, by the box's rate sheet. This month by default."""
     _require_one_format(json, csv)
-    answer = Client().send("GET", "/bill", query={"since": since, "until": until})
+    answer = Client(account).send("GET", "/bill", query={"since": since, "until": until})
     if json:
         say_json(answer)
     elif csv:

@@ -45,6 +45,7 @@ async def preview_schedule(request: Request, box: Box, who: Who, host: str) -> R
 @router.post("/hosts/{host}/schedule")
 async def set_schedule(request: Request, box: Box, who: Who, host: str, form: Form) -> Response:
     app = await _app_at(box, who, host)
+    who.remarks.append(form.get("name", ""))
     await schedules.set_schedule(box, who, app, form.get("name", ""), _settings(form))
     return _back(request, host, "saved")
 

@@ -5,6 +5,8 @@ secrets: its cookie, and the path to which that cookie is confined.
 """
 
 import secrets
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from hmac import compare_digest
 from typing import Annotated, NamedTuple
 from urllib.parse import parse_qsl
@@ -12,6 +14,7 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import RedirectResponse, Response
 
+from carlos.api.auditing import audited
 from carlos.api.inputs import Box
 from carlos.core.durations import HOUR
 from carlos.core.errors import Forbidden, TooLarge, Unauthorized
@@ -61,15 +64,17 @@ def _sessions(request: Request) -> Passes[Session]:
     return sessions
 
 
-async def _signed_in(request: Request, session: str) -> Caller:
+async def _signed_in(request: Request, box: Box, session: str) -> AsyncIterator[Caller]:
     found = _sessions(request).find(session)
     cookie = request.cookies.get(found.name, "") if found else ""
-    if not (found and compare_digest(cookie.encode(), found.cookie.encode())):
+    is_theirs = found and compare_digest(cookie.encode(), found.cookie.encode())
+    if not (found and is_theirs) or box.keyring.is_revoked(found.caller.token):
         raise Unauthorized("you are not signed in", _WAY_IN)
     request.state.base, request.state.caller = f"/console/{session}", found.caller
     if request.method == "POST" and not _is_from_here(request):
         raise Forbidden("that form did not come from this console")
-    return found.caller
+    async with audited(box, caller := replace(found.caller, remarks=[]), request):
+        yield caller
 
 
 def _is_from_here(request: Request) -> bool:
@@ -87,5 +92,5 @@ async def _form(request: Request) -> dict[str, str]:
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
-Who = Annotated[Caller, Depends(_signed_in)]
+Who = Annotated[Caller, Depends(_signed_in, scope="function")]
 Form = Annotated[dict[str, str], Depends(_form)]

@@ -75,7 +75,7 @@ class Remover:
             await self._storage.keep(instance)
             kept[keys.kept(instance.id)] = instance
         await self._catalog.commit(
-            puts=kept, deletes=[key, keys.host_name(instance.host), *statuses]
+            puts=kept, deletes=[key, *map(keys.host_name, instance.hosts), *statuses]
         )
 
     async def _remove_app(self, app: App) -> None:

@@ -45,4 +45,6 @@ class Blueprint:
     def _launch_settings(self) -> tuple[object, ...]:
         app = self.app
         scopes = [(scope.env, scope.secrets, scope.restarts) for scope in (app, self.instance)]
-        return app.release_id, app.sidecar, app.health, scopes
+        # Signatures are stored, so these must leave one unchanged where they are not set.
+        optional = filter(None, (app.memory, self.instance.domains))
+        return app.release_id, app.sidecar, app.health, scopes, *optional

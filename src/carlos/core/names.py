@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from carlos.core.errors import BadInput
 
 OPERATOR = "operator"  # the account that every box starts with
+OWN_ACCOUNT = "-"  # in the API, stands for the token's
 MAX_ENVIRONMENT_BYTES = 64 * 1024
 MAX_RELEASE_BYTES = 1024**3
 
@@ -24,6 +25,20 @@ def app_name(value: str) -> str:
     return _matching(
         "app name", value, _LABEL, "up to 63 of a-z, 0-9 and inner hyphens, like my-app"
     )
+
+
+def account_name(value: str) -> str:
+    return _matching("account name", value, _LABEL, "up to 63 of a-z, 0-9 and inner hyphens")
+
+
+def label(value: str) -> str:
+    return _matching("name", value, r"(\w[\w .@/-]{0,63})?", "up to 64 letters, digits and . @ / -")
+
+
+def token_id(value: str) -> str:
+    if not re.fullmatch("[0-9a-f]{16}", value):  # not shown, as it may be the token itself
+        raise BadInput("that is not a token's id", "see `carlos tokens list`")
+    return value
 
 
 def timer_name(value: str) -> str:

@@ -13,6 +13,7 @@ from carlos.core.schedules import Every, Rhythm, grid_offset
 
 # Set on a declaration to have the converger take it down, which survives a crash of the box.
 Deletion = Literal["keep", "purge"]
+Scope = Literal["operator", "account", "app", "metrics"]
 Swap = Literal["overlap", "hold"]
 
 
@@ -42,6 +43,17 @@ class Account(Declaration):
     name: str
 
 
+class Token(Record):
+    """It is stored under the hash of its secret."""
+
+    id: str
+    created_at: float
+    name: str
+    scope: Scope
+    account_id: str
+    app_id: str | None = None
+
+
 class Schedule(Record):
     path: str
     every: int | None = None
@@ -66,6 +78,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    memory: int | None = None  # the limit, in bytes
     sealed_webhook: str | None = None  # such URLs often hold a secret
 
 
@@ -97,10 +110,15 @@ class Release(Declaration):
 class InstanceRecord(Configurable):
     app_id: str
     host: str
+    domains: list[str] = []  # its other names
     hibernate: bool = True
     sealed_admin_token: str
     sealed_instance_key: str
     key_lost: bool = False  # the box was recovered without the key that sealed those two
+
+    @property
+    def hosts(self) -> list[str]:
+        return [self.host, *self.domains]
 
 
 class OneShot(Record):

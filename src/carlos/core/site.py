@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LETS_ENCRYPT = "https://acme-v02.api.letsencrypt.org/directory"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -9,6 +11,15 @@ class Site:
     domain: str = "localhost"
     region: str = "local"
     scheme: str = "http"
+
+    @property
+    def console_host(self) -> str:
+        return f"console.{self.domain}"
+
+    def zone_of(self, host: str) -> str | None:
+        """LABEL.DOMAIN, for that name and all below it."""
+        rest = host.removesuffix(f".{self.domain}")
+        return None if rest == host else f"{rest.rpartition('.')[2]}.{self.domain}"
 
     def authority(self, host: str) -> str:
         default_port = 443 if self.scheme == "https" else 80

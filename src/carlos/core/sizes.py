@@ -18,6 +18,14 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_memory_limit(text: str) -> int | None:
+    if text.strip().lower() in ("", "0", "none"):
+        return None
+    if not 8 * 10**6 <= (size := parse_size(text)) <= 2**50:
+        raise BadInput(f"bad memory limit {text!r}", "expected 8MB or more, like 256MB, or none")
+    return size
+
+
 def format_size(size: float) -> str:
     unit = "B"
     for prefix in "kMGT":

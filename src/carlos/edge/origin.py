@@ -16,12 +16,15 @@ _ABSOLUTE_TARGET = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
 class Origin:
     """One connection's peer. It remembers the last Host, which seldom changes."""
 
-    def __init__(self, peer: str, trusted_proxies: Networks) -> None:
-        address = ip_address(peer.partition("%")[0])
-        if isinstance(address, IPv6Address) and address.ipv4_mapped:
-            address = address.ipv4_mapped
-        self.trusted = any(address in network for network in trusted_proxies)
-        self._address = str(address).encode()
+    def __init__(self, peer: str | None, trusted_proxies: Networks) -> None:
+        """None is the box's own proxy, which adds no address to the chain."""
+        self.trusted, self._address = True, b""
+        if peer is not None:
+            address = ip_address(peer.partition("%")[0])
+            if isinstance(address, IPv6Address) and address.ipv4_mapped:
+                address = address.ipv4_mapped
+            self.trusted = any(address in network for network in trusted_proxies)
+            self._address = str(address).encode()
         self._authority: bytes | None = None
         self._host = ""
         self._lines = b""
@@ -42,10 +45,9 @@ class Origin:
         if not self.trusted:
             return self._lines
         values = request.values
-        chain = values.get(b"x-forwarded-for")
         return _lines(
             values[b"host"],
-            chain + b", " + self._address if chain else self._address,
+            b", ".join(filter(None, (values.get(b"x-forwarded-for"), self._address))),
             values.get(b"x-forwarded-proto") or b"http",
             values.get(b"x-forwarded-host") or values[b"host"],
         )

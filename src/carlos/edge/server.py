@@ -40,11 +40,13 @@ class Edge:
         self._stopping = False
 
     async def start(self, sock: socket.socket) -> None:
-        """Serve a bound TCP socket, which now belongs to the edge."""
-        tcp.detect_vanished_peers(sock, self._limits)
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Client(self._limits, self._batch, self._welcome), sock=sock, backlog=BACKLOG
-        )
+        """Serve a bound socket, which now belongs to the edge. A unix one is for our own proxy."""
+        loop = asyncio.get_running_loop()
+        if sock.family != socket.AF_UNIX:
+            tcp.detect_vanished_peers(sock, self._limits)
+        server = await (
+            loop.create_unix_server if sock.family == socket.AF_UNIX else loop.create_server
+        )(lambda: Client(self._limits, self._batch, self._welcome), sock=sock, backlog=BACKLOG)
         self._servers.append(server)
 
     def stop_accepting(self) -> None:
@@ -105,7 +107,7 @@ class Edge:
         peer = client.transport.get_extra_info("peername")
         if peer is None:
             return  # it was reset before we accepted it
-        origin = Origin(peer[0], self._trusted_proxies)
+        origin = Origin(peer[0] if isinstance(peer, tuple) else None, self._trusted_proxies)
         while request := await client.next_request():
             exchange = Exchange(client, origin, request)
             await exchange.run(self._doors)

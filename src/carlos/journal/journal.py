@@ -60,7 +60,8 @@ class Journal:
         self._tell(event)
         if line := event.in_words():
             level = logging.WARNING if kind is EventKind.TROUBLE else logging.INFO
-            log.log(level, "%s: %s", instance.host, printable(line))
+            fields = {"fields": {"host": instance.host, "event": kind}}
+            log.log(level, "%s: %s", instance.host, printable(line), extra=fields)
             self._logbook.announce(instance, event.as_entry())
 
     async def latest(self, instance_id: str, kind: EventKind, limit: int = 1) -> list[Event]:

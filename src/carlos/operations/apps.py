@@ -8,6 +8,7 @@ from carlos.catalog import Stored, keys, list_all, load, load_all
 from carlos.core import names
 from carlos.core.records import App, InstanceRecord, Name, Release, Swap
 from carlos.core.screen import path_globs
+from carlos.core.sizes import parse_memory_limit
 from carlos.core.times import format_time
 from carlos.operations.context import (
     Caller,
@@ -35,6 +36,8 @@ class AppRow(BaseModel):
     passive: list[str]
     block: list[str]
     webhook: str | None  # its host alone
+    memory: int | None
+    memory_enforced: bool
     created_at: str
 
 
@@ -44,6 +47,7 @@ class AppSettings(BaseModel, extra="forbid"):
     swap: Swap | None = None
     passive: list[str] | None = None
     block: list[str] | None = None
+    memory: str | None = None  # a size, or "none"
     webhook: str | None = None  # an empty one removes it
 
 
@@ -52,7 +56,8 @@ async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Lis
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
     rows = []
     for entry in page.entries:
-        if app := await load(box.catalog, Stored.of(entry, Name).record.key, App):
+        app = await load(box.catalog, Stored.of(entry, Name).record.key, App)
+        if app and caller.may_see(app.record.account_id, app.record.id):
             rows.append(await _row(box, app.record))
     return Listing(items=rows, next=page.cursor(prefix))
 
@@ -62,7 +67,8 @@ async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
     app = App(
         id=new_id(), created_at=box.clock.utc(), account_id=account_id, name=names.app_name(name)
     )
-    await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
+    if not caller.token.app_id:
+        await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
     return await find_app(box, caller, name)
 
 
@@ -71,6 +77,9 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
         names.request_path(settings.health)
     changes = settings.model_dump(exclude_none=True)
     changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
+    caller.remarks.extend(changes)
+    if settings.memory is not None:
+        changes["memory"] = parse_memory_limit(settings.memory)
     if (url := changes.pop("webhook", None)) is not None:
         url = url and checked_url(url, box.webhooks.allowed)
         changes["sealed_webhook"] = box.vault.seal(url) if url else None
@@ -79,6 +88,7 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
 
 
 async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) -> Listing[Deleted]:
+    caller.require_whole_account()
     stored = await find_app(box, caller, name, doomed_too=True)
     instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
     await mark_deleted(box, stored, purge=purge)
@@ -98,6 +108,8 @@ async def _row(box: Context, app: App) -> AppRow:
         swap=app.swap,
         passive=app.passive,
         block=app.block,
+        memory=app.memory,
+        memory_enforced=box.runtime.limits_memory,
         webhook=_host_of_webhook(box, app),
         created_at=format_time(app.created_at),
     )

@@ -60,6 +60,7 @@ class Capacity(BaseModel):
 
 async def capacity(box: Context, caller: Caller, idle: str | None, since: str | None) -> Capacity:
     """Of the whole box."""
+    caller.require_operator()
     now, present = box.clock.utc(), box.sweeper.window
     windows = [present, present if idle is None else parse_duration(idle)]
     asked = now - LONGEST_REPLAY if since is None else parse_moment(since, now)

@@ -2,10 +2,12 @@
 
 from pydantic import Base64Bytes, BaseModel, Field
 
-from carlos.core.errors import BadInput
+from carlos.core.errors import BadInput, TooMany
 from carlos.journal import EventKind
 from carlos.operations.context import Caller, Context, find_instance
-from carlos.process import Relay, exit_in_words
+from carlos.process import Relay
+
+MOST_AT_ONCE = 16  # each has limits of its own
 
 
 class Command(BaseModel, extra="forbid"):
@@ -26,6 +28,8 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
     stay = await box.activator.enter_for_command(record.id, "run")
     try:
         worker = stay.worker
+        if len(worker.commands) >= MOST_AT_ONCE:
+            raise TooMany(f"{MOST_AT_ONCE} commands are already running on {record.host}")
         running = box.runtime.start_command(
             worker.blueprint, worker.server, command.args, command.stdin
         )
@@ -37,7 +41,7 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
     finally:
         stay.leave()
     # Its arguments are left out of the log, as they may hold a password.
-    ending, seconds = exit_in_words(status), box.clock.monotonic() - began
+    ending, seconds = running.process.ending(), box.clock.monotonic() - began
     box.journal.record(
         record, EventKind.RAN, program=command.args[0], ending=ending, seconds=seconds
     )

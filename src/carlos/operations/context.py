@@ -12,12 +12,22 @@ from carlos.activator import Activator, Instance, Sweeper
 from carlos.backup import Drills
 from carlos.catalog import ABSENT, Catalog, Stored, keys, list_all, load, until
 from carlos.core import names
-from carlos.core.errors import CarlosError, Conflict, NotFound
+from carlos.core.errors import CarlosError, Conflict, Forbidden, NotFound
 from carlos.core.prices import Rates
-from carlos.core.records import Account, App, Declaration, InstanceRecord, Name, Observed, Record
+from carlos.core.records import (
+    Account,
+    App,
+    Declaration,
+    InstanceRecord,
+    Name,
+    Observed,
+    Record,
+    Token,
+)
 from carlos.core.site import Site
-from carlos.journal import Journal, Logbook
+from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
+from carlos.operations.keyring import Keyring
 from carlos.registry import Registry
 from carlos.releases import Shelf
 from carlos.reports.metrics import Metrics
@@ -25,7 +35,6 @@ from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
 from carlos.storage import Storage
 from carlos.system.clock import Clock
-from carlos.system.files import new_id
 from carlos.system.home import using_reserve
 from carlos.system.layout import Layout
 from carlos.system.passes import Passes
@@ -39,9 +48,30 @@ Row = TypeVar("Row")
 
 @dataclass(frozen=True)
 class Caller:
-    """A request's authority: for now always the operator, acting within one account."""
+    """A request's authority: a token, acting within one account."""
 
     account: Account
+    token: Token
+    remarks: list[str] = field(default_factory=list)  # for the audit log
+
+    @property
+    def is_operator(self) -> bool:
+        return self.token.scope == "operator"
+
+    @property
+    def oversees_all(self) -> bool:
+        return self.is_operator and self.account.name == names.OPERATOR
+
+    def may_see(self, account_id: str, app_id: str) -> bool:
+        return account_id == self.account.id and self.token.app_id in (None, app_id)
+
+    def require_operator(self) -> None:
+        if not self.is_operator:
+            raise Forbidden("only the box's operator can do that")
+
+    def require_whole_account(self) -> None:
+        if self.token.app_id:
+            raise Forbidden("an app's token cannot do that", "use one for the whole account")
 
 
 @dataclass(frozen=True)
@@ -50,6 +80,8 @@ class Context:
     registry: Registry
     journal: Journal
     logbook: Logbook
+    audit: Audit
+    keyring: Keyring
     meter: Meter
     runtime: Runtime
     activator: Activator
@@ -89,22 +121,25 @@ async def create_named(
     )
 
 
-async def ensure_account(box: Context, name: str) -> None:
-    account = Account(id=new_id(), created_at=box.clock.utc(), name=name)
-    await create_named(box, keys.account_name(name), keys.account(account.id), account)
-
-
-async def find_account(box: Context, name: str) -> Account:
-    if stored := await named(box, keys.account_name(name), Account):
-        return stored.record
-    raise NotFound(f"no account named {name!r}")
+async def caller_for(box: Context, token: Token, account_name: str) -> Caller:
+    """To any token but the operator's, another account looks absent."""
+    if token.scope == "metrics":
+        raise Forbidden("this token opens only /metrics")
+    if account_name == names.OWN_ACCOUNT and token.account_id:
+        stored = await load(box.catalog, keys.account(token.account_id), Account)
+    else:
+        name = names.OPERATOR if account_name == names.OWN_ACCOUNT else account_name
+        stored = await named(box, keys.account_name(name), Account)
+    if stored and (token.scope == "operator" or token.account_id == stored.record.id):
+        return Caller(stored.record, token)
+    raise NotFound(f"no account named {account_name!r}")
 
 
 async def find_app(
     box: Context, caller: Caller, name: str, *, doomed_too: bool = False
 ) -> Stored[App]:
     stored = await named(box, keys.app_name(caller.account.id, names.app_name(name)), App)
-    if stored is None:
+    if stored is None or not caller.may_see(stored.record.account_id, stored.record.id):
         raise NotFound(f"no app named {name!r}", "see `carlos apps list`")
     if stored.record.deletion and not doomed_too:
         raise Conflict(f"app {name!r} is being deleted", "try again in a moment")
@@ -116,7 +151,7 @@ async def find_instance(
 ) -> tuple[App, Stored[InstanceRecord]]:
     instance = await named(box, keys.host_name(names.host_name(host)), InstanceRecord)
     app = await load(box.catalog, keys.app(instance.record.app_id), App) if instance else None
-    ours = app and app.record.account_id == caller.account.id
+    ours = app and caller.may_see(app.record.account_id, app.record.id)
     if not (instance and app and ours and app_name in (None, app.record.name)):
         whose = f" of app {app_name!r}" if app_name else ""
         raise NotFound(

@@ -5,7 +5,7 @@ import secrets
 from pydantic import BaseModel
 
 from carlos.activator import Instance
-from carlos.catalog import Stored, keys, load_all
+from carlos.catalog import Stored, keys, load, load_all
 from carlos.core import names
 from carlos.core.errors import Conflict, NotFound
 from carlos.core.lifecycle import State
@@ -24,6 +24,7 @@ from carlos.operations.context import (
     named,
     until_observed,
 )
+from carlos.operations.domains import require_right_to, taken
 from carlos.system.files import new_id
 
 
@@ -92,7 +93,7 @@ async def create_instance(
 
     while True:
         app = await find_app(box, caller, app_name)
-        if existing := await own_instance_at(box, app.record, host):
+        if existing := await own_instance_at(box, caller, app.record, host):
             instance = await amend(box, existing, configured)
             break
         instance = configured(_new_instance(box, app.record, host))
@@ -109,6 +110,10 @@ async def delete_instance(
     box: Context, caller: Caller, app_name: str, host: str, *, purge: bool
 ) -> Deleted:
     _, stored = await find_instance(box, caller, host, app_name)
+    if stored.record.host != names.host_name(host):
+        raise Conflict(
+            f"{host!r} is only attached to {stored.record.host}", "see `carlos domains detach`"
+        )
     await mark_deleted(box, stored, purge=purge)
     return deleted(box, stored.record)
 
@@ -117,7 +122,8 @@ async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
     """Destroy what deleted instances at this host left behind."""
     host = names.host_name(host)
     kept = await load_all(box.catalog, keys.kept(), InstanceRecord)
-    if not (doomed := [stored.record for stored in kept if stored.record.host == host]):
+    there = (stored.record for stored in kept if stored.record.host == host)
+    if not (doomed := [one for one in there if await _was_callers(box, caller, one.app_id)]):
         raise NotFound(f"no instance or kept data at {host!r}", "see `carlos instances list`")
     for instance in doomed:
         await box.storage.purge(instance)
@@ -125,14 +131,18 @@ async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
 
 
 async def own_instance_at(
-    box: Context, app: App | None, host: str
+    box: Context, caller: Caller, app: App | None, host: str
 ) -> Stored[InstanceRecord] | None:
     """None if the host is free. One that this app cannot have is refused."""
     stored = await named(box, keys.host_name(host), InstanceRecord)
-    if stored and stored.record.deletion:
+    if stored is None:
+        require_right_to(box, caller, host)
+    elif stored.record.deletion:
         raise Conflict(f"the instance at {host!r} is being deleted", "try again in a moment")
-    if stored and (app is None or stored.record.app_id != app.id):
-        raise Conflict(f"host {host!r} belongs to another app", "choose another --host")
+    elif app is None or stored.record.app_id != app.id:
+        raise taken(host)
+    elif stored.record.host != host:
+        raise Conflict(f"{host!r} is attached to {stored.record.host}", "detach it first")
     return stored
 
 
@@ -172,6 +182,13 @@ def deleted(box: Context, instance: InstanceRecord) -> Deleted:
         kept_at=str(data) if data.exists() else None,
         kept_in_store=bool(holding and holding.stored),
     )
+
+
+async def _was_callers(box: Context, caller: Caller, app_id: str) -> bool:
+    if app := await load(box.catalog, keys.app(app_id), App):
+        return caller.may_see(app.record.account_id, app_id)
+    tenure = await box.catalog.get(keys.tenure(caller.account.id, app_id))
+    return caller.oversees_all or (tenure is not None and caller.may_see(caller.account.id, app_id))
 
 
 def _new_instance(box: Context, app: App, host: str) -> InstanceRecord:

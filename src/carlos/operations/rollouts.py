@@ -51,7 +51,7 @@ async def deploy(
     before = await named(box, keys.app_name(caller.account.id, app_name), App)
     create_instance = create_instance and not (before and await instances_of(box, before.record))
     if create_instance:
-        await instances.own_instance_at(box, before.record if before else None, host)
+        await instances.own_instance_at(box, caller, before.record if before else None, host)
 
     app = (await ensure_app(box, caller, app_name)).record
     async with releases.turn(box, app):
@@ -114,6 +114,7 @@ async def _roll_out(
     promote = partial(
         releases.point_at, box, caller, app, release, going_back=command == "rollback"
     )
+    caller.remarks.append(f"to {release.version}")
     everyone = await instances_of(box, app)
     first = min(everyone, key=_unsuited_to_go_first, default=None)
     if first:

@@ -50,6 +50,7 @@ async def set_schedule(
 ) -> RecordedSchedule:
     names.timer_name(name)
     schedule = parse_schedule(settings, box.clock.utc())
+    caller.remarks.append(str(schedule.rhythm("")))
 
     def with_schedule(app: App) -> App:
         if name not in app.schedules and len(app.schedules) >= MAX_SCHEDULES:

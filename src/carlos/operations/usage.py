@@ -76,12 +76,16 @@ def period(since: str | None, until: str | None, now: float) -> tuple[float, flo
 async def living_apps(box: Context, caller: Caller) -> list[App]:
     names = await load_all(box.catalog, keys.app_name(caller.account.id), Name)
     found = [await load(box.catalog, name.record.key, App) for name in names]
-    return [stored.record for stored in found if stored]
+    return [
+        stored.record
+        for stored in found
+        if stored and caller.may_see(caller.account.id, stored.record.id)
+    ]
 
 
 async def deleted_apps(box: Context, caller: Caller) -> list[Tenure]:
     stored = await load_all(box.catalog, keys.tenure(caller.account.id), Tenure)
-    return [each.record for each in stored]
+    return [each.record for each in stored if caller.may_see(caller.account.id, each.record.id)]
 
 
 def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:

@@ -65,6 +65,7 @@ async def change_variables(
 ) -> Changed:
     """Creates a missing app, because its first build may already need them."""
     names.environment(change.set, secret=kind == "secrets")
+    caller.remarks.extend([*(f"+{n}" for n in change.set), *(f"-{n[:80]}" for n in change.unset)])
     created = False
     if host is None and change.set:
         try:

@@ -1,25 +1,29 @@
-"""Members' processes: launch, readiness, supervision and stop."""
+"""Members' processes: launch, isolation, limits, readiness, supervision and stop."""
 
 from carlos.process.attached import Attached, Relay
-from carlos.process.interface import (
-    Place,
-    Process,
-    Server,
-    StartFailed,
-    exit_in_words,
-    run_to_success,
-)
-from carlos.process.launcher import Environment, Launch, Launcher, in_shell
-from carlos.process.privileges import make_children_heed_modes
+from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
+from carlos.process.child import Child
+from carlos.process.interface import Place, Process, Server, StartFailed, run_to_success
+from carlos.process.isolation import Access, Isolation, hint_at_refusal
+from carlos.process.launcher import Confinement, Environment, Launch, Launcher, in_shell
+from carlos.process.ledger import Ledger
 from carlos.process.readiness import until_ready
 from carlos.process.server import SocketServer
 from carlos.process.supervisor import Supervisor
 
 __all__ = [
+    "NO_LIMITS",
+    "Access",
     "Attached",
+    "Cgroups",
+    "Child",
+    "Confinement",
     "Environment",
+    "Isolation",
     "Launch",
     "Launcher",
+    "Ledger",
+    "Limits",
     "Place",
     "Process",
     "Relay",
@@ -27,9 +31,8 @@ __all__ = [
     "SocketServer",
     "StartFailed",
     "Supervisor",
-    "exit_in_words",
+    "hint_at_refusal",
     "in_shell",
-    "make_children_heed_modes",
     "run_to_success",
     "until_ready",
 ]

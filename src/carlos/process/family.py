@@ -1,16 +1,16 @@
 """Finds and ends everything that one launch started.
 
 A process belongs to a launch if it has the launch's marker in its environment, is in the
-launch's session, or is the child of one that belongs. The marker follows a process through
-`setsid` and a crash of the box; the other two catch one that clears its environment.
+launch's cgroup or session, or is the child of one that belongs. The marker follows a process
+through `setsid` and a crash of the box; the others catch one that clears its environment.
 """
 
 import asyncio
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ class Stat(NamedTuple):
     session: int
     started: int  # with the pid, this names one process for as long as the machine is up
     alive: bool
+    wait_status: int  # of one that has exited
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Family:
     marker: str
     leader: int = 0
     started: int = 0
+    cgroups: Sequence[str] = ()
+
+    def led_by(self, leader: int, started: int) -> "Family":
+        return replace(self, leader=leader, started=started)
 
     async def end(self, patience: float) -> None:
         """SIGTERM to all, then SIGKILL to those left after `patience` seconds."""
@@ -57,12 +62,19 @@ class Family:
             if (stat.pid, stat.started) in known | {(self.leader, self.started)}
             or self._is_marked(stat.pid)
         }
+        pids |= self._in_cgroups()
         # Each launch starts its own session, so a member's session holds only members.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
         pids |= {stat.pid for stat in young if stat.session in sessions}
         while children := {stat.pid for stat in young if stat.parent in pids} - pids:
             pids |= children
         return [stat for stat in young if stat.pid in pids and stat.alive]
+
+    def _in_cgroups(self) -> set[int]:
+        with suppress(FileNotFoundError):
+            lists = (Path(cgroup, "cgroup.procs").read_text() for cgroup in self.cgroups)
+            return {int(pid) for text in lists for pid in text.split()}
+        return set()
 
     def _is_marked(self, pid: int) -> bool:
         try:
@@ -80,7 +92,7 @@ def read_stat(pid: int) -> Stat | None:
     fields = line.rpartition(b")")[2].split()  # the name before it may hold anything
     state, parent, session, threads, started = (fields[i] for i in (0, 1, 3, 17, 19))
     alive = state not in b"ZX" or int(threads) > 1
-    return Stat(pid, int(parent), int(session), int(started), alive)
+    return Stat(pid, int(parent), int(session), int(started), alive, int(fields[49]))
 
 
 def all_processes() -> Iterator[Stat]:
@@ -99,16 +111,17 @@ async def _signal_and_wait(member: Stat, number: int) -> None:
         if (now := read_stat(member.pid)) and now.started == member.started:
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(handle, number)
-            await until_exit(handle)
+            await until_readable(handle)
     finally:
         os.close(handle)
 
 
-async def until_exit(handle: int) -> None:
+async def until_readable(handle: int) -> None:
+    """For a process's handle, that is when it exits."""
     loop = asyncio.get_running_loop()
-    exited = asyncio.Event()
-    loop.add_reader(handle, exited.set)
+    readable = asyncio.Event()
+    loop.add_reader(handle, readable.set)
     try:
-        await exited.wait()
+        await readable.wait()
     finally:
         loop.remove_reader(handle)

@@ -38,6 +38,9 @@ class Process(Protocol):
     def exited(self) -> asyncio.Future[int]:
         """The first process's exit status, or minus its signal. Wait on it; never cancel it."""
 
+    def ending(self) -> str:
+        """How it exited, in words."""
+
     def last_output(self) -> str: ...
 
     async def listeners(self) -> list[Listener]:
@@ -87,4 +90,4 @@ async def run_to_success(process: Process, patience: float) -> str | None:
             return f"did not finish within {format_duration(patience)}"
     finally:
         await finishing(process.stop())
-    return exit_in_words(status) if (status := process.exited.result()) else None
+    return process.ending() if process.exited.result() else None

@@ -1,24 +1,23 @@
 """The one place where members' code is started."""
 
 import asyncio
-import json
-import logging
 import os
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
-from carlos.process.family import MARKER_VARIABLE, Family, read_stat, until_exit
+from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
+from carlos.process.child import Child
+from carlos.process.family import MARKER_VARIABLE, Family
 from carlos.process.interface import StartFailed
-from carlos.process.listeners import Listener, listeners_of
+from carlos.process.isolation import Access, Isolation
+from carlos.process.ledger import Ledger
 from carlos.process.memory import memory_by_owner
 from carlos.process.output import Output, Sink
-from carlos.system.files import make_directory, new_id
-
-log = logging.getLogger(__name__)
+from carlos.process.spawning import PlainSpawner, Stdio
+from carlos.sandbox.spawner import Order
+from carlos.system.files import new_id
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,8 +32,23 @@ class Launch:
     directory: Path
     environment: Environment
     output: Sink
+    access: Access | None = field(default_factory=Access)  # None: the box's own, and not confined
+    limits: Limits = NO_LIMITS
     owner: str = ""  # whose memory it counts as
-    stdio: tuple[int, int, int] | None = None  # descriptors to use in place of `output`
+    stdio: Stdio | None = None  # descriptors to use in place of `output`
+
+
+@dataclass(frozen=True)
+class Confinement:
+    isolation: Isolation | None = None
+    cgroups: Cgroups = field(default_factory=Cgroups)
+    limits: Limits = NO_LIMITS  # the operator's, for every launch
+
+    def gaps(self) -> list[str]:
+        """What this machine cannot enforce."""
+        gaps = self.isolation.gaps() if self.isolation else ["isolation"]
+        limits = {"memory": "memory limits", "pids": "process limits"}
+        return gaps + [words for name, words in limits.items() if name not in self.cgroups.homes]
 
 
 def in_shell(line: str) -> list[str]:
@@ -42,126 +56,60 @@ def in_shell(line: str) -> list[str]:
 
 
 class Launcher:
-    """Keeps a file per live launch, from which the next box finds what a dead one left."""
+    def __init__(self, ledger: Ledger, confinement: Confinement) -> None:
+        self.ledger = ledger
+        self.confinement = confinement
+        self._spawner = PlainSpawner()
+        self._owners: dict[Child, str] = {}
 
-    def __init__(self, ledger: Path, stop_patience: float) -> None:
-        make_directory(ledger)
-        self._ledger = ledger
-        self._patience = stop_patience
-        self._children: WeakKeyDictionary[Child, str] = WeakKeyDictionary()
-        # A ledger from before a reboot, or in a copy of the directory, names others' processes.
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._owner = f"{boot}:{ledger.stat().st_dev}:{ledger.stat().st_ino}"
-
-    def launch(self, spec: Launch) -> "Child":
-        family = Family(new_id())
-        entry = self._ledger / family.marker
+    def launch(self, spec: Launch) -> Child:
+        """Returns before the fork. A program that cannot be started says so, and exits."""
+        marker, confinement, isolation = new_id(), self.confinement, self.confinement.isolation
+        limits = confinement.limits.at_most(spec.limits) if spec.access else NO_LIMITS
+        cgroup = confinement.cgroups.plan(marker, limits)
+        family = Family(marker, cgroups=[str(path) for path in cgroup.directories.values()])
+        order = Order(
+            command=[str(part) for part in spec.command],
+            directory=str(spec.directory),
+            environment={**spec.environment.variables, MARKER_VARIABLE: marker},
+            cgroups=cgroup.entrances,
+            sandbox=isolation.sandbox(spec.access) if isolation and spec.access else None,
+        )
         try:
-            self._note(entry, family)
-            popen, pipe = _spawn(spec, family.marker)
+            with ExitStack() as undo, ExitStack() as theirs:
+                undo.callback(self.ledger.strike, family)
+                self.ledger.note(family)
+                cgroup.create()
+                reading, writing = os.pipe()
+                undo.callback(os.close, reading)
+                theirs.callback(os.close, writing)
+                nothing = theirs.enter_context(Path(os.devnull).open("rb")).fileno()
+                spawner = self._living_spawner()
+                reply = spawner.spawn(order, spec.stdio or (nothing, writing, writing))
+                undo.pop_all()
         except OSError as error:
-            entry.unlink(missing_ok=True)
             raise StartFailed(f"the release could not be started: {error}") from error
-        stat = read_stat(popen.pid)
-        family = Family(family.marker, popen.pid, stat.started if stat else 0)
-        with suppress(OSError):  # the marker alone finds nearly everything
-            self._note(entry, family)
-        output = Output(pipe, spec.output, spec.environment.secrets)
-        child = Child(popen, output, family, entry, self._patience)
-        self._children[child] = spec.owner
+        output = Output(reading, spec.output, spec.environment.secrets)
+        child = Child(spawner, reply, output, family, cgroup, self.ledger, self._forget)
+        self._owners[child] = spec.owner
         return child
 
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
         leaders = {
-            child.pid: owner
-            for child, owner in self._children.items()
-            if owner in owners and not child.exited.done()
+            child.family.leader: owner
+            for child, owner in self._owners.items()
+            if owner in owners and child.family.leader
         }
         return await asyncio.to_thread(memory_by_owner, leaders) if leaders else {}
 
-    async def stop_leftovers(self) -> None:
-        await asyncio.gather(*(self._stop_leftover(entry) for entry in self._ledger.iterdir()))
+    def close(self) -> None:
+        self._spawner.close()
 
-    async def _stop_leftover(self, entry: Path) -> None:
-        notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
-        if notes and notes[-1]["owner"] == self._owner:
-            log.warning("stopping what the last box left running (launch %s)", entry.name)
-            await Family(**notes[-1]["family"]).end(self._patience)
-        entry.unlink()
+    def _forget(self, child: Child) -> None:
+        del self._owners[child]
 
-    def _note(self, entry: Path, family: Family) -> None:
-        with entry.open("a") as file:
-            file.write(json.dumps({"owner": self._owner, "family": asdict(family)}) + "\n")
-
-
-def _spawn(spec: Launch, marker: str) -> tuple[subprocess.Popen[bytes], int]:
-    reading, writing = os.pipe()
-    stdin, stdout, stderr = spec.stdio or (subprocess.DEVNULL, writing, writing)
-    try:
-        popen = subprocess.Popen(
-            spec.command,
-            cwd=spec.directory,
-            env={**spec.environment.variables, MARKER_VARIABLE: marker},
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-        )
-    except BaseException:
-        os.close(reading)
-        raise
-    finally:
-        os.close(writing)
-    return popen, reading
-
-
-class Child:
-    def __init__(
-        self,
-        popen: subprocess.Popen[bytes],
-        output: Output,
-        family: Family,
-        entry: Path,
-        patience: float,
-    ) -> None:
-        self.pid = popen.pid
-        self._popen = popen
-        self._output = output
-        self._family = family
-        self._entry = entry
-        self._patience = patience
-        self._stopping: asyncio.Task[None] | None = None
-        self.exited = asyncio.create_task(self._exit_status(os.pidfd_open(popen.pid)))
-
-    def last_output(self) -> str:
-        return self._output.tail()
-
-    async def listeners(self) -> list[Listener]:
-        return await asyncio.to_thread(lambda: listeners_of(self._family.pids()))
-
-    async def stop(self) -> None:
-        self._stopping = self._stopping or asyncio.create_task(self._stop())
-        await asyncio.shield(self._stopping)
-
-    async def _exit_status(self, handle: int) -> int:
-        try:
-            await until_exit(handle)
-        finally:
-            os.close(handle)
-        # Left unreaped until the stop, so that its pid keeps naming this launch's session.
-        result = os.waitid(os.P_PID, self._popen.pid, os.WEXITED | os.WNOWAIT)
-        assert result is not None
-        return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
-
-    async def _stop(self) -> None:
-        while True:
-            try:
-                await self._family.end(self._patience)
-                break
-            except OSError as error:  # out of descriptors; giving up would leave it running
-                log.error("cannot stop process %d yet: %s", self._popen.pid, error)
-                await asyncio.sleep(1)
-        await self.exited
-        self._popen.wait()
-        self._output.close()
-        self._entry.unlink(missing_ok=True)
+    def _living_spawner(self) -> PlainSpawner:
+        if self._spawner.has_died:
+            self._spawner.close()
+            self._spawner = PlainSpawner()
+        return self._spawner

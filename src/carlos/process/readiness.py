@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from carlos.core.durations import format_duration
-from carlos.process.interface import Server, StartFailed, exit_in_words
+from carlos.process.interface import Server, StartFailed
 from carlos.system.tasks import cancel
 from carlos.wire import UpstreamError
 
@@ -16,7 +16,7 @@ async def until_ready(server: Server, path: str, patience: float) -> None:
     try:
         await asyncio.wait(endings, timeout=patience, return_when="FIRST_COMPLETED")
         if exited.done():
-            raise StartFailed(f"{exit_in_words(exited.result())} before it was ready")
+            raise StartFailed(f"{server.process.ending()} before it was ready")
         if probing.done():
             return probing.result()
     finally:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from carlos.core.durations import MINUTE, back_off, format_duration
 from carlos.core.errors import CarlosError
-from carlos.process.interface import Process, exit_in_words
+from carlos.process.interface import Process
 from carlos.system.tasks import cancel
 
 _STEADY_AFTER = MINUTE
@@ -38,6 +38,6 @@ class Supervisor:
             self._process = self._start()
         except CarlosError as error:
             return str(error)
-        status = await asyncio.shield(self._process.exited)
+        await asyncio.shield(self._process.exited)
         await self._process.stop()
-        return exit_in_words(status)
+        return self._process.ending()

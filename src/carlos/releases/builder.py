@@ -16,8 +16,16 @@ from uv import find_uv_bin
 
 from carlos.core.errors import CarlosError
 from carlos.core.records import Release
-from carlos.process import Environment, Launch, Launcher, StartFailed, in_shell, run_to_success
-from carlos.releases import tree
+from carlos.process import (
+    Access,
+    Environment,
+    Launch,
+    Launcher,
+    StartFailed,
+    in_shell,
+    run_to_success,
+)
+from carlos.releases import installers, tree
 from carlos.releases.python import Requirements, requirements_of
 from carlos.snapshots import survey
 from carlos.system import files, progress
@@ -87,8 +95,9 @@ class Builder:
         archive = self._layout.source(release.app_id, release.id)
         procfile = await run(Lane.URGENT, tree.unpack, archive, paths)
 
-        async def step(what: str, *command: str | Path) -> None:
-            await self._step(what, Launch(command, paths.code, environment, _tell_output))
+        async def step(what: str, *command: str | Path, filling: Sequence[Path] = ()) -> None:
+            access = self._access(release, filling)
+            await self._step(what, Launch(command, paths.code, environment, _tell_output, access))
 
         if requirements := await in_thread(requirements_of, paths.code, release.id):
             place = self._layout.environments(release.app_id) / requirements.key
@@ -99,8 +108,11 @@ class Builder:
                 else:
                     progress.tell({"step": f"installing {requirements.file}"})
                     await in_thread(files.remove_tree, place)
+                    filling = [place, self._layout.package_cache(release.app_id)]
+                    for directory in filling:
+                        await in_thread(files.make_directory, directory)
                     for command in self._install(release, requirements, place):
-                        await step(f"installing {requirements.file}", *command)
+                        await step(f"installing {requirements.file}", *command, filling=filling)
                     await in_thread(_finish, place)
         if line := procfile.get("build"):
             progress.tell({"step": f"build: {line}"})
@@ -118,6 +130,14 @@ class Builder:
         built = _Built(where=_where(paths.root), procfile=procfile, fingerprint=fingerprint)
         await self._note(paths, built)
         return built
+
+    def _access(self, release: Release, filling: Sequence[Path]) -> Access:
+        """Never a directory's parent: the box trusts these names not to have become links."""
+        paths, isolation = self._paths(release), self._launcher.confinement.isolation
+        read = [paths.venv, self._layout.library]
+        read += isolation.also(installers.files()) if isolation else []
+        write = [paths.code, paths.stand_in.data, paths.stand_in.scratch, *filling]
+        return Access(read, write, [self._layout.app(release.app_id)])
 
     def _install(
         self, release: Release, requirements: Requirements, place: Path
@@ -173,7 +193,7 @@ def _where(path: Path) -> str:
 
 def _is_finished(environment: Path) -> bool:
     mark = environment / _FINISHED
-    return mark.exists() and mark.read_text() == _where(environment)
+    return mark.is_file() and mark.read_text() == _where(environment)
 
 
 def _finish(environment: Path) -> None:

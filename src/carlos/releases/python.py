@@ -28,7 +28,7 @@ class Requirements:
 def requirements_of(code: Path, release_id: str) -> Requirements | None:
     """One that installs anything out of its own directory shares with no other."""
     if (code / "requirements.txt").is_file():
-        texts = _with_includes(code / "requirements.txt", set())
+        texts = _with_includes(code, code / "requirements.txt", set())
         file, is_local = "requirements.txt", any(map(_LOCAL.search, texts))
     elif declared := _declared(code / "pyproject.toml"):
         lock = code / "uv.lock"
@@ -42,13 +42,14 @@ def requirements_of(code: Path, release_id: str) -> Requirements | None:
     return Requirements(file, hashlib.sha256(basis.encode()).hexdigest()[:16])
 
 
-def _with_includes(path: Path, seen: set[Path]) -> list[str]:
-    if path.resolve() in seen or not path.is_file():
+def _with_includes(code: Path, path: Path, seen: set[Path]) -> list[str]:
+    is_ours = path.resolve().is_relative_to(code.resolve())
+    if path.resolve() in seen or not (is_ours and path.is_file()):
         return []
     seen.add(path.resolve())
     # `pip freeze >` in PowerShell writes UTF-16, which uv reads. Here only a change matters.
     text = path.read_text("latin-1").replace("\0", "")
-    included = (_with_includes(path.parent / name, seen) for name in _INCLUDE.findall(text))
+    included = (_with_includes(code, path.parent / name, seen) for name in _INCLUDE.findall(text))
     return [text, *(each for texts in included for each in texts)]
 
 

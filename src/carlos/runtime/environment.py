@@ -1,7 +1,6 @@
 """The variables that a member's code is given."""
 
 import os
-import re
 import secrets
 from pathlib import Path
 
@@ -9,15 +8,10 @@ from carlos.core.blueprint import Blueprint
 from carlos.core.records import App, Configurable, Release
 from carlos.core.site import Site
 from carlos.process import Environment
+from carlos.releases import installers
 from carlos.system import files
 from carlos.system.layout import InstancePaths, Layout
 from carlos.system.vault import Vault
-
-# How this machine reaches package indexes. Builds get these, and apps do not.
-_FOR_INSTALLERS = re.compile(
-    r"(?i)(UV|PIP|NPM_CONFIG)_\w+|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)"
-    r"|NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE"
-)
 
 
 class Environments:
@@ -45,20 +39,17 @@ class Environments:
         return self._assemble(
             self._base(release, paths) | {"PYTHONDONTWRITEBYTECODE": "1"},
             [blueprint.app, instance],
-            self._where(instance.host, paths) | more,
+            self._where(instance.hosts, paths) | more,
             {"CARLOS_ADMIN_TOKEN": self.token(blueprint), "CARLOS_INSTANCE_KEY": key},
         )
 
     def of_build(self, app: App, release: Release) -> Environment:
         """A build loads the app's settings, so it gets a stand-in for all that they may read."""
         paths = self._layout.build(app.id, release.id).stand_in
-        installers = {k: v for k, v in os.environ.items() if _FOR_INSTALLERS.fullmatch(k)}
-        settings = os.environ.get("XDG_CONFIG_HOME") or str(Path.home() / ".config")
-        homes = {"XDG_CONFIG_HOME": settings, "NPM_CONFIG_USERCONFIG": str(Path.home() / ".npmrc")}
         return self._assemble(
-            self._base(release, paths) | homes | installers,
+            self._base(release, paths) | installers.variables(),
             [app],
-            self._where(f"{app.name}.{self._site.domain}", paths),
+            self._where([f"{app.name}.{self._site.domain}"], paths),
             {name: secrets.token_hex(32) for name in ("CARLOS_ADMIN_TOKEN", "CARLOS_INSTANCE_KEY")},
         )
 
@@ -96,11 +87,11 @@ class Environments:
             base["HOST"] = "127.0.0.1"
         return base
 
-    def _where(self, host: str, paths: InstancePaths) -> dict[str, str]:
+    def _where(self, hosts: list[str], paths: InstancePaths) -> dict[str, str]:
         return {
-            "CARLOS_HOST": host,
-            "CARLOS_HOSTS": host,
-            "CARLOS_URL": self._site.url(host),
+            "CARLOS_HOST": hosts[0],
+            "CARLOS_HOSTS": ",".join(hosts),
+            "CARLOS_URL": self._site.url(hosts[0]),
             "CARLOS_REGION": self._site.region,
             "CARLOS_DB": str(paths.database),
             "CARLOS_DATA_DIR": str(paths.data),

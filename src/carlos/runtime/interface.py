@@ -4,11 +4,15 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from carlos.core.blueprint import Blueprint
+from carlos.core.checks import Check
 from carlos.core.records import App, Release
 from carlos.process import Attached, Process, Server
 
 
 class Runtime(Protocol):
+    @property
+    def limits_memory(self) -> bool: ...
+
     async def build(self, app: App, release: Release) -> dict[str, str]:
         """Make a directory release ready to run, if it is not. Returns its Procfile."""
 
@@ -30,6 +34,9 @@ class Runtime(Protocol):
 
     async def require_release_untouched(self, blueprint: Blueprint, *, ready: bool) -> None:
         """After a start, good or bad. Raises StartFailed if the app wrote into its release."""
+
+    async def examine(self) -> list[Check]:
+        """What an app is kept from here."""
 
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         """In bytes, of those that have a process."""

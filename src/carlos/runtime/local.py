@@ -8,13 +8,16 @@ from itertools import count
 from pathlib import Path
 
 from carlos.core.blueprint import Blueprint
+from carlos.core.checks import Check
 from carlos.core.records import App, Release
 from carlos.core.site import Site
 from carlos.journal import Logbook
 from carlos.process import (
+    Access,
     Attached,
     Launch,
     Launcher,
+    Limits,
     Place,
     Process,
     Server,
@@ -23,6 +26,7 @@ from carlos.process import (
     in_shell,
 )
 from carlos.releases import Builder
+from carlos.runtime import examination
 from carlos.runtime.environment import Environments
 from carlos.runtime.ports import Ports
 from carlos.system import files
@@ -42,6 +46,10 @@ class LocalRuntime:
     logbook: Logbook
     _ports: Ports = field(default_factory=Ports)
     _starts: "count[int]" = field(default_factory=lambda: count(1))
+
+    @property
+    def limits_memory(self) -> bool:
+        return "memory" in self.launcher.confinement.cgroups.homes
 
     async def build(self, app: App, release: Release) -> dict[str, str]:
         return await self.builder.build(release, partial(self.environments.of_build, app, release))
@@ -90,6 +98,9 @@ class LocalRuntime:
         if (release := _release_of(blueprint)).is_directory:
             await self.builder.require_untouched(release, seal=ready)
 
+    async def examine(self) -> list[Check]:
+        return await examination.examine(self.launcher, self.sockets)
+
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         return await self.launcher.memory(instance_ids)
 
@@ -110,13 +121,23 @@ class LocalRuntime:
 
     def _launch(self, blueprint: Blueprint, command: list[str], role: str, place: Place) -> Launch:
         release, paths = _release_of(blueprint), self._paths(blueprint)
-        code = self.layout.build(release.app_id, release.id).code
+        build, sockets = (
+            self.layout.build(release.app_id, release.id),
+            self._socket_directory(blueprint),
+        )
+        program = [self.layout.release(release.app_id, release.id)]
+        if release.is_directory:
+            program = [build.code, build.venv, self.layout.library]
         control = {"CARLOS_CONTROL_SOCKET": str(self._control_socket(blueprint))}
         return Launch(
             command,
-            code if release.is_directory else paths.data,
+            build.code if release.is_directory else paths.data,
             self.environments.of_instance(blueprint, release, **control, **place.variables),
             partial(self.logbook.write, blueprint.instance, role),
+            Access(
+                program, [paths.data, paths.scratch, sockets], [paths.root, sockets], place.port
+            ),
+            Limits(blueprint.app.memory),
             owner=blueprint.instance.id,
         )
 

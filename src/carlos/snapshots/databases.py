@@ -5,11 +5,13 @@ import re
 import sqlite3
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from carlos.core.errors import CarlosError
+from carlos.sandbox import landlock
 from carlos.snapshots.tree import SQLITE_MAGIC
 
 _LOCK_PATIENCE = 30.0
@@ -73,7 +75,23 @@ def checkpoint(path: Path) -> None:
 
 
 def copy(path: Path, name: str, target: Path) -> None:
-    """One moment of a database that may be in use, with what is in its WAL."""
+    """One moment of a database that may be in use, with what is in its WAL.
+
+    SQLite opens it by name, and a running app could meanwhile make that a link to another's. So
+    the copy is made on a thread that can reach only the directory in which `name` lies.
+    """
+
+    def confined() -> None:
+        if landlock.abi() >= landlock.OLDEST_ABI:
+            root = path.parents[name.count("/")]
+            landlock.restrict(["/dev/urandom"], [str(root), str(target.parent)])
+        _copy(path, name, target)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(confined).result()
+
+
+def _copy(path: Path, name: str, target: Path) -> None:
     deadline = time.monotonic() + _LOCK_PATIENCE
 
     def give_up_if_locked(status: int, *_: int) -> None:

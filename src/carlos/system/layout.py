@@ -99,6 +99,8 @@ class Layout:
         self.registry = self.box / "registry.db"
         self.journal = self.box / "journal.db"
         self.meter = self.box / "meter.db"
+        self.audit = self.box / "audit.db"
+        self.caddy = self.box / "caddy"
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"

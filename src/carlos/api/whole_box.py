@@ -1,0 +1,50 @@
+"""Routes that lie below no account."""
+
+from fastapi import APIRouter, Depends, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import Response
+
+from carlos.api.inputs import Box, Operator, may_read_metrics
+from carlos.core.checks import Check
+from carlos.operations import accounts, capacity
+from carlos.operations.context import Listing
+from carlos.reports import doctor
+
+router = APIRouter()
+
+
+@router.get("/v1/whoami")
+async def whoami(request: Request, box: Box) -> accounts.TokenRow:
+    return await accounts.token_row(box, request.state.token)
+
+
+@router.get("/v1/accounts")
+async def list_accounts(box: Box, who: Operator) -> Listing[accounts.AccountRow]:
+    return await accounts.list_accounts(box, who)
+
+
+@router.post("/v1/accounts")
+async def create_account(
+    box: Box, who: Operator, settings: accounts.AccountSettings
+) -> accounts.AccountRow:
+    return await accounts.create_account(box, who, settings)
+
+
+@router.get("/v1/capacity")
+async def replay(
+    box: Box, who: Operator, idle: str | None = None, since: str | None = None
+) -> capacity.Capacity:
+    return await capacity.capacity(box, who, idle, since)
+
+
+@router.get("/v1/doctor")
+async def examine(box: Box, who: Operator) -> Listing[Check]:
+    store, helpers = box.storage.services.store, box.storage.services.helpers
+    return Listing(
+        items=await box.runtime.examine() + await doctor.examine(box.layout, store, helpers)
+    )
+
+
+@router.get("/metrics", response_class=Response, dependencies=[Depends(may_read_metrics)])
+async def metrics(box: Box) -> Response:
+    return Response(await box.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

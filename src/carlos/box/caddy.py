@@ -1,0 +1,193 @@
+"""HTTPS, from a Caddy that the box runs in front of its edge and its console."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Container
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from starlette.datastructures import QueryParams
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from carlos.core.addresses import Address
+from carlos.core.errors import CarlosError
+from carlos.core.names import printable
+from carlos.core.site import LETS_ENCRYPT, Site
+from carlos.process import Environment, Launch, Launcher, Process, Supervisor
+from carlos.system import files
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 30
+
+
+@dataclass(frozen=True)
+class Tls:
+    https: Address
+    http: Address
+    directory: str  # of the ACME authority
+    authority_roots: Path | None
+    email: str | None
+
+
+def find_caddy() -> str:
+    if program := shutil.which("caddy"):
+        return program
+    raise CarlosError(
+        "--tls needs Caddy, which is not on the PATH",
+        "install version 2.6 or newer, as with `apt install caddy`, and disable its own service",
+    )
+
+
+class Caddy:
+    def __init__(self, tls: Tls, site: Site, home: Path, sockets: Path, console_url: str) -> None:
+        self._tls = tls
+        self._site = site
+        self._home = home
+        self._console_url = console_url
+        self.edge_socket, self.console_socket = sockets / "edge", sockets / "console"
+        self.question_path = f"/certificates/{secrets.token_urlsafe(16)}"
+
+    @asynccontextmanager
+    async def running(self, launcher: Launcher) -> AsyncIterator[None]:
+        """It is listening inside the block, and is started again if it exits."""
+        config = self._home / "config.json"
+        files.write(config, json.dumps(self._config(), indent=2).encode())
+        proxies = {name: value for name, value in os.environ.items() if "proxy" in name.lower()}
+        environment = Environment(proxies | {"HOME": str(self._home)})
+        spec = Launch(
+            [find_caddy(), "run", "--config", config], self._home, environment, _log, None
+        )
+        first = launcher.launch(spec)
+        try:
+            await self._until_listening(first)
+        except BaseException:
+            await first.stop()
+            raise
+        waiting = [first]
+        supervisor = Supervisor(
+            lambda: waiting.pop() if waiting else launcher.launch(spec),
+            lambda ending: log.error("Caddy %s", ending),
+        )
+        try:
+            yield
+        finally:
+            await supervisor.stop()
+            await first.stop()
+
+    async def _until_listening(self, process: Process) -> None:
+        deadline = asyncio.get_running_loop().time() + _PATIENCE
+        while not process.exited.done() and asyncio.get_running_loop().time() < deadline:
+            if len(await process.listeners()) >= 2:
+                return
+            await asyncio.wait([process.exited], timeout=0.02)
+        raise CarlosError(
+            f"Caddy did not start: {process.last_output().rpartition(chr(10))[2]}",
+            "stop any other server on its ports; below 1024 they need CAP_NET_BIND_SERVICE",
+        )
+
+    def _config(self) -> dict[str, Any]:
+        tls = self._tls
+        # A handshake is Caddy's alone. It asks which names to certify, and that wakes nothing.
+        automation = {
+            "on_demand": {"ask": self._console_url + self.question_path},
+            "policies": [{"on_demand": True, "issuers": [self._issuer()]}],
+        }
+        to_console = {"match": [{"host": [self._site.console_host]}], "terminal": True}
+        secure = {
+            "listen": [_for_caddy(tls.https)],
+            "protocols": ["h1", "h2"],
+            "tls_connection_policies": [{}],
+            "read_header_timeout": "30s",
+            "routes": [to_console | _proxy(self.console_socket), _proxy(self.edge_socket)],
+        }
+        location = self._site.url("{http.request.host}") + "{http.request.uri}"
+        redirect = {"handler": "static_response", "status_code": 308}
+        plain = {
+            "listen": [_for_caddy(tls.http)],
+            "read_header_timeout": "30s",
+            "routes": [{"handle": [redirect | {"headers": {"Location": [location]}}]}],
+        }
+        no_automation = {"automatic_https": {"disable": True}}
+        return {
+            "admin": {"disabled": True, "config": {"persist": False}},
+            "logging": {"logs": {"default": {"level": "ERROR"}}},
+            "storage": {"module": "file_system", "root": str(self._home / "storage")},
+            "apps": {
+                "tls": {"automation": automation, "disable_ocsp_stapling": True},
+                "http": {
+                    "http_port": tls.http.port,
+                    "https_port": tls.https.port,
+                    "grace_period": "2s",
+                    "servers": {"https": secure | no_automation, "http": plain | no_automation},
+                },
+            },
+        }
+
+    def _issuer(self) -> dict[str, Any]:
+        tls = self._tls
+        challenges = {
+            "bind_host": _for_caddy(tls.http).rpartition(":")[0].strip("[]"),
+            "http": {"alternate_port": tls.http.port},
+            "tls-alpn": {"alternate_port": tls.https.port},
+        }
+        issuer = {
+            "module": "acme",
+            "ca": tls.directory,
+            "email": tls.email,
+            "challenges": challenges,
+        }
+        if tls.directory != LETS_ENCRYPT:  # or a retry would go to Let's Encrypt's staging
+            issuer["test_ca"] = tls.directory
+        roots = [str(tls.authority_roots.absolute())] if tls.authority_roots else []
+        return issuer | {"trusted_roots_pem_files": roots}
+
+
+class AnsweringCaddy:
+    """Says whether a name may have a certificate."""
+
+    def __init__(self, app: ASGIApp, path: str, console_host: str, routes: Container[str]) -> None:
+        self._app = app
+        self._path = path
+        self._console_host = console_host
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] == self._path:
+            name = QueryParams(scope["query_string"]).get("domain", "").lower()
+            app = Response(
+                status_code=200 if name in self._routes or name == self._console_host else 404
+            )
+        await app(scope, receive, send)
+
+
+def _proxy(socket: Path) -> dict[str, Any]:
+    """The edge believes whatever forwarding headers arrive this way."""
+    unforged = {"handler": "headers", "request": {"delete": ["Forwarded", "X-Forwarded-*"]}}
+    # Shorter than the time after which either server closes an idle connection.
+    transport = {"protocol": "http", "compression": False, "keep_alive": {"idle_timeout": "30s"}}
+    upstreams = [{"dial": f"unix/{socket}"}]
+    return {
+        "handle": [
+            unforged,
+            {"handler": "reverse_proxy", "upstreams": upstreams, "transport": transport},
+        ]
+    }
+
+
+def _for_caddy(address: Address) -> str:
+    return f":{address.port}" if address.host in ("::", "0.0.0.0") else str(address)
+
+
+def _log(lines: str) -> None:
+    for line in lines.splitlines():
+        if '"level":"info"' not in line:  # it writes a few before it has read its settings
+            log.warning("Caddy: %s", printable(line))

@@ -1,0 +1,58 @@
+"""Which box the commands speak to, and with what token."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.core.errors import BadInput, CarlosError
+from carlos.system import files, home
+from carlos.system.layout import Layout, default_data_directory
+from carlos.system.texts import read_text
+
+
+class NoBox(CarlosError):
+    pass
+
+
+class Login(NamedTuple):
+    url: str
+    token: str
+
+
+def saved_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "carlos/login.json").expanduser()
+
+
+def save(login: Login) -> None:
+    files.write(saved_path(), json.dumps(login._asdict()).encode())
+
+
+def local_layout() -> Layout:
+    return Layout(Path(os.environ.get("CARLOS_DATA") or default_data_directory()))
+
+
+def find() -> Login:
+    """A CARLOS_DATA that holds a box comes before a saved login, even while that box is down."""
+    token, layout = os.environ.get("CARLOS_TOKEN", "").strip(), local_layout()
+    if url := os.environ.get("CARLOS_CONSOLE"):
+        if not token:
+            raise BadInput("CARLOS_CONSOLE is set and CARLOS_TOKEN is not", "set both")
+        return Login(url.rstrip("/"), token)
+    if saved_path().exists() and not (os.environ.get("CARLOS_DATA") and layout.format.exists()):
+        login = _saved()
+        return login._replace(token=token or login.token)
+    if url := home.running_console(layout):
+        return Login(url, token or layout.operator_token.read_text().strip())
+    raise NoBox(
+        f"no box is running on {layout.root}",
+        "start one with `carlos serve`, set CARLOS_DATA, or see `carlos auth login`",
+    )
+
+
+def _saved() -> Login:
+    try:
+        saved = json.loads(read_text(saved_path()))
+        return Login(str(saved["url"]), str(saved["token"]))
+    except (ValueError, KeyError, TypeError):
+        raise CarlosError(f"{saved_path()} is damaged", "run `carlos auth login` again") from None

@@ -1,0 +1,101 @@
+"""An instance's other names, and which names an account may take."""
+
+from pydantic import BaseModel
+
+from carlos.catalog import ABSENT, Stored, keys
+from carlos.core import names
+from carlos.core.errors import BadInput, Conflict, NotFound
+from carlos.core.records import InstanceRecord, Name
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    chosen_instances,
+    find_instance,
+    until_observed,
+)
+
+MAX_DOMAINS = 20
+
+
+class DomainRow(BaseModel):
+    domain: str
+    host: str
+    app: str
+    url: str
+
+
+async def list_domains(box: Context, caller: Caller, app_name: str) -> Listing[DomainRow]:
+    app, records = await chosen_instances(box, caller, app_name, None)
+    rows = (_row(box, app.name, record, name) for record in records for name in record.domains)
+    return Listing(items=sorted(rows, key=lambda row: row.domain))
+
+
+async def attach(box: Context, caller: Caller, host: str, domain: str) -> DomainRow:
+    """Safe to repeat."""
+    domain = names.host_name(domain)
+    key = keys.host_name(domain)
+    while True:
+        app, stored = await find_instance(box, caller, host)
+        record = stored.record
+        if domain in record.domains:
+            return _row(box, app.name, record, domain)
+        if await box.catalog.get(key):
+            raise taken(domain)
+        if len(record.domains) >= MAX_DOMAINS:
+            raise Conflict(f"{record.host} already has {MAX_DOMAINS} domains", "detach one first")
+        require_right_to(box, caller, domain)
+        changed = _with_domains(stored, [*record.domains, domain])
+        puts = {stored.key: changed, key: Name(key=stored.key)}
+        if await box.catalog.commit(conditions=stored.unchanged | {key: ABSENT}, puts=puts):
+            await until_observed(box, stored.key, changed)
+
+
+async def detach(box: Context, caller: Caller, host: str, domain: str) -> None:
+    domain = names.host_name(domain)
+    while True:
+        _, stored = await find_instance(box, caller, host)
+        record = stored.record
+        if domain == record.host:
+            raise BadInput(f"{domain} is the instance's own host", "see `carlos instances delete`")
+        if domain not in record.domains:
+            raise NotFound(
+                f"{domain} is not attached to {record.host}", "see `carlos domains list`"
+            )
+        changed = _with_domains(stored, [name for name in record.domains if name != domain])
+        if await box.catalog.commit(
+            conditions=stored.unchanged,
+            puts={stored.key: changed},
+            deletes=[keys.host_name(domain)],
+        ):
+            return await until_observed(box, stored.key, changed)
+
+
+def require_right_to(box: Context, caller: Caller, host: str) -> None:
+    """All names below the box's domain lead here, so LABEL.DOMAIN comes with those below it."""
+    site, is_member = box.site, caller.account.name != names.OPERATOR
+    zone = site.zone_of(host)
+    if is_member and (host == site.domain or zone == site.console_host):
+        raise Conflict(f"{host!r} is kept for the box itself", "choose another name")
+    if host == site.console_host and site.scheme == "https":
+        raise Conflict(f"{host!r} is the console's address", "choose another name")
+    if zone:
+        below = f".{zone}"
+        for name, instance in box.activator.routes.items():
+            is_near = name == zone or name.endswith(below)
+            if is_near and instance.declared.app.account_id != caller.account.id:
+                raise taken(host)
+
+
+def taken(host: str) -> Conflict:
+    return Conflict(f"host {host!r} belongs to another app", "choose another name, with --host")
+
+
+def _with_domains(stored: Stored[InstanceRecord], domains: list[str]) -> InstanceRecord:
+    if stored.record.deletion:
+        raise Conflict(f"{stored.record.host} is being deleted")
+    return stored.record.but(domains=domains, generation=stored.record.generation + 1)
+
+
+def _row(box: Context, app: str, record: InstanceRecord, domain: str) -> DomainRow:
+    return DomainRow(domain=domain, host=record.host, app=app, url=box.site.url(domain))

@@ -1,0 +1,127 @@
+"""One launch, from its order until the last of its processes is gone."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from carlos.process.cgroups import Cgroup
+from carlos.process.family import Family, read_stat, until_readable
+from carlos.process.interface import exit_in_words
+from carlos.process.ledger import Ledger
+from carlos.process.listeners import Listener, listeners_of
+from carlos.process.output import Output
+from carlos.process.spawning import Spawner, pid_from
+from carlos.sandbox.spawner import CANNOT_START
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LIMITS_CHECKED_EVERY = 2
+_UNKNOWN = 255  # its parent was killed, so its status went to another
+
+
+class Child:
+    def __init__(
+        self,
+        spawner: Spawner,
+        reply: socket.socket,
+        output: Output,
+        family: Family,
+        cgroup: Cgroup,
+        ledger: Ledger,
+        on_stopped: Callable[["Child"], None],
+    ) -> None:
+        self.family = family
+        self._spawner = spawner
+        self._output = output
+        self._cgroup = cgroup
+        self._ledger = ledger
+        self._on_stopped = on_stopped
+        self._breach: str | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._born = asyncio.create_task(self._learn_pid(reply))
+        self.exited = asyncio.create_task(self._exit_status())
+
+    async def pid(self) -> int:
+        await asyncio.shield(self._born)
+        return self.family.leader
+
+    def ending(self) -> str:
+        return self._breach or exit_in_words(self.exited.result())
+
+    def last_output(self) -> str:
+        return self._output.tail()
+
+    async def listeners(self) -> list[Listener]:
+        await self.pid()
+        return await asyncio.to_thread(lambda: listeners_of(self.family.pids()))
+
+    async def stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _learn_pid(self, reply: socket.socket) -> None:
+        if pid := await pid_from(reply):
+            stat = await _patiently(read_stat, pid)
+            self.family = self.family.led_by(pid, stat.started if stat else 0)
+            with suppress(OSError):  # the marker alone finds nearly everything
+                self._ledger.note(self.family)
+
+    async def _exit_status(self) -> int:
+        await self._born
+        if not self.family.leader:
+            return CANNOT_START
+        with suppress(ProcessLookupError):
+            await self._until_exit(await _patiently(os.pidfd_open, self.family.leader))
+        self._breach = self._breach or self._cgroup.breach()
+        # It is left unreaped until the stop, so that its pid keeps naming this launch's session.
+        stat = await _patiently(read_stat, self.family.leader)
+        return os.waitstatus_to_exitcode(stat.wait_status) if stat else _UNKNOWN
+
+    async def _until_exit(self, handle: int) -> None:
+        """The kernel only kills one process, or refuses a fork. Here the rest go too."""
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    pause = _LIMITS_CHECKED_EVERY if self._cgroup.directories else None
+                    return await asyncio.wait_for(until_readable(handle), pause)
+                if breach := self._cgroup.breach():
+                    self._breach = breach
+                    await self._end(patience=0)
+        finally:
+            os.close(handle)
+
+    async def _end(self, patience: float) -> None:
+        while True:
+            try:
+                return await self.family.end(patience)
+            except OSError as error:  # out of descriptors; giving up would leave it running
+                log.error("cannot stop process %d yet: %s", self.family.leader, error)
+                await asyncio.sleep(1)
+
+    async def _stop(self) -> None:
+        await self._born
+        await self._end(self._ledger.patience)
+        await self.exited
+        if self.family.leader:
+            self._spawner.reap(self.family.leader)
+        self._output.close()
+        await asyncio.to_thread(self._ledger.strike, self.family)
+        self._on_stopped(self)
+
+
+async def _patiently(opener: Callable[[int], T], pid: int) -> T:
+    """Waits out a lack of descriptors."""
+    while True:
+        try:
+            return opener(pid)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        await asyncio.sleep(0.1)

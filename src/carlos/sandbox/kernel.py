@@ -1,0 +1,32 @@
+"""Calls that Python has no function for."""
+
+import ctypes
+import os
+
+libc = ctypes.CDLL(None, use_errno=True)
+_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+_CAP_DAC_OVERRIDE = 1
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def call(function: str, *arguments: int | bytes | None) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    if (result := getattr(libc, function)(*words)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(result)
+
+
+def forbid_new_privileges() -> None:
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def drop_capabilities() -> None:
+    """With no new privileges allowed, not even root gets them back."""
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    call("capset", ctypes.addressof(header), bytes(24))
+
+
+def make_children_heed_modes() -> None:
+    """Root writes to read-only files. After this it still can, and what it starts cannot."""
+    if os.geteuid() == 0:
+        libc.prctl(_PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE, 0, 0, 0)

@@ -1,0 +1,61 @@
+"""Landlock: a thread gives up, for itself and its children, all but the listed access."""
+
+import os
+import stat
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+from .kernel import call, forbid_new_privileges
+
+OLDEST_ABI = 2  # the first refuses every rename between directories
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PATH_RULE, _PORT_RULE = 1, 2
+
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
+_MAKE_DEVICES = 1 << 6 | 1 << 11
+_TRUNCATE, _IOCTL_DEV, _RESOLVE_UNIX = 1 << 14, 1 << 15, 1 << 16
+_READ = _EXECUTE | _READ_FILE | _READ_DIR
+_OF_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV | _RESOLVE_UNIX
+_BIND_TCP = 1
+_SIGNALS_AND_ABSTRACT_SOCKETS = 0b11
+_FILE_RIGHTS_BY_ABI = {2: 14, 3: 15, 5: 16, 9: 17}  # how many of the lowest bits it knows
+
+
+@cache
+def abi() -> int:
+    """0 if this kernel has none."""
+    try:
+        return call("syscall", _CREATE_RULESET, None, 0, 1)
+    except OSError:
+        return 0
+
+
+def restrict(read: Iterable[str], write: Iterable[str], ports: Iterable[int] | None = ()) -> None:
+    """A missing path is skipped. `ports` may be listened on; None leaves that open."""
+    known = (1 << max(bits for since, bits in _FILE_RIGHTS_BY_ABI.items() if since <= abi())) - 1
+    network = _BIND_TCP if abi() >= 4 and ports is not None else 0
+    handled = struct.pack("QQQ", known, network, _SIGNALS_AND_ABSTRACT_SOCKETS * (abi() >= 6))
+    ruleset = call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    try:
+        for paths, rights in ((read, _READ), (write, known & ~_MAKE_DEVICES)):
+            for path in paths:
+                with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
+                    _allow(ruleset, path, rights)
+        for port in ports or () if network else ():
+            call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", network, port), 0)
+        forbid_new_privileges()
+        call("syscall", _RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    place = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISDIR(os.fstat(place).st_mode):
+            rights &= _OF_A_FILE
+        call("syscall", _ADD_RULE, ruleset, _PATH_RULE, struct.pack("=Qi", rights, place), 0)
+    finally:
+        os.close(place)
