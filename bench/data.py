@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.support import BenchError, find_tools
+from bench.support import BenchError, find_tools, poll
 from bench.support.neighbour import add_neighbour, deploy_writer, p99_during, timed
 from tests.support import data
 from tests.support.box import Box
@@ -109,11 +109,14 @@ class Subject:
             raise BenchError(f"{self.host} answered {status}:\n{self.box.log}")
 
     def until_stopped(self) -> None:
-        poll(lambda: self.box.instance(self.host)["state"] == "asleep")
+        poll(lambda: self.box.instance(self.host)["state"] == "asleep", "a sleep")
 
     def until_stored(self) -> None:
         outbox = self.directory.with_name("outbox")
-        poll(lambda: not (self.directory.with_name("awake").exists() or any(outbox.iterdir())))
+        poll(
+            lambda: not (self.directory.with_name("awake").exists() or any(outbox.iterdir())),
+            "a park",
+        )
 
 
 def neighbours_latency(box: Box, subject: Subject) -> tuple[float, float]:
@@ -129,11 +132,3 @@ def run_zstd(zstd: str, mode: str, source: Path, target: Path) -> None:
     with target.open("wb") as file:
         subprocess.run([zstd, mode, "--single-thread", "-c", source], stdout=file, check=True)
         os.fsync(file.fileno())
-
-
-def poll(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 300
-    while not condition():
-        if time.monotonic() > deadline:
-            raise BenchError("a park took over five minutes")
-        time.sleep(0.003)

@@ -103,6 +103,8 @@ def test_accounts_have_their_own_apps_usage_and_bills(box, alice):
     assert [row["host"] for row in bob.json("usage")] == ["bobs.localhost"]
     assert (bob.json("bill")["account"], box.json("apps", "list")) == ("bob", [])
     assert [row["host"] for row in box.json("usage", "--account", "alice")] == ["shop.localhost"]
+    assert "--account alice" in refusal(box.try_cli("why", "shop.localhost"))
+    assert "is awake" in box.cli("--account", "alice", "why", "shop.localhost")
     assert "only the box's operator" in refusal(bob.try_cli("tokens", "create", "--operator"))
 
     alice.cli("instances", "delete", "--host", "shop.localhost")
@@ -139,8 +141,7 @@ def test_a_token_is_stored_hashed_and_revoked_at_once(box, alice):
     with alice.http.stream("GET", "/v1/accounts/-/apps/shop/logs?follow=true") as following:
         next(lines := following.iter_lines())
         box.cli("tokens", "revoke", box.json("tokens", "list")[0]["id"])
-        with pytest.raises(httpx.RemoteProtocolError):
-            list(lines)
+        assert any("the token was revoked" in line for line in lines)
     assert "revoked" in refusal(alice.try_cli("apps", "list"))
     assert browser.get(overview.url).status_code == 401
 

@@ -81,6 +81,7 @@ def test_certificates_on_demand_http2_and_a_websocket(authority, start_box):
 
     moved = curl(authority, f"http://{HOST}:{authority.http}/a?b", "-w", "%{redirect_url}")
     assert moved == f"https://{HOST}:{port}/a?b"
+    assert f"{CONSOLE} has a certificate" in box.cli("doctor")
     box.cli("domains", "attach", "custom.example")
     assert "pid" in curl(authority, f"https://custom.example:{port}/")
 

@@ -14,33 +14,10 @@ from carlos.process import Cgroups
 from carlos.sandbox import landlock
 from carlos.snapshots import databases
 from tests.support.box import CARLOS, refusal, run_cli
-from tests.support.ports import free_port
+from tests.support.targets import NEIGHBOUR, PROBE, needs_cgroups, targets_on
 from tests.support.waiting import is_running, until
 
-PROBE = Path(__file__).parents[1] / "support/probe.py"
 ROLES = ("build", "release", "web", "sidecar", "run")
-NEIGHBOUR = "neighbour.localhost"
-
-needs_cgroups = pytest.mark.skipif(
-    not os.access("/sys/fs/cgroup/pids", os.W_OK), reason="needs cgroups that it may write to"
-)
-
-
-def targets_on(box):
-    box.deploy("neighbour")
-    box.sql("CREATE TABLE secrets (text)", NEIGHBOUR)
-    box.request("POST", "/say", "a line", host=NEIGHBOUR)
-    env = box.get("/env", host=NEIGHBOUR).json()["env"]
-    Path(env["CARLOS_DATA_DIR"], "spare").touch()
-    return {
-        "data": env["CARLOS_DATA_DIR"],
-        "socket": env["CARLOS_SOCKET"],
-        "control": env["CARLOS_CONTROL_SOCKET"],
-        "pid": box.get(host=NEIGHBOUR).json()["pid"],
-        "box": str(box.data),
-        "box_pid": box.process.pid,
-        "free_port": free_port(),
-    }
 
 
 @pytest.mark.parametrize("is_isolated", [True, False])
@@ -178,7 +155,8 @@ def test_the_doctor_tells_what_is_enforced(start_box):
     assert (found["local ports"], found["store"]) == ("warning", "warning")
     assert {"disk", "descriptors", "clock", "memory limit"} < found.keys()
     box.stop()
-    assert statuses(box) == found
+    offline = json.loads(box.try_cli("doctor", "--json").stdout)
+    assert {check["name"]: check["status"] for check in offline} == found | {"box": "failed"}
 
     box = start_box(command=without((272, 97)))  # unshare
     box.deploy()

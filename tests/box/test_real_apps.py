@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not WHEELS.is_dir(), reason="needs the wheels fr
 
 @pytest.fixture
 def box(start_box):
-    offline = {"UV_NO_INDEX": "1", "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELS)}
+    offline = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELS)}
     return start_box("3s", env=offline)
 
 
@@ -122,3 +122,19 @@ def test_node(box, visitor):
         assert visitor.get("/").text == "hello\n"
         box.until_state("asleep")
         assert processes_of(box) == []
+
+
+@pytest.mark.parametrize("project", [PROJECTS / "flask", EXAMPLES / "django", EXAMPLES / "fastapi"])
+def test_a_warm_start(box, project):
+    box.cli("env", "set", "--app", "app", "A=1")
+    box.cli("apps", "set", "--warm")
+    deploy(box, project)
+    until(lambda: box.json("apps", "list")[0]["template"]["state"] == "ready", timeout=120)
+    for host in ("a.localhost", "b.localhost"):
+        box.cli("instances", "create", "--host", host)
+        assert box.get(host=host).status == 200
+    assert box.log.count("s, warm") == 2
+    for host in ("a.localhost", "b.localhost"):
+        box.until_state("asleep", host)
+        assert box.instance(host)["reason"] is None
+    print(box.json("apps", "list"))

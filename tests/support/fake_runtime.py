@@ -59,7 +59,7 @@ class FakeServer(FakeProcess):
         super().__init__(runtime, blueprint)
         self.process = self.upstream = self
         self.place, self.last_probe = "its socket", None
-        self.blueprint = blueprint
+        self.blueprint, self.kind = blueprint, "plain"
         self.open_work = 0
         self.ready_at = self.started + runtime.start_takes
         if self.version in runtime.broken:
@@ -147,7 +147,16 @@ class FakeRuntime:
             self.violations.append(f"{host}: two wakes at once")
         self._open.add(host)
 
-    def start_server(self, blueprint):
+    async def run(self):
+        pass
+
+    def note_ready(self, blueprint, server, failed):
+        pass
+
+    def forget_templates(self, app_id):
+        pass
+
+    def start_server(self, blueprint, *, may_be_warm):
         self.servers.append(FakeServer(self, blueprint))
         return self.servers[-1]
 

@@ -5,7 +5,7 @@ import logging
 import sqlite3
 from contextlib import AsyncExitStack, closing
 
-from carlos.activator import Sweeper
+from carlos.activator import Admission, Sweeper
 from carlos.blobs import DirectoryStore
 from carlos.box.engine import Engine, EngineSettings
 from carlos.catalog import SqliteCatalog
@@ -56,6 +56,7 @@ class World:
         window="15m",
         concurrent_starts=2,
         disk_budget=None,
+        max_awake=None,
         midnight=MIDNIGHT,
         **more,
     ):
@@ -66,7 +67,8 @@ class World:
         self.layout = Layout(directory)
         self.store = DirectoryStore(directory / "store")
         self.helpers = InlineHelpers()
-        self._concurrent_starts = concurrent_starts
+        self.memory_is_short = lambda: False
+        self._admission = Admission(concurrent_starts, max_awake, lambda: self.memory_is_short())
         self._disk_budget = disk_budget
         self._more = more
         self._errors = _Errors()
@@ -79,7 +81,7 @@ class World:
             self.layout,
             Site(8080),
             parse_duration(window),
-            self._concurrent_starts,
+            self._admission,
             self.store,
             self.helpers,
             self._disk_budget,

@@ -13,6 +13,7 @@ from carlos.core.timeouts import Timeouts
 from carlos.journal import EventKind, Journal
 from carlos.process import (
     Process,
+    Server,
     StartFailed,
     Supervisor,
     hint_at_refusal,
@@ -107,10 +108,7 @@ class Crew:
         try:
             if attempt.migrates:
                 await self._migrate(instance, attempt)
-            attempt.worker = Worker(blueprint, server := self.runtime.start_server(blueprint))
-            attempt.process = server.process
-            instance.workers.add(attempt.worker)
-            await until_ready(server, blueprint.app.health, self.timeouts.ready)
+            await self._serve(instance, attempt)
         except StartFailed:
             await self.runtime.require_release_untouched(blueprint, ready=False)
             raise
@@ -125,6 +123,24 @@ class Crew:
         if attempt.migrates:
             await self.storage.keep_migration(blueprint)
         instance.standing = standing
+
+    async def _serve(
+        self, instance: Instance, attempt: _Attempt, failed: Server | None = None
+    ) -> None:
+        """Only a plain start's failure counts."""
+        blueprint = attempt.blueprint
+        server = self.runtime.start_server(blueprint, may_be_warm=failed is None)
+        attempt.worker, attempt.process = Worker(blueprint, server), server.process
+        instance.workers.add(attempt.worker)
+        try:
+            await until_ready(server, blueprint.app.health, self.timeouts.ready)
+        except StartFailed as error:
+            if server.kind == "plain":
+                raise
+            self.trouble(instance, f"a {server.kind} start {error}; trying a plain one")
+            await self.retire(instance, attempt.worker)
+            return await self._serve(instance, attempt, server)
+        return self.runtime.note_ready(blueprint, server, failed)
 
     async def _migrate(self, instance: Instance, attempt: _Attempt) -> None:
         blueprint = attempt.blueprint

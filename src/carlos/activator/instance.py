@@ -71,7 +71,9 @@ class Instance:
         self.held_visitors = 0
         self.ticks_wait = 0  # how many are waiting for a moment with no tick open
         self.last_active = 0.0
+        self.woken_by: Cause | None = None
         self.period: Period | None = None
+        self.tick_is_near = False  # so the guard holds it, or will; as of the last sweep
         self.held_for: str | None = None
         self.tally: Tally | None = None  # for as long as there is a period
         self.idle_cause = usage.COMMAND  # what keeps it awake while nothing is open
@@ -113,6 +115,11 @@ class Instance:
     @property
     def is_down(self) -> bool:
         return can(self.state, Step.WAKE)
+
+    @property
+    def is_awaited(self) -> bool:
+        """A person is waiting for its wake."""
+        return self.held_visitors > 0 or self.woken_by is Cause.COMMAND
 
     @property
     def has_open_work(self) -> bool:

@@ -13,11 +13,12 @@ from functools import partial
 from carlos.activator.crew import Crew
 from carlos.activator.instance import Instance, Period
 from carlos.activator.next_due import ask_next_due
+from carlos.activator.room import Admission, Room
 from carlos.activator.slots import StartSlots
 from carlos.activator.worker import Worker
 from carlos.core import usage
 from carlos.core.durations import MINUTE
-from carlos.core.lifecycle import Cause, Ending, State, Step
+from carlos.core.lifecycle import EARLY, Cause, Ending, State, Step
 from carlos.journal import EventKind
 from carlos.meter import Meter
 from carlos.registry import Registry
@@ -25,25 +26,25 @@ from carlos.system.tasks import Bell, Tasks, finishing
 
 _STEADY_AFTER = MINUTE
 _UNCLEAN = (Ending.CRASH, Ending.FAILED_START)
-_ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND)
+_ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND, *EARLY)
 
 
 class Lifecycle:
-    def __init__(
-        self, crew: Crew, registry: Registry, meter: Meter, concurrent_starts: int
-    ) -> None:
+    def __init__(self, crew: Crew, registry: Registry, meter: Meter, admission: Admission) -> None:
         self.crew = crew
         self._registry = registry
         self._meter = meter
         self._journal = crew.journal
         self._clock = crew.clock
         self._tasks = Tasks()
-        self.slots = StartSlots(concurrent_starts, crew.timeouts.start_slot)
+        self.slots = StartSlots(admission.concurrent_starts, crew.timeouts.start_slot)
+        self.room = Room(admission, crew.clock, self.stop)
         self.awake: dict[str, Instance] = {}
         self.sweep_bell = Bell()
 
     def wake(self, instance: Instance, cause: Cause, detail: str) -> None:
         instance.take(Step.WAKE)
+        instance.woken_by = cause
         self._begin(instance, partial(self._start, instance, cause, detail))
 
     def aim(self, instance: Instance) -> None:
@@ -89,8 +90,8 @@ class Lifecycle:
         instance.transition = self._tasks.spawn(transition(), f"a change of {instance.record.host}")
 
     async def _start(self, instance: Instance, cause: Cause, detail: str) -> None:
-        urgent = instance.held_visitors > 0 or cause is Cause.COMMAND
-        async with self.slots.hold(instance, urgent=urgent):
+        await self.room.enter(instance)
+        async with self.slots.hold(instance, urgent=instance.is_awaited):
             instance.period = Period(cause, detail, self._clock.monotonic())
             starting, instance.idle_cause = usage.OF_WAKE[cause]
             instance.tally = self._meter.begin(instance.record, starting)
@@ -178,7 +179,8 @@ class Lifecycle:
         else:
             assert instance.period is not None
             seconds = self._clock.monotonic() - instance.period.began
-            self._journal.record(instance.record, EventKind.READY, version=version, seconds=seconds)
+            facts = {"version": version, "seconds": seconds, "start": worker.server.kind}
+            self._journal.record(instance.record, EventKind.READY, ago=0, **facts)
         instance.serving, instance.last_served = worker, worker.blueprint
         instance.failure = None
         instance.announce()
@@ -224,10 +226,11 @@ class Lifecycle:
         if instance.period:
             self._journal.record(instance.record, EventKind.SLEPT, ending=ending, seconds=seconds)
         if instance.tally:
-            self._meter.end(instance.tally)
+            self._meter.end(instance.tally, early=ending in EARLY)
         instance.period = instance.tally = instance.last_served = None
         instance.aim()
-        if ending is Ending.IDLE:
+        if ending in (Ending.IDLE, *EARLY):
             instance.failures_in_a_row = 0
         failed = ending is Ending.FAILED_START and instance.current_failure
         instance.take(Step.GAVE_UP if failed else Step.STOPPED)
+        self.room.leave(instance)

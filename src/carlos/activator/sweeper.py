@@ -63,6 +63,7 @@ class Sweeper:
             *self._wake_due_sleepers(outlook, honoured),
             *self._wake_always_on(),
         ]
+        self._lifecycle.room.review()
         if honoured:
             await self._registry.honour_next_due(honoured)
         return min(pauses)
@@ -86,6 +87,7 @@ class Sweeper:
             return self._longest_pause
 
         self._lifecycle.swap(instance)
+        instance.tick_is_near = bool(facts.timer and facts.timer.due_in <= self.window)
         now = self._clock.monotonic()
         instance.visits.flush_if_older(now, _VISITS_WRITTEN_AFTER)
         self._note_guard(instance, facts.timer.name if facts.timer else None, reason)

@@ -32,7 +32,7 @@ class Guard:
         if token is None:
             client, now = scope["state"]["client"], self._box.clock.monotonic()
             await asyncio.sleep(self._throttle.pause_after_failure(client, now))
-            hint = "get one from `carlos tokens create`; the operator's is in box/operator-token"
+            hint = "the box's operator can make one with `carlos tokens create`"
             refusal = Unauthorized("the token is missing, wrong or revoked", hint)
             return await respond(refusal)(scope, receive, send)
 

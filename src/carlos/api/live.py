@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from carlos.api.errors import as_body, explained
 from carlos.api.news import NDJSON
-from carlos.core.errors import CarlosError
+from carlos.core.errors import CarlosError, Unauthorized
 from carlos.system.progress import News
 from carlos.system.tasks import cancel
 
@@ -35,6 +35,10 @@ class Live(Response):
         tasks = [asyncio.create_task(self._run(say)), asyncio.create_task(_until_gone(receive))]
         try:
             await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+        except asyncio.CancelledError:
+            if scope["app"].state.box.keyring.is_revoked(scope["state"]["token"]):
+                await say([{"error": as_body(Unauthorized("the token was revoked"))}])
+            raise
         finally:
             for task in tasks:
                 await cancel(task)

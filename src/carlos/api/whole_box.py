@@ -40,9 +40,8 @@ async def replay(
 @router.get("/v1/doctor")
 async def examine(box: Box, who: Operator) -> Listing[Check]:
     store, helpers = box.storage.services.store, box.storage.services.helpers
-    return Listing(
-        items=await box.runtime.examine() + await doctor.examine(box.layout, store, helpers)
-    )
+    checks = await box.runtime.examine() + await doctor.examine(box.layout, store, helpers)
+    return Listing(items=checks + [await check() for check in box.more_checks])
 
 
 @router.get("/metrics", response_class=Response, dependencies=[Depends(may_read_metrics)])

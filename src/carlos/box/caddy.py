@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import shutil
+import ssl
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carlos.core.addresses import Address
+from carlos.core.checks import Check
 from carlos.core.errors import CarlosError
 from carlos.core.names import printable
 from carlos.core.site import LETS_ENCRYPT, Site
@@ -82,16 +84,29 @@ class Caddy:
             await supervisor.stop()
             await first.stop()
 
+    async def check(self) -> Check:
+        """The console's name stands for all: it needs the same DNS, ports and authority."""
+        name, roots = self._site.console_host, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        roots.check_hostname, roots.verify_mode = False, ssl.CERT_NONE  # it is our own Caddy
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                address = self._tls.https.from_this_machine()
+                _, writer = await asyncio.open_connection(*address, ssl=roots, server_hostname=name)
+        except OSError:
+            advice = "check its DNS and ports 80 and 443; the box's log has Caddy's reason"
+            return Check("https", "failed", f"{name} has no certificate; {advice}")
+        writer.close()
+        return Check("https", "ok", f"{name} has a certificate")
+
     async def _until_listening(self, process: Process) -> None:
         deadline = asyncio.get_running_loop().time() + _PATIENCE
         while not process.exited.done() and asyncio.get_running_loop().time() < deadline:
             if len(await process.listeners()) >= 2:
                 return
             await asyncio.wait([process.exited], timeout=0.02)
-        raise CarlosError(
-            f"Caddy did not start: {process.last_output().rpartition(chr(10))[2]}",
-            "stop any other server on its ports; below 1024 they need CAP_NET_BIND_SERVICE",
-        )
+        reason = process.last_output().rpartition("\n")[2]
+        of_ports = "stop any other server on its ports; below 1024 they need CAP_NET_BIND_SERVICE"
+        raise CarlosError(f"Caddy did not start: {reason}", of_ports if "bind" in reason else "")
 
     def _config(self) -> dict[str, Any]:
         tls = self._tls
@@ -189,5 +204,6 @@ def _for_caddy(address: Address) -> str:
 
 def _log(lines: str) -> None:
     for line in lines.splitlines():
-        if '"level":"info"' not in line:  # it writes a few before it has read its settings
+        # The first come before it has read its settings, and the other when a client leaves.
+        if not ('"level":"info"' in line or "aborting with incomplete response" in line):
             log.warning("Caddy: %s", printable(line))

@@ -29,5 +29,7 @@ async def _examine(layout: Layout, store: str | None, scratch: Path) -> list[Che
     else:
         with closing(Launcher(Ledger(scratch / "running", 1), confinement)) as launcher:
             checks = await examination.examine(launcher, scratch)
+    if layout.catalog.exists():
+        checks.insert(0, Check("box", "failed", f"the box in {layout.root} is not running"))
     with closing(ForkedHelpers(1)) as helpers:
         return checks + await doctor.examine(layout, chosen_store(layout, store), helpers)

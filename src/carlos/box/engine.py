@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from carlos.activator import Activator, Crew, Lifecycle, Standings, Sweeper
+from carlos.activator import Activator, Admission, Crew, Lifecycle, Standings, Sweeper
 from carlos.backup import BoxCopy, Budget, Drills, attach
 from carlos.blobs import Store
 from carlos.catalog import SqliteCatalog, keys, list_all
@@ -46,7 +46,7 @@ class EngineSettings:
     layout: Layout
     site: Site
     window: float
-    concurrent_starts: int
+    admission: Admission
     store: Store
     helpers: Helpers
     disk_budget: int | None = None
@@ -79,7 +79,7 @@ class Engine:
         )
         self._settings = settings
         crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
-        self.lifecycle = lifecycle = Lifecycle(crew, registry, meter, settings.concurrent_starts)
+        self.lifecycle = lifecycle = Lifecycle(crew, registry, meter, settings.admission)
         activator = Activator(lifecycle, journal, clock, timeouts)
         sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
         self.runner = Runner(timers, activator, journal, clock, timeouts)
@@ -139,6 +139,7 @@ class Engine:
         )
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(), "the meter")
+        scribe.spawn(self.context.runtime.run(), "the runtime")
         scribe.spawn(self._gauge.run(), "the memory gauge")
         try:
             yield

@@ -1,9 +1,11 @@
 """The box's listening sockets, and the API's server."""
 
 import asyncio
+import os
+import re
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
@@ -62,3 +64,9 @@ async def serving_api(api: FastAPI, listeners: list[socket.socket]) -> AsyncIter
         await api.state.operations.cancel()  # while their clients can still be told
         await task
         await api.state.operations.cancel()
+
+
+def tell_systemd_ready() -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"READY=1", re.sub("^@", "\0", address))

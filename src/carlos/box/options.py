@@ -30,5 +30,8 @@ class Options:
     readable: Sequence[Path]
     writable: Sequence[Path]
     limits: Limits
+    max_awake: int | None
+    min_free_memory: int
+    max_templates: int
     tls: Tls | None
     behind_https: bool

@@ -9,18 +9,20 @@ import signal
 import socket
 import time
 from contextlib import AsyncExitStack, ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 from fastapi import FastAPI
 
+from carlos.activator import Admission
 from carlos.api import NamingClients, create_api
 from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.blobs import DirectoryStore, Store
 from carlos.box.caddy import AnsweringCaddy, Caddy, find_caddy
 from carlos.box.engine import Engine, EngineSettings
-from carlos.box.listening import bound_address, listen, listen_at, serving_api
+from carlos.box.listening import bound_address, listen, listen_at, serving_api, tell_systemd_ready
 from carlos.box.options import Options
 from carlos.console import WithConsole
 from carlos.core.durations import format_duration
@@ -30,9 +32,10 @@ from carlos.journal import Logbook
 from carlos.operations.context import Context
 from carlos.process import Cgroups, Confinement, Isolation, Launcher, Ledger
 from carlos.releases import Builder
-from carlos.runtime import Environments, LocalRuntime
+from carlos.runtime import Environments, Launches, LocalRuntime, Templates
 from carlos.system import files, home
 from carlos.system.helpers import ForkedHelpers
+from carlos.system.machine import memory_is_below
 from carlos.system.vault import Vault
 from carlos.timers import ControlSockets, Timers
 
@@ -72,7 +75,7 @@ def serve(options: Options) -> None:
             layout,
             _site(options, edge),
             options.window,
-            cores,
+            Admission(cores, options.max_awake, partial(memory_is_below, options.min_free_memory)),
             store,
             stack.enter_context(closing(ForkedHelpers(cores, *_HELPERS_MODULES))),
             options.disk_budget,
@@ -113,7 +116,7 @@ async def _run(
 
     layout, site, address = options.layout, settings.site, bound_address(sockets.edge)
     await launcher.ledger.stop_leftovers()
-    engine = _engine(settings, launcher, sockets.directory)
+    engine = _engine(settings, launcher, sockets.directory, options.max_templates)
     edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)
     api = _api(engine.context, options)
     console_url = f"http://{bound_address(sockets.console).from_this_machine()}"
@@ -123,6 +126,7 @@ async def _run(
             caddy = Caddy(options.tls, site, layout.caddy, sockets.directory, console_url)
             routes = engine.context.activator.routes
             api.add_middleware(AnsweringCaddy, caddy.question_path, site.console_host, routes)
+            engine.context.more_checks.append(caddy.check)
             of_edge.append(listen_at(caddy.edge_socket))
             of_api.append(listen_at(caddy.console_socket))
             await front.enter_async_context(caddy.running(launcher))
@@ -142,6 +146,7 @@ async def _run(
                     "serving apps on %s and the API on %s, with a %s window and data in %s",
                     *(address, console_url, format_duration(options.window), layout.root),
                 )
+                tell_systemd_ready()
                 await stop.wait()
                 log.info("shutting down")
                 edge.stop_accepting()
@@ -149,7 +154,9 @@ async def _run(
     log.info("stopped")
 
 
-def _engine(settings: EngineSettings, launcher: Launcher, sockets: Path) -> Engine:
+def _engine(
+    settings: EngineSettings, launcher: Launcher, sockets: Path, max_templates: int
+) -> Engine:
     layout, site = settings.layout, settings.site
 
     def make_runtime(vault: Vault, timers: Timers, logbook: Logbook) -> LocalRuntime:
@@ -157,9 +164,9 @@ def _engine(settings: EngineSettings, launcher: Launcher, sockets: Path) -> Engi
         environments.install_library()
         builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
         control = ControlSockets(timers, settings.clock)
-        return LocalRuntime(
-            layout, sockets, site, environments, launcher, builder, control, logbook
-        )
+        launches = Launches(layout, sockets, environments, logbook)
+        templates = Templates(layout, launcher, settings.clock, max_templates)
+        return LocalRuntime(site, launches, launcher, templates, builder, control)
 
     return Engine(settings, make_runtime)
 

@@ -26,7 +26,15 @@ def create_account(name: str) -> None:
 @accounts.command("list")
 def list_accounts(json: Json = False) -> None:
     """List the accounts."""
-    _say(Client().items("/v1/accounts"), json, ACCOUNT="name", CREATED="created_at")
+    _say(
+        Client().items("/v1/accounts"),
+        json,
+        ACCOUNT="name",
+        INSTANCES="instances",
+        AWAKE="awake",
+        FAILED="failed",
+        CREATED="created_at",
+    )
 
 
 @tokens.command("create")
@@ -69,7 +77,7 @@ def audit(
 ) -> None:
     """List the latest changes and who made them, oldest first."""
     rows = Client(account).send("GET", "/audit", query={"since": since, "limit": count})["items"]
-    columns = ("at", "account", "token", "client", "action", "detail", "outcome")
+    columns = ("at", "account", "token", "token_name", "client", "action", "detail", "outcome")
     _say(rows, json, **{column.upper(): column for column in columns})
 
 

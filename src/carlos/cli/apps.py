@@ -13,6 +13,8 @@ from carlos.core.sizes import format_size
 
 cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 
+_CAUSES_SHOWN = 5
+
 Name = Annotated[str | None, typer.Argument(metavar="APP", help="The same as --app.")]
 
 
@@ -31,9 +33,12 @@ def list_apps(json: Json = False) -> None:
         say_json(apps)
     elif apps:
         say_table(
-            ["APP", "VERSION", "INSTANCES", "SCHEDULES"],
-            ([a["name"], a["version"], a["instances"], " ".join(a["schedules"])] for a in apps),
+            ["APP", "VERSION", "INSTANCES", "MEMORY", "SCHEDULES"],
+            map(_cells, apps),
         )
+        for app in apps:
+            if app["template"]:
+                _say_template(app["name"], app["template"])
     else:
         say("no apps yet; add one with `carlos deploy PATH --app NAME`")
 
@@ -56,6 +61,10 @@ def set_app(
         list[str] | None, _globs("Paths whose GETs neither wake it nor count.")
     ] = None,
     block: Annotated[list[str] | None, _globs("Paths that get 404 at the edge.")] = None,
+    warm: Annotated[
+        bool | None,
+        typer.Option(help="Fork Python instances from a template with their libraries."),
+    ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")
     ] = None,
@@ -65,7 +74,7 @@ def set_app(
 ) -> None:
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
-    given |= {"webhook": webhook, "memory": memory}
+    given |= {"webhook": webhook, "memory": memory, "warm": warm}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")
@@ -84,6 +93,26 @@ def delete(name: Name = None, app: App = None, purge: Purge = False) -> None:
     for instance in client.send("DELETE", f"/apps/{app}", query={"purge": purge})["items"]:
         say_deleted(instance, purge)
     say(f"deleted app {app}")
+
+
+def _cells(app: dict[str, Any]) -> list[object]:
+    limit = app["memory"] and format_size(app["memory"])
+    return [app["name"], app["version"], app["instances"], limit, " ".join(app["schedules"])]
+
+
+def _say_template(app: str, template: dict[str, Any]) -> None:
+    if template["state"] == "ready":
+        size, starts = format_size(template["memory_bytes"]), template["warm_starts"]
+        say(
+            f"{app}: its template has {template['modules']} modules in {size}; {starts} warm starts"
+        )
+        for line in template["left_out"][:_CAUSES_SHOWN]:
+            say(f"  left out: {line}")
+    elif not template["reason"]:
+        when = "is starting" if template["state"] == "starting" else "is made at its next wake"
+        say(f"{app}: its template {when}")
+    if template["reason"]:
+        say(f"{app}: plain start, as {template['reason']}")
 
 
 def _either(name: str | None, app: str | None) -> str | None:

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
     import httpx
 
+_EXPECTED = "expected https://console.DOMAIN, or the box's --console-listen address"
+_HINTS = {
+    "CERTIFICATE_VERIFY_FAILED": "if its authority is a private one, name that in SSL_CERT_FILE",
+    "SSL": f"it has no certificate for that name; {_EXPECTED}",
+}
+
 
 class Refused(CarlosError):
     """The box's own error, as the API gave it."""
@@ -55,9 +61,9 @@ class Client:
                         raise Refused(json.loads(response.read()))
                 yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
-            raise CarlosError(
-                f"no answer from the box at {self.url}: {error}", "is `carlos serve` running?"
-            ) from None
+            hints = (hint for sign, hint in _HINTS.items() if sign in str(error))
+            hint = next(hints, "is `carlos serve` running?")
+            raise CarlosError(f"no answer from the box at {self.url}: {error}", hint) from None
         except UnicodeError as error:
             raise BadInput(f"an argument is not valid text: {error}") from None
 
@@ -133,7 +139,9 @@ class Client:
         except (ValueError, KeyError, TypeError):
             raise CarlosError(
                 f"{self.url} answered {response.status_code}, and not as a box's API does",
-                "expected the box's --console-listen address",
+                "the box behind it is down"
+                if response.status_code in (502, 503, 504)
+                else _EXPECTED,
             ) from None
 
 

@@ -1,6 +1,7 @@
 """The entry point: the list of verbs, and how a failure becomes one line and an exit status."""
 
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -27,6 +28,7 @@ from carlos.cli import (
     variables,
     why,
 )
+from carlos.cli.options import Account
 from carlos.cli.output import complain, say
 from carlos.core.errors import BadInput, CarlosError
 
@@ -84,8 +86,10 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
+    account: Account = None,
 ) -> None:
-    pass
+    if account:
+        os.environ["CARLOS_ACCOUNT"] = account
 
 
 def main() -> None:

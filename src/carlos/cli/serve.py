@@ -68,6 +68,13 @@ def serve(
     max_processes: Annotated[
         int, typer.Option(min=8, max=2**22, help="Likewise; threads count.")
     ] = 1024,
+    max_awake: Annotated[
+        int | None, typer.Option(min=1, help="Past this, the longest idle sleeps early.")
+    ] = None,
+    min_free_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="Below this, likewise.")
+    ] = "100MB",
+    max_templates: Annotated[int, typer.Option(min=0, help="For warm starts.")] = 16,
     tls: Annotated[bool, typer.Option("--tls", help="Run Caddy in front, for HTTPS.")] = False,
     https_listen: Annotated[str, typer.Option(help="For --tls.")] = "[::]:443",
     http_listen: Annotated[str, typer.Option(help="For --tls: challenges, redirects.")] = "[::]:80",
@@ -106,6 +113,9 @@ def serve(
         disk_budget=None if disk_budget is None else parse_size(disk_budget),
         recover=recover,
         key=key,
+        max_awake=max_awake,
+        min_free_memory=parse_size(min_free_memory),
+        max_templates=max_templates,
         isolation=isolation,
         readable=allow_read or [],
         writable=allow_write or [],

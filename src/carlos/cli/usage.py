@@ -77,6 +77,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
     seconds = row["awake_seconds"]
     largest = list(row["by_cause"].items())[:_CAUSES_SHOWN]
     why = ", ".join(f"{n / seconds:.0%} {cause}" for cause, n in largest if n >= seconds / 200)
+    why += f"; put to sleep early {row['early_sleeps']:,}x" * bool(row["early_sleeps"])
     counts = f"{row['wakes']:,}", f"{row['requests']:,}", format_size(row["egress_bytes"])
     host = row["host"] + " (deleted)" * row["deleted"]
     return [host, roughly(seconds), *counts, f"{row['usd']:.4f}", why]
@@ -92,10 +93,18 @@ def _say_usage_csv(rows: list[dict[str, Any]]) -> None:
     """No name can begin with a sign that a spreadsheet takes for a formula."""
     causes = sorted({cause for row in rows for cause in row["by_cause"]})
     writer = csvlib.writer(sys.stdout)
-    writer.writerow([*_COLUMNS, "usd", *(f"seconds: {cause}" for cause in causes), *_LAST_COLUMNS])
+    writer.writerow(
+        [
+            *_COLUMNS,
+            "usd",
+            *(f"seconds: {cause}" for cause in causes),
+            *_LAST_COLUMNS,
+            "early_sleeps",
+        ]
+    )
     for row in rows:
         seconds = (row["by_cause"].get(cause, 0) for cause in causes)
-        last = (f"{row[column]:.9f}" for column in _LAST_COLUMNS)
+        last = [*(f"{row[column]:.9f}" for column in _LAST_COLUMNS), row["early_sleeps"]]
         writer.writerow(
             [*(row[column] for column in _COLUMNS), f"{row['usd']:.8f}", *seconds, *last]
         )

@@ -93,7 +93,7 @@ class Remover:
                 if stored.record.app_id == app.id:
                     await self._storage.purge(stored.record)
         await self._shelf.keep_only(app.id, ())
-        for directory in (self._layout.app(app.id) / "instances", self._layout.app(app.id)):
+        for directory in (self._layout.instances(app.id), self._layout.app(app.id)):
             files.remove_if_empty(directory)  # it stays while it holds data that was kept
         await delete_all(self._catalog, keys.release(app.id))
         await delete_all(self._catalog, keys.version_name(app.id))

@@ -58,12 +58,17 @@ class Ending(StrEnum):
     """What ended an awake period."""
 
     IDLE = "idle"
+    MAX_AWAKE = "early, for --max-awake"
+    LOW_MEMORY = "early, for memory"
     CRASH = "crash"
     FAILED_START = "failed start"
     SHUTDOWN = "shutdown"
     DELETED = "deleted"
     COMMAND = "command"
     BOX_LOST = "box lost"
+
+
+EARLY = (Ending.MAX_AWAKE, Ending.LOW_MEMORY)
 
 
 @dataclass(frozen=True, eq=False)

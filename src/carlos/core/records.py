@@ -78,6 +78,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    warm: bool = False
     memory: int | None = None  # the limit, in bytes
     sealed_webhook: str | None = None  # such URLs often hold a secret
 

@@ -61,7 +61,7 @@ class Audit:
             return None
 
     async def end(self, number: int | None, act: Act) -> None:
-        who = f"token {act.token} of {act.account}, from {act.client}"
+        who = f"in {act.account}, by token {act.token}, from {act.client}"
         log.info("audit: %s", printable(f"{act.action} {act.detail}: {act.outcome} ({who})"))
         try:
             query = "UPDATE acts SET detail = ?, outcome = ? WHERE id = ?"

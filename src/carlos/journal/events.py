@@ -50,7 +50,7 @@ class Event:
 
     def in_words(self) -> str | None:
         line = _LINES.get(EventKind(self.kind))
-        return line.format_map(self.data) if line else None
+        return line and line.format_map(self.data) + ", warm" * (self.data.get("start") == "warm")
 
     def as_entry(self) -> Entry:
         return Entry(self.at, self.host, "box", self.in_words() or self.kind)

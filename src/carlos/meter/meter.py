@@ -14,7 +14,7 @@ from carlos.core.errors import CarlosError
 from carlos.core.history import Kind, Mark
 from carlos.core.records import InstanceRecord
 from carlos.meter import history, tables
-from carlos.meter.tally import COUNT, EGRESS, MEMORY, REQUESTS, STORAGE, WAKES, Tally
+from carlos.meter.tally import COUNT, EARLY_SLEEPS, EGRESS, MEMORY, REQUESTS, STORAGE, WAKES, Tally
 from carlos.system.clock import Clock
 from carlos.system.database import Database
 from carlos.system.tasks import Bell, repeat
@@ -23,6 +23,7 @@ WRITTEN_EVERY = 30  # the most that a crash of the box can lose, in seconds
 _MAX_UNWRITTEN = 200_000  # bounds memory while the disk is full
 _COUNTS = {
     WAKES: "wakes",
+    EARLY_SLEEPS: "early_sleeps",
     REQUESTS: "requests",
     EGRESS: "egress_bytes",
     STORAGE: "storage_byte_seconds",
@@ -36,6 +37,7 @@ class Usage:
     host: str
     by_cause: dict[str, float] = field(default_factory=dict)
     wakes: int = 0
+    early_sleeps: int = 0
     requests: int = 0
     egress_bytes: int = 0
     storage_byte_seconds: int = 0
@@ -82,7 +84,9 @@ class Meter:
         self._stir()
         return tally
 
-    def end(self, tally: Tally) -> None:
+    def end(self, tally: Tally, *, early: bool) -> None:
+        if early:
+            tally.count(EARLY_SLEEPS, self._clock.monotonic())
         self.open.discard(tally)
         self._drain(tally)
 

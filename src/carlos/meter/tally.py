@@ -8,6 +8,7 @@ from carlos.core.records import InstanceRecord
 # A cause is stored under its own name, and none of those starts with this.
 COUNT = "#"
 WAKES, REQUESTS, EGRESS = "#wakes", "#requests", "#egress"
+EARLY_SLEEPS = "#early"
 MEMORY, STORAGE = "#memory", "#storage"  # in byte-seconds
 
 
@@ -37,6 +38,9 @@ class Tally:
         else:
             self._spans[self._cause] = Span(self._since, now, now - self._since)
         self._cause, self._since = cause, now
+
+    def count(self, measure: str, now: float) -> None:
+        self._spans[measure] = Span(now, now, 1)
 
     def drain(self, now: float) -> Iterator[tuple[str, Span]]:
         """All that has been used since the last time."""

@@ -1,10 +1,13 @@
 """Accounts, their tokens, and what was done in them."""
 
+from collections import Counter, defaultdict
+
 from pydantic import BaseModel
 
 from carlos.catalog import Stored, keys, load, load_all
 from carlos.core import names
 from carlos.core.errors import BadInput, Conflict, NotFound
+from carlos.core.lifecycle import State
 from carlos.core.records import Account, App, Scope, Token
 from carlos.core.times import format_time, parse_moment
 from carlos.operations.context import Caller, Context, Listing, create_named, find_app
@@ -22,6 +25,9 @@ class AccountRow(BaseModel):
     name: str
     id: str
     created_at: str
+    instances: int
+    awake: int
+    failed: int
 
 
 class TokenSettings(BaseModel, extra="forbid"):
@@ -66,13 +72,17 @@ async def create_account(box: Context, caller: Caller, settings: AccountSettings
     if (account := await add_account(box, settings.name)) is None:
         raise Conflict(f"there is already an account named {settings.name!r}")
     caller.remarks.append(account.name)
-    return _account_row(account)
+    return _account_row(account, Counter())
 
 
 async def list_accounts(box: Context, caller: Caller) -> Listing[AccountRow]:
     caller.require_operator()
     accounts = (stored.record for stored in await load_all(box.catalog, keys.account(), Account))
-    return Listing(items=sorted(map(_account_row, accounts), key=lambda row: row.name))
+    states: dict[str, Counter[State]] = defaultdict(Counter)
+    for instance in box.activator.instances.values():
+        states[instance.declared.app.account_id][instance.state] += 1
+    rows = (_account_row(account, states[account.id]) for account in accounts)
+    return Listing(items=sorted(rows, key=lambda row: row.name))
 
 
 async def create_token(box: Context, caller: Caller, settings: TokenSettings) -> NewToken:
@@ -147,5 +157,12 @@ async def _tokens(box: Context, caller: Caller) -> list[Stored[Token]]:
     ]
 
 
-def _account_row(account: Account) -> AccountRow:
-    return AccountRow(name=account.name, id=account.id, created_at=format_time(account.created_at))
+def _account_row(account: Account, states: Counter[State]) -> AccountRow:
+    return AccountRow(
+        name=account.name,
+        id=account.id,
+        created_at=format_time(account.created_at),
+        instances=states.total(),
+        awake=states[State.AWAKE],
+        failed=states[State.FAILED],
+    )

@@ -10,6 +10,7 @@ from carlos.core.records import App, InstanceRecord, Name, Release, Swap
 from carlos.core.screen import path_globs
 from carlos.core.sizes import parse_memory_limit
 from carlos.core.times import format_time
+from carlos.core.warmth import TemplateStatus
 from carlos.operations.context import (
     Caller,
     Context,
@@ -36,6 +37,8 @@ class AppRow(BaseModel):
     passive: list[str]
     block: list[str]
     webhook: str | None  # its host alone
+    warm: bool
+    template: TemplateStatus | None
     memory: int | None
     memory_enforced: bool
     created_at: str
@@ -47,6 +50,7 @@ class AppSettings(BaseModel, extra="forbid"):
     swap: Swap | None = None
     passive: list[str] | None = None
     block: list[str] | None = None
+    warm: bool | None = None
     memory: str | None = None  # a size, or "none"
     webhook: str | None = None  # an empty one removes it
 
@@ -77,13 +81,15 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
         names.request_path(settings.health)
     changes = settings.model_dump(exclude_none=True)
     changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
-    caller.remarks.extend(changes)
+    caller.remarks.extend(n if n == "webhook" else f"{n}={value}" for n, value in changes.items())
     if settings.memory is not None:
         changes["memory"] = parse_memory_limit(settings.memory)
     if (url := changes.pop("webhook", None)) is not None:
         url = url and checked_url(url, box.webhooks.allowed)
         changes["sealed_webhook"] = box.vault.seal(url) if url else None
     app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
+    if settings.warm is False:
+        box.runtime.forget_templates(app.id)
     return await _row(box, app)
 
 
@@ -92,6 +98,7 @@ async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) ->
     stored = await find_app(box, caller, name, doomed_too=True)
     instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
     await mark_deleted(box, stored, purge=purge)
+    box.runtime.forget_templates(stored.record.id)
     return Listing(items=[deleted(box, instance.record) for instance in instances])
 
 
@@ -108,6 +115,8 @@ async def _row(box: Context, app: App) -> AppRow:
         swap=app.swap,
         passive=app.passive,
         block=app.block,
+        warm=app.warm,
+        template=await box.runtime.template_of(app) if app.warm else None,
         memory=app.memory,
         memory_enforced=box.runtime.limits_memory,
         webhook=_host_of_webhook(box, app),

@@ -1,7 +1,7 @@
 """Who is asking, what an operation may use, and finding what they named."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
@@ -12,6 +12,7 @@ from carlos.activator import Activator, Instance, Sweeper
 from carlos.backup import Drills
 from carlos.catalog import ABSENT, Catalog, Stored, keys, list_all, load, until
 from carlos.core import names
+from carlos.core.checks import Check
 from carlos.core.errors import CarlosError, Conflict, Forbidden, NotFound
 from carlos.core.prices import Rates
 from carlos.core.records import (
@@ -98,6 +99,7 @@ class Context:
     webhooks: Webhooks
     clock: Clock
     console_links: Passes[Caller]
+    more_checks: list[Callable[[], Awaitable[Check]]] = field(default_factory=list)  # for `doctor`
     # An app's deploys take turns.
     deploys: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
@@ -153,6 +155,10 @@ async def find_instance(
     app = await load(box.catalog, keys.app(instance.record.app_id), App) if instance else None
     ours = app and caller.may_see(app.record.account_id, app.record.id)
     if not (instance and app and ours and app_name in (None, app.record.name)):
+        if app and not ours and caller.is_operator:
+            owner = await load(box.catalog, keys.account(app.record.account_id), Account)
+            name = owner.record.name if owner else "?"
+            raise NotFound(f"{host} is in the account {name}", f"use `carlos --account {name} ...`")
         whose = f" of app {app_name!r}" if app_name else ""
         raise NotFound(
             f"no instance{whose} at {host!r}", "see `carlos instances list` for the hosts"

@@ -84,11 +84,13 @@ def require_right_to(box: Context, caller: Caller, host: str) -> None:
         for name, instance in box.activator.routes.items():
             is_near = name == zone or name.endswith(below)
             if is_near and instance.declared.app.account_id != caller.account.id:
-                raise taken(host)
+                raise Conflict(
+                    f"{zone} belongs to another account, with all below it", "choose another name"
+                )
 
 
 def taken(host: str) -> Conflict:
-    return Conflict(f"host {host!r} belongs to another app", "choose another name, with --host")
+    return Conflict(f"host {host!r} belongs to another app", "choose another name")
 
 
 def _with_domains(stored: Stored[InstanceRecord], domains: list[str]) -> InstanceRecord:

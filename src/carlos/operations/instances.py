@@ -140,7 +140,7 @@ async def own_instance_at(
     elif stored.record.deletion:
         raise Conflict(f"the instance at {host!r} is being deleted", "try again in a moment")
     elif app is None or stored.record.app_id != app.id:
-        raise taken(host)
+        raise Conflict(taken(host).message, "choose another --host")
     elif stored.record.host != host:
         raise Conflict(f"{host!r} is attached to {stored.record.host}", "detach it first")
     return stored

@@ -22,6 +22,7 @@ class UsageRow(BaseModel):
     awake_seconds: float
     by_cause: dict[str, float]
     wakes: int
+    early_sleeps: int
     requests: int
     egress_bytes: int
     storage_gb_hours: float
@@ -98,6 +99,7 @@ def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
         awake_seconds=usage.awake_seconds,
         by_cause=dict(sorted(usage.by_cause.items(), key=lambda item: -item[1])),
         wakes=usage.wakes,
+        early_sleeps=usage.early_sleeps,
         requests=usage.requests,
         egress_bytes=usage.egress_bytes,
         storage_gb_hours=round(usage.storage_byte_seconds / GB / HOUR, 9),

@@ -4,11 +4,16 @@ from pydantic import BaseModel
 
 from carlos.activator import Instance
 from carlos.core.durations import roughly
-from carlos.core.lifecycle import State
+from carlos.core.lifecycle import Ending, State
 from carlos.core.sleep import Facts, in_words, verdict
 from carlos.core.times import format_time
 from carlos.journal import EventKind
 from carlos.operations.context import Caller, Context, find_instance
+
+_EARLY = {
+    Ending.MAX_AWAKE: "the box had reached --max-awake",
+    Ending.LOW_MEMORY: "the box was short of memory",
+}
 
 
 class LastVisit(BaseModel):
@@ -40,13 +45,14 @@ async def why(box: Context, caller: Caller, host: str) -> Explanation:
     instance = box.activator.find(stored.record.id)
     last_wake, last_visit = await _last_wake(box, instance), await _last_visit(box, instance)
     next_due = await box.registry.open_next_due(instance.record.id)
+    early = await _if_it_slept_early(box, instance)
     facts = await box.sweeper.facts(instance)
     awake, failure = instance.state is State.AWAKE, instance.trouble
     return Explanation(
         host=instance.record.host,
         state=instance.state,
         verdict=verdict(facts, box.sweeper.window) if awake else None,
-        words=_words(box, instance, facts, next_due),
+        words=early + _words(box, instance, facts, next_due),
         in_flight=facts.in_flight,
         last_wake=last_wake,
         last_visit=last_visit,
@@ -60,7 +66,8 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
         case State.AWAKE:
             return in_words(facts, box.sweeper.window)
         case State.WAKING:
-            return f"its process is starting, with {facts.in_flight} waiting"
+            doing = "its process is starting" if instance.period else "it awaits its turn to start"
+            return f"{doing}, with {facts.in_flight} waiting"
         case State.STOPPING:
             return "its processes are being stopped; a request now waits for a new one"
         case State.FAILED:
@@ -74,6 +81,13 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
             if next_due:
                 wakers.append(f"its own next-due time in {roughly(next_due - box.clock.utc())}")
             return f"it has no process; it wakes for {', or '.join(wakers)}"
+
+
+async def _if_it_slept_early(box: Context, instance: Instance) -> str:
+    for event in await box.journal.latest(instance.record.id, EventKind.SLEPT):
+        if (reason := _EARLY.get(event.data["ending"])) and instance.state is State.ASLEEP:
+            return f"it was put to sleep before its window ended, as {reason}; "
+    return ""
 
 
 async def _last_wake(box: Context, instance: Instance) -> LastWake | None:

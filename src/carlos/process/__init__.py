@@ -10,6 +10,7 @@ from carlos.process.ledger import Ledger
 from carlos.process.readiness import until_ready
 from carlos.process.server import SocketServer
 from carlos.process.supervisor import Supervisor
+from carlos.process.template import Template
 
 __all__ = [
     "NO_LIMITS",
@@ -31,6 +32,7 @@ __all__ = [
     "SocketServer",
     "StartFailed",
     "Supervisor",
+    "Template",
     "hint_at_refusal",
     "in_shell",
     "run_to_success",

@@ -51,6 +51,10 @@ class Cgroup:
                 if (place / name).exists():
                     (place / name).write_text(str(no_swap))
 
+    def take_in(self, pid: int) -> None:
+        for entrance in self.entrances:
+            Path(entrance).write_text(str(pid))
+
     def breach(self) -> str | None:
         memory_events = "memory.events" if self.is_unified else "memory.oom_control"
         if self._count("memory", memory_events, "oom_kill"):

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LIMITS_CHECKED_EVERY = 2
+_TEMPLATE_FORKS_WITHIN = 2
 _UNKNOWN = 255  # its parent was killed, so its status went to another
 
 
@@ -67,11 +68,16 @@ class Child:
         await asyncio.shield(self._stopping)
 
     async def _learn_pid(self, reply: socket.socket) -> None:
-        if pid := await pid_from(reply):
+        with reply, suppress(OSError):
+            patience = None if self._spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
+            if not (pid := await asyncio.wait_for(pid_from(reply), patience)):
+                return
             stat = await _patiently(read_stat, pid)
             self.family = self.family.led_by(pid, stat.started if stat else 0)
-            with suppress(OSError):  # the marker alone finds nearly everything
-                self._ledger.note(self.family)
+            if not self._spawner.is_trusted:  # the means to enter a cgroup could put the box there
+                await asyncio.to_thread(self._cgroup.take_in, pid)
+                reply.send(b"!")
+            self._ledger.note(self.family)  # without this, the marker still finds nearly all
 
     async def _exit_status(self) -> int:
         await self._born
@@ -107,10 +113,9 @@ class Child:
 
     async def _stop(self) -> None:
         await self._born
-        await self._end(self._ledger.patience)
+        await self._end(0 if self.family.is_template else self._ledger.patience)
         await self.exited
-        if self.family.leader:
-            self._spawner.reap(self.family.leader)
+        self._spawner.reap(self.family.leader)
         self._output.close()
         await asyncio.to_thread(self._ledger.strike, self.family)
         self._on_stopped(self)

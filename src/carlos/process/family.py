@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-MARKER_VARIABLE = "CARLOS_LAUNCH"
+from carlos.sandbox.template import MARKER_VARIABLE
 
 
 class Stat(NamedTuple):
@@ -32,6 +32,7 @@ class Family:
     leader: int = 0
     started: int = 0
     cgroups: Sequence[str] = ()
+    is_template: bool = False  # its children are other launches
 
     def led_by(self, leader: int, started: int) -> "Family":
         return replace(self, leader=leader, started=started)
@@ -66,7 +67,9 @@ class Family:
         # Each launch starts its own session, so a member's session holds only members.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
         pids |= {stat.pid for stat in young if stat.session in sessions}
-        while children := {stat.pid for stat in young if stat.parent in pids} - pids:
+        while not self.is_template and (
+            children := {s.pid for s in young if s.parent in pids} - pids
+        ):
             pids |= children
         return [stat for stat in young if stat.pid in pids and stat.alive]
 

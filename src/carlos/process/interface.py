@@ -60,6 +60,10 @@ class Server(Protocol):
     def place(self) -> Place: ...
 
     @property
+    def kind(self) -> str:
+        """How it was started: "plain", "warm", or "watched" for its imports."""
+
+    @property
     def upstream(self) -> Upstream:
         """Settled once it has answered a probe."""
 

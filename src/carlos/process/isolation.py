@@ -30,7 +30,7 @@ class Access:
     write: Sequence[Path] = ()
     # Directories that hold all of `write`. A rename works only within one of them.
     areas: Sequence[Path] = ()
-    port: int | None = None
+    ports: Sequence[int] | None = ()  # to listen on; None: any
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,14 @@ class Isolation:
         """These paths, without what is private."""
         return list(map(Path, _around(paths, self.private)))
 
-    def sandbox(self, access: Access) -> Sandbox:
+    def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
+        thawed = [*self.writable, *map(str, access.areas)]
         return Sandbox(
             read=[*self.readable, *map(str, access.read)],
             write=[*self.writable, *map(str, access.write)],
-            ports=[0, *([access.port] if access.port else [])],  # 0 asks the kernel for a free one
+            ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
             covered=list(self.covered),
-            thawed=[*self.writable, *map(str, access.areas)] if self.has_own_mounts else None,
+            thawed=thawed if self.has_own_mounts and may_mount else None,
         )
 
 
@@ -91,8 +92,8 @@ def hint_at_refusal(output: str) -> str:
     if not _REFUSED.search(output):
         return ""
     return (
-        "an app may write only to $CARLOS_DATA_DIR and $TMPDIR, and to its release in a build: "
-        "line; keep the database at $CARLOS_DB, and listen on $PORT or $CARLOS_SOCKET"
+        "an app may listen only on $PORT or $CARLOS_SOCKET, and write only to $CARLOS_DATA_DIR "
+        "and $TMPDIR, so keep the database at $CARLOS_DB"
     )
 
 

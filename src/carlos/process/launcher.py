@@ -9,14 +9,15 @@ from pathlib import Path
 
 from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
 from carlos.process.child import Child
-from carlos.process.family import MARKER_VARIABLE, Family
+from carlos.process.family import Family
 from carlos.process.interface import StartFailed
 from carlos.process.isolation import Access, Isolation
 from carlos.process.ledger import Ledger
 from carlos.process.memory import memory_by_owner
 from carlos.process.output import Output, Sink
-from carlos.process.spawning import PlainSpawner, Stdio
+from carlos.process.spawning import PlainSpawner, Spawner, Stdio
 from carlos.sandbox.spawner import Order
+from carlos.sandbox.template import MARKER_VARIABLE
 from carlos.system.files import new_id
 
 
@@ -36,6 +37,9 @@ class Launch:
     limits: Limits = NO_LIMITS
     owner: str = ""  # whose memory it counts as
     stdio: Stdio | None = None  # descriptors to use in place of `output`
+    stdin: int | None = None
+    template: Spawner | None = None  # to fork it from
+    is_template: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,17 @@ class Launcher:
         marker, confinement, isolation = new_id(), self.confinement, self.confinement.isolation
         limits = confinement.limits.at_most(spec.limits) if spec.access else NO_LIMITS
         cgroup = confinement.cgroups.plan(marker, limits)
-        family = Family(marker, cgroups=[str(path) for path in cgroup.directories.values()])
+        cgroups = [str(path) for path in cgroup.directories.values()]
+        family = Family(marker, cgroups=cgroups, is_template=spec.is_template)
+        sandbox = None
+        if isolation and spec.access:  # what Landlock confines cannot mount
+            sandbox = isolation.sandbox(spec.access, may_mount=spec.template is None)
         order = Order(
             command=[str(part) for part in spec.command],
             directory=str(spec.directory),
             environment={**spec.environment.variables, MARKER_VARIABLE: marker},
-            cgroups=cgroup.entrances,
-            sandbox=isolation.sandbox(spec.access) if isolation and spec.access else None,
+            cgroups=None if spec.template else cgroup.entrances,
+            sandbox=sandbox,
         )
         try:
             with ExitStack() as undo, ExitStack() as theirs:
@@ -84,8 +92,10 @@ class Launcher:
                 undo.callback(os.close, reading)
                 theirs.callback(os.close, writing)
                 nothing = theirs.enter_context(Path(os.devnull).open("rb")).fileno()
-                spawner = self._living_spawner()
-                reply = spawner.spawn(order, spec.stdio or (nothing, writing, writing))
+                spawner = spec.template or self._living_spawner()
+                reply = spawner.spawn(
+                    order, spec.stdio or (spec.stdin or nothing, writing, writing)
+                )
                 undo.pop_all()
         except OSError as error:
             raise StartFailed(f"the release could not be started: {error}") from error
@@ -98,9 +108,9 @@ class Launcher:
         leaders = {
             child.family.leader: owner
             for child, owner in self._owners.items()
-            if owner in owners and child.family.leader
+            if child.family.leader
         }
-        return await asyncio.to_thread(memory_by_owner, leaders) if leaders else {}
+        return await asyncio.to_thread(memory_by_owner, leaders, owners) if owners else {}
 
     def close(self) -> None:
         self._spawner.close()

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from carlos.process.family import all_processes
@@ -10,14 +10,15 @@ from carlos.process.family import all_processes
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 
-def memory_by_owner(owners: Mapping[int, str]) -> dict[str, int]:
+def memory_by_owner(owners: Mapping[int, str], wanted: Collection[str]) -> dict[str, int]:
     """Bytes, with shared pages divided among their users. The keys are leaders' pids. Blocks."""
     sizes: Counter[str] = Counter()
     found = dict(owners)
     for stat in sorted(all_processes(), key=lambda stat: (stat.started, stat.pid)):
         if owner := found.get(stat.session) or found.get(stat.parent):
             found[stat.pid] = owner
-            sizes[owner] += proportional_size(stat.pid)
+            if owner in wanted:
+                sizes[owner] += proportional_size(stat.pid)
     return dict(sizes)
 
 

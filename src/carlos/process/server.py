@@ -13,12 +13,14 @@ class SocketServer:
         self,
         process: Process,
         place: Place,
+        kind: str,
         site_headers: Mapping[str, str],
         token: str,
         on_stopped: Callable[[], None],
     ) -> None:
         self.process = process
         self.place = place
+        self.kind = kind
         self.last_probe: int | None = None
         self.upstream = Upstream(str(place.socket))
         # Some runtimes take "localhost" for ::1.

@@ -20,8 +20,11 @@ Stdio = tuple[int, int, int]
 
 
 class Spawner:
+    is_trusted = True
+
     def __init__(self, orders: socket.socket) -> None:
         self._orders = orders
+        self.children = 0  # those that have yet to be stopped
 
     def spawn(self, order: Order, stdio: Stdio) -> socket.socket:
         """Returns at once, with the socket to give to `pid_from`."""
@@ -31,14 +34,19 @@ class Spawner:
                 ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
                 written.write(marshal.dumps({**order}))
                 socket.send_fds(self._orders, [b"!"], [*stdio, written.fileno(), theirs.fileno()])
-        except BaseException:
-            ours.close()
-            raise
+        except BaseException as error:
+            # With its template gone, this is a start with no fork, and a plain one follows.
+            if self.is_trusted or not isinstance(error, ConnectionError | BlockingIOError):
+                ours.close()
+                raise
+        self.children += 1
         return ours
 
     def reap(self, pid: int) -> None:
+        self.children -= 1
         with suppress(OSError):
-            self._orders.send(b"%d" % pid)
+            if pid:
+                self._orders.send(b"%d" % pid)
 
     def close(self) -> None:
         self._orders.close()
@@ -67,7 +75,6 @@ class PlainSpawner(Spawner):
 
 async def pid_from(reply: socket.socket) -> int | None:
     """None if there was no fork."""
-    with reply:
-        await until_readable(reply.fileno())
-        message, notes, _, _ = reply.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+    await until_readable(reply.fileno())
+    message, notes, _, _ = reply.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
     return _CREDENTIALS.unpack(notes[0][2])[0] if message else None

@@ -7,11 +7,15 @@ from pathlib import Path
 from carlos.core.blueprint import Blueprint
 from carlos.core.records import App, Configurable, Release
 from carlos.core.site import Site
+from carlos.core.warmth import read_at_start
 from carlos.process import Environment
 from carlos.releases import installers
+from carlos.runtime.templates import PACKAGE
 from carlos.system import files
 from carlos.system.layout import InstancePaths, Layout
 from carlos.system.vault import Vault
+
+_NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
 class Environments:
@@ -21,12 +25,13 @@ class Environments:
         self._vault = vault
 
     def install_library(self) -> None:
-        """Put `carlos.app`, and nothing else of ours, where directory releases can import it."""
-        package, copy = Path(__file__).parents[1], self._layout.library / "carlos"
-        for name in ("__init__.py", "app.py"):
-            content = (package / name).read_bytes()
-            if not (copy / name).exists() or (copy / name).read_bytes() != content:
-                files.write(copy / name, content)
+        """Put `carlos.app`, and what a warm start runs, where releases can import them."""
+        package, library = Path(__file__).parents[1], self._layout.library
+        copies = {library / "carlos" / name: package / name for name in ("__init__.py", "app.py")}
+        copies |= {library / PACKAGE / path.name: path for path in package.glob("sandbox/*.py")}
+        for copy, original in copies.items():
+            if not copy.exists() or copy.read_bytes() != original.read_bytes():
+                files.write(copy, original.read_bytes())
 
     def token(self, blueprint: Blueprint) -> str:
         instance = blueprint.instance
@@ -37,17 +42,21 @@ class Environments:
         paths = self._layout.instance(instance.app_id, instance.id)
         key = self._vault.unseal(instance.sealed_instance_key, or_stand_in=instance.key_lost)
         return self._assemble(
-            self._base(release, paths) | {"PYTHONDONTWRITEBYTECODE": "1"},
+            self._base(release) | _homes(paths) | _NO_BYTECODE,
             [blueprint.app, instance],
             self._where(instance.hosts, paths) | more,
             {"CARLOS_ADMIN_TOKEN": self.token(blueprint), "CARLOS_INSTANCE_KEY": key},
         )
 
+    def of_template(self, app: App, release: Release) -> Environment:
+        """Only what the interpreter needs: nothing of an instance's, and no secret."""
+        return Environment(self._base(release) | _NO_BYTECODE | read_at_start(app.env))
+
     def of_build(self, app: App, release: Release) -> Environment:
         """A build loads the app's settings, so it gets a stand-in for all that they may read."""
         paths = self._layout.build(app.id, release.id).stand_in
         return self._assemble(
-            self._base(release, paths) | installers.variables(),
+            self._base(release) | _homes(paths) | installers.variables(),
             [app],
             self._where([f"{app.name}.{self._site.domain}"], paths),
             {name: secrets.token_hex(32) for name in ("CARLOS_ADMIN_TOKEN", "CARLOS_INSTANCE_KEY")},
@@ -67,13 +76,11 @@ class Environments:
             hidden += opened.values()
         return Environment(variables | boxes | boxes_secrets, hidden)
 
-    def _base(self, release: Release, paths: InstancePaths) -> dict[str, str]:
+    def _base(self, release: Release) -> dict[str, str]:
         search_path = os.environ.get("PATH", os.defpath)
         base = {
             "PATH": search_path,
             "LANG": "C.UTF-8",
-            "HOME": str(paths.scratch),
-            "TMPDIR": str(paths.scratch),
             "PYTHONUNBUFFERED": "1",  # or a crashed app's last lines would be lost
         }
         if release.is_directory:
@@ -96,3 +103,7 @@ class Environments:
             "CARLOS_DB": str(paths.database),
             "CARLOS_DATA_DIR": str(paths.data),
         }
+
+
+def _homes(paths: InstancePaths) -> dict[str, str]:
+    return dict.fromkeys(("HOME", "TMPDIR"), str(paths.scratch))

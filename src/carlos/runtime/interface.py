@@ -1,17 +1,21 @@
 """What the layers above may ask of a runtime."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from carlos.core.blueprint import Blueprint
 from carlos.core.checks import Check
 from carlos.core.records import App, Release
+from carlos.core.warmth import TemplateStatus
 from carlos.process import Attached, Process, Server
 
 
 class Runtime(Protocol):
     @property
     def limits_memory(self) -> bool: ...
+
+    async def run(self) -> NoReturn:
+        """Its own upkeep. Cancel this once no instance has a process."""
 
     async def build(self, app: App, release: Release) -> dict[str, str]:
         """Make a directory release ready to run, if it is not. Returns its Procfile."""
@@ -24,7 +28,14 @@ class Runtime(Protocol):
 
     def start_migration(self, blueprint: Blueprint) -> Process: ...
 
-    def start_server(self, blueprint: Blueprint) -> Server: ...
+    def start_server(self, blueprint: Blueprint, *, may_be_warm: bool) -> Server: ...
+
+    def note_ready(self, blueprint: Blueprint, server: Server, failed: Server | None) -> None:
+        """`failed` is a start of another kind that this plain one has replaced."""
+
+    async def template_of(self, app: App) -> TemplateStatus: ...
+
+    def forget_templates(self, app_id: str) -> None: ...
 
     def start_sidecar(self, blueprint: Blueprint, server: Server) -> Process: ...
 

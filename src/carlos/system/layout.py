@@ -137,5 +137,8 @@ class Layout:
     def package_cache(self, app_id: str) -> Path:
         return self.app(app_id) / "package-cache"
 
+    def instances(self, app_id: str) -> Path:
+        return self.app(app_id) / "instances"
+
     def instance(self, app_id: str, instance_id: str) -> InstancePaths:
-        return InstancePaths(self.app(app_id) / "instances" / instance_id)
+        return InstancePaths(self.apps.joinpath(app_id, "instances", instance_id))

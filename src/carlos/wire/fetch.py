@@ -37,6 +37,7 @@ async def fetch(
         raise UpstreamError(f"no valid answer from the app: {error}") from error
     finally:
         if linger:  # or the app would log a broken pipe for each probe
+            link.write_eof()  # a server that takes one connection at a time is waiting for this
             link.closing = True
             link.loop.call_later(_LINGER, link.close)
         else:

@@ -1,0 +1,49 @@
+"""The box's end of a template (see `sandbox/template.py`), which runs a member's libraries."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from pydantic import BaseModel, ValidationError
+
+from carlos.process.family import until_readable
+from carlos.process.interface import StartFailed
+from carlos.process.launcher import Launch, Launcher
+from carlos.process.spawning import Spawner
+from carlos.sandbox.template import LONGEST_MESSAGE
+
+_PATIENCE = 120
+
+
+class Report(BaseModel):
+    modules: int
+    left_out: list[str]
+    variables_read: set[str]
+
+
+class Template(Spawner):
+    is_trusted = False
+
+    def __init__(self, launcher: Launcher, spec: Launch) -> None:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        super().__init__(ours)
+        ours.setblocking(False)
+        with theirs:
+            self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
+
+    async def load(self, modules: Sequence[str], varying: Collection[str]) -> Report:
+        """Raises StartFailed."""
+        try:
+            self._orders.send(json.dumps({"modules": modules, "varying": [*varying]}).encode())
+            await asyncio.wait_for(until_readable(self._orders.fileno()), _PATIENCE)
+            return Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
+        except (OSError, ValidationError) as error:
+            last_line = self.process.last_output().rpartition("\n")[2][:200]
+            raise StartFailed(f"its template failed: {last_line or type(error).__name__}") from None
+
+    async def stop(self) -> None:
+        """Its children live on."""
+        self.close()
+        await self.process.stop()

@@ -1,0 +1,39 @@
+"""Runs a `web:` line in this interpreter, as a new one would have run it."""
+
+import os
+import runpy
+import sys
+from types import ModuleType
+
+
+def run(line: str) -> None:
+    """The line is one command: `python`, or a script of this environment."""
+    program, *arguments = _words(line)
+    if not program.startswith("python"):
+        arguments.insert(0, os.path.join(os.path.dirname(sys.executable), program))
+    sys.orig_argv[:] = [sys.executable, *arguments]
+    if arguments[0] == "-u":  # every app's output is unbuffered anyway
+        del arguments[0]
+    if arguments[0] == "-m":
+        sys.argv[:], sys.path[0] = ["-m", *arguments[2:]], os.getcwd()
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv[:], sys.path[0] = arguments, os.path.dirname(os.path.realpath(arguments[0]))
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = path = os.path.abspath(arguments[0])
+        with open(path, "rb") as script:
+            code = compile(script.read(), path, "exec")
+        exec(code, vars(main))
+
+
+def _words(line: str) -> list[str]:
+    """The shell expands them, so that variables and quotes mean what they do in a plain start."""
+    reading, writing = os.pipe()
+    command = ["sh", "-c", f"printf '%s\\0' {line}"]
+    to_the_pipe = [(os.POSIX_SPAWN_DUP2, writing, 1)]
+    shell = os.posix_spawn("/bin/sh", command, os.environ, file_actions=to_the_pipe)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        words = os.fsdecode(pipe.read()).split("\0")[:-1]
+    os.waitpid(shell, 0)
+    return words
