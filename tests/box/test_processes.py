@@ -1,11 +1,12 @@
 """The box's own life, and what it promises an app's process."""
 
+import resource
 import signal
 import socket
 import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
@@ -152,3 +153,39 @@ def test_a_deploy_cut_short_by_a_shutdown_says_so_and_promotes_nothing(start_box
         == "carlos: the box shut down before this was finished"
     )
     assert start_box().get().json()["version"] == "v1"
+
+
+def test_running_out_of_descriptors_is_reported_and_survived(start_box):
+    box = start_box("1s")
+    box.deploy()
+    box.until_state("asleep")
+    box.schedule(every="1s")
+    box.cli("instances", "create", "--host", "other.localhost")
+    resource.prlimit(box.process.pid, resource.RLIMIT_NOFILE, (100, 100))
+    with ExitStack() as held:
+        for _ in range(150):
+            held.enter_context(socket.create_connection(("127.0.0.1", box.port)))
+
+        def is_reported():
+            held.enter_context(socket.create_connection(("127.0.0.1", box.port)))
+            return "all 100 descriptors are in use" in box.log
+
+        until(is_reported)
+        until(
+            lambda: (
+                held.enter_context(socket.create_connection(("127.0.0.1", box.port)))
+                and "retrying" in box.log
+            )
+        )
+    until(lambda: "descriptors are free again" in box.log)
+    for host in ("app.localhost", "other.localhost"):
+        until(lambda host=host: box.get(host=host).status == 200)
+
+
+def test_a_box_short_of_memory_puts_the_idle_to_sleep(start_box):
+    box = start_box("15m", "--min-free-memory", "1000TB")
+    box.deploy()
+    box.until_state("asleep")
+    assert "short of memory" in box.cli("why", "app.localhost")
+    assert "put to sleep early 1x" in box.cli("usage")
+    assert box.get().status == 200

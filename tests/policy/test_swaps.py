@@ -28,8 +28,8 @@ def with_migrations(world, *versions, failing_on=()):
 def crash_starts(world, is_bad):
     start = world.runtime.start_server
 
-    def breaking(blueprint):
-        server = start(blueprint)
+    def breaking(blueprint, **how):
+        server = start(blueprint, **how)
         if is_bad(blueprint):
             world.loop.call_later(1, server.crash)
         return server

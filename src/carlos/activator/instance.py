@@ -81,7 +81,7 @@ class Instance:
         self.failure: Failure | None = None
         self.failures_in_a_row = 0
         self.failed_overlap: str | None = None  # a signature
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Event | None = None  # only while somebody waits
 
     @property
     def record(self) -> InstanceRecord:
@@ -190,8 +190,10 @@ class Instance:
         self.announce()
 
     def announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()
+        if changed := self._changed:
+            self._changed = None
+            changed.set()
 
     async def changed(self) -> None:
+        self._changed = self._changed or asyncio.Event()
         await self._changed.wait()

@@ -1,8 +1,9 @@
 """Which release each instance last ran, and what it failed to change to. Both outlive the box."""
 
 import logging
+from functools import cache
 
-from carlos.catalog import Catalog, keys, load_all
+from carlos.catalog import Catalog, entries_below, keys
 from carlos.core.errors import CarlosError
 from carlos.core.records import Standing
 
@@ -17,8 +18,9 @@ class Standings:
         self._stored: dict[str, Standing] = {}
 
     async def load(self) -> None:
-        for stored in await load_all(self._catalog, keys.standing(), Standing):
-            self._stored[stored.key.removeprefix(keys.standing())] = stored.record
+        parsed = cache(Standing.model_validate_json)  # an app's instances nearly all have the same
+        async for entry in entries_below(self._catalog, keys.standing()):
+            self._stored[entry.key.removeprefix(keys.standing())] = parsed(entry.value)
 
     def of(self, instance_id: str) -> Standing:
         return self._stored.get(instance_id, _NONE_YET)

@@ -9,11 +9,12 @@ from functools import partial
 from carlos.activator import Activator, Admission, Crew, Lifecycle, Standings, Sweeper
 from carlos.backup import BoxCopy, Budget, Drills, attach
 from carlos.blobs import Store
-from carlos.catalog import SqliteCatalog, keys, list_all
+from carlos.catalog import SqliteCatalog, keys, load_all
 from carlos.converge import Converger, Remover
 from carlos.core.addresses import Network
 from carlos.core.names import OPERATOR
 from carlos.core.prices import DEFAULT_RATES, Rates
+from carlos.core.records import InstanceRecord
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.journal import Audit, Journal, Logbook
@@ -125,18 +126,17 @@ class Engine:
     async def running(self) -> AsyncIterator[None]:
         """Visitors can be served inside the block. Leaving it stops and saves every instance."""
         with self._databases:
-            async with self._journalling(), self._keeping_data(), self._serving():
+            await self.lifecycle.crew.standings.load()
+            living = await self.converger.load_routes()
+            async with self._journalling(living), self._keeping_data(living), self._serving():
                 yield
 
     @asynccontextmanager
-    async def _journalling(self) -> AsyncIterator[None]:
+    async def _journalling(self, living: list[InstanceRecord]) -> AsyncIterator[None]:
         journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
-        catalog = self.context.catalog
-        pages = [await list_all(catalog, prefix) for prefix in (keys.INSTANCES, keys.kept())]
-        await meter.resume(
-            [entry.key.rpartition("/")[2] for page in pages for entry in page.entries]
-        )
+        kept = await load_all(self.context.catalog, keys.kept(), InstanceRecord)
+        await meter.resume([record.id for record in (*living, *(each.record for each in kept))])
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(), "the meter")
         scribe.spawn(self.context.runtime.run(), "the runtime")
@@ -150,11 +150,11 @@ class Engine:
             await journal.flush()
 
     @asynccontextmanager
-    async def _keeping_data(self) -> AsyncIterator[None]:
+    async def _keeping_data(self, living: list[InstanceRecord]) -> AsyncIterator[None]:
         box, settings, loops = self.context, self._settings, Tasks()
         identity = await attach(box.storage.services)
         box_copy = BoxCopy(box.storage, identity)
-        async with box.storage.running(settings.timeouts.save):
+        async with box.storage.running(living, settings.timeouts.save):
             loops.spawn(box_copy.run(), "the box's copy")
             loops.spawn(box.drills.run(), "the drills")
             if settings.disk_budget is not None:
@@ -171,8 +171,6 @@ class Engine:
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
         await add_account(box, OPERATOR)
-        await self.lifecycle.crew.standings.load()
-        await self.converger.load_routes()
         loops.spawn(self.converger.run(), "the converger")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")

@@ -27,7 +27,7 @@ from carlos.box.options import Options
 from carlos.console import WithConsole
 from carlos.core.durations import format_duration
 from carlos.core.site import Site
-from carlos.edge import Edge, keep_buffers_on_the_heap
+from carlos.edge import Edge, keep_buffers_on_the_heap, return_free_memory
 from carlos.journal import Logbook
 from carlos.operations.context import Context
 from carlos.process import Cgroups, Confinement, Isolation, Launcher, Ledger
@@ -35,13 +35,14 @@ from carlos.releases import Builder
 from carlos.runtime import Environments, Launches, LocalRuntime, Templates
 from carlos.system import files, home
 from carlos.system.helpers import ForkedHelpers
-from carlos.system.machine import memory_is_below
+from carlos.system.machine import has_spare_descriptor, memory_is_below
+from carlos.system.tasks import Tasks
 from carlos.system.vault import Vault
 from carlos.timers import ControlSockets, Timers
 
 log = logging.getLogger(__name__)
 
-_HELPERS_MODULES = ["carlos.snapshots", "carlos.journal", "carlos.core.forecast", "carlos.meter"]
+_HELPERS_MODULES = ["carlos.storage", "carlos.core.forecast"]
 
 
 class _Sockets(NamedTuple):
@@ -116,6 +117,7 @@ async def _run(
 
     layout, site, address = options.layout, settings.site, bound_address(sockets.edge)
     await launcher.ledger.stop_leftovers()
+    gc.disable()  # it would scan the instances over and over as they are loaded
     engine = _engine(settings, launcher, sockets.directory, options.max_templates)
     edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)
     api = _api(engine.context, options)
@@ -136,6 +138,7 @@ async def _run(
                 site.url(site.console_host),
             )
         async with engine.running():
+            gc.enable()
             gc.freeze()  # what exists by now lives for ever, and need not be scanned again
             gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
             for listener in of_edge:
@@ -147,11 +150,34 @@ async def _run(
                     *(address, console_url, format_duration(options.window), layout.root),
                 )
                 tell_systemd_ready()
+                upkeep = Tasks()
+                upkeep.spawn(_watch_descriptors(), "watching descriptors")
+                upkeep.spawn(_slim_down(engine), "returning memory")
                 await stop.wait()
+                await upkeep.cancel()
                 log.info("shutting down")
                 edge.stop_accepting()
         await edge.close()
     log.info("stopped")
+
+
+async def _slim_down(engine: Engine) -> None:
+    await engine.converger.caught_up.wait()
+    return_free_memory()
+
+
+async def _watch_descriptors() -> None:
+    """Without one to spare, the loop turns connections away and says nothing."""
+    had_spare = True
+    while True:
+        if (has_spare := has_spare_descriptor()) != had_spare:
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            ran_out = f"all {limit:,} descriptors are in use, so connections and wakes fail"
+            log.warning(
+                "descriptors are free again" if has_spare else f"{ran_out}; raise the limit"
+            )
+        had_spare = has_spare
+        await asyncio.sleep(1)
 
 
 def _engine(

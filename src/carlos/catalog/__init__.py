@@ -2,7 +2,16 @@
 
 from carlos.catalog.interface import ABSENT, Catalog, Change, ListAgain
 from carlos.catalog.sqlite import SqliteCatalog
-from carlos.catalog.typed import Stored, commit_all, delete_all, list_all, load, load_all, until
+from carlos.catalog.typed import (
+    Stored,
+    commit_all,
+    delete_all,
+    entries_below,
+    list_all,
+    load,
+    load_all,
+    until,
+)
 
 __all__ = [
     "ABSENT",
@@ -13,6 +22,7 @@ __all__ = [
     "Stored",
     "commit_all",
     "delete_all",
+    "entries_below",
     "list_all",
     "load",
     "load_all",

@@ -8,6 +8,8 @@ DECLARED = "declared/"
 APPS = f"{DECLARED}apps/"
 RELEASES = f"{DECLARED}releases/"
 INSTANCES = f"{DECLARED}instances/"
+TIMER_STATUSES = f"{STATUS}timers/"
+ONE_SHOTS = "once/"
 
 
 def account(account_id: str = "") -> str:
@@ -44,7 +46,7 @@ def host_name(host: str) -> str:
 
 
 def one_shot(instance_id: str, name: str = "") -> str:
-    return f"once/{instance_id}/{name}"
+    return f"{ONE_SHOTS}{instance_id}/{name}"
 
 
 def kept(instance_id: str = "") -> str:
@@ -73,12 +75,12 @@ def standing(instance_id: str = "") -> str:
     return f"{STATUS}standing/{instance_id}"
 
 
-def observed(declaration_id: str) -> str:
+def observed(declaration_id: str = "") -> str:
     return f"{STATUS}observed/{declaration_id}"
 
 
 def timer_statuses(instance_id: str) -> str:
-    return f"{STATUS}timers/{instance_id}/"
+    return f"{TIMER_STATUSES}{instance_id}/"
 
 
 def timer_status(timer: TimerKey) -> str:

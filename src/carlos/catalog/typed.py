@@ -1,6 +1,6 @@
 """Records in and out of any catalog."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -42,8 +42,18 @@ async def list_all(catalog: Catalog, prefix: str) -> Page:
     return Page(entries, False, first.revision)
 
 
+async def entries_below(catalog: Catalog, prefix: str) -> AsyncIterator[Entry]:
+    """With only a page in memory at a time."""
+    after, more = "", True
+    while more:
+        entries, more, _ = await catalog.page(prefix, after=after)
+        for entry in entries:
+            after = entry.key
+            yield entry
+
+
 async def load_all(catalog: Catalog, prefix: str, shape: type[R]) -> list[Stored[R]]:
-    return [Stored.of(entry, shape) for entry in (await list_all(catalog, prefix)).entries]
+    return [Stored.of(entry, shape) async for entry in entries_below(catalog, prefix)]
 
 
 async def commit_all(catalog: Catalog, writes: Mapping[str, Record | None]) -> None:

@@ -17,3 +17,9 @@ def keep_buffers_on_the_heap() -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
         mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
+
+
+def return_free_memory() -> None:
+    """After a start-up, which reads far more than it keeps."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

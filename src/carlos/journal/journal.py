@@ -36,6 +36,7 @@ MIGRATIONS = [
 ]
 HEARTBEAT = 30  # the most awake time that a crash of the box can lose, in seconds
 KEPT = 10_000  # events of each kind, for each instance
+_PRUNED_EVERY = 1000
 _MOST_SEARCHED = 50_000
 _MAX_UNWRITTEN = 100_000  # bounds memory while the disk is full
 
@@ -45,7 +46,8 @@ class Journal:
         self._database = Database(path, MIGRATIONS)
         self._logbook = logbook
         self._clock = clock
-        self._since_pruning = KEPT  # so a start prunes
+        self._since_pruning = 0
+        self._grown: set[tuple[str, str]] = set()  # instances and kinds, since then
         self._unwritten: list[Event] = []
         self._bell = Bell()
         self.listeners: list[Callable[[Event], None]] = []
@@ -56,6 +58,7 @@ class Journal:
         event = Event(self._clock.utc() - ago, instance.id, instance.host, kind, data)
         self._unwritten.append(event)
         self._since_pruning += 1
+        self._grown.add((instance.id, kind))
         self._bell.ring()
         self._tell(event)
         if line := event.in_words():
@@ -96,14 +99,13 @@ class Journal:
         return await self._database.transact(read)
 
     async def prune(self) -> None:
+        grown, self._grown, self._since_pruning = self._grown, set(), 0
+
         def delete(db: sqlite3.Connection) -> None:
-            crowded = db.execute(
-                "SELECT instance_id, kind FROM events GROUP BY 1, 2 HAVING count(*) > ?", (KEPT,)
-            )
             db.executemany(
                 f"""DELETE FROM events WHERE id IN (SELECT id FROM events
                 WHERE instance_id = ? AND kind = ? ORDER BY at DESC LIMIT -1 OFFSET {KEPT})""",
-                crowded.fetchall(),
+                grown,
             )
 
         await self._database.transact(delete)
@@ -125,8 +127,7 @@ class Journal:
     async def run(self) -> NoReturn:
         async def step() -> float:
             await self.flush()
-            if self._since_pruning >= KEPT:
-                self._since_pruning = 0
+            if self._since_pruning >= _PRUNED_EVERY:
                 await self.prune()
             return HEARTBEAT
 

@@ -92,6 +92,18 @@ class Registry:
         )
         return [Timer.model_validate_json(document) for (document,) in rows]
 
+    async def documents(self) -> list[tuple[TimerKey, str]]:
+        rows = await self._database.rows("SELECT instance_id, kind, name, timer FROM timers")
+        return [(TimerKey(*key), document) for *key, document in rows]
+
+    async def schedule_keys(self, instance_ids: Collection[str]) -> set[TimerKey]:
+        rows = await self._database.rows(
+            """SELECT instance_id, kind, name FROM timers
+            WHERE instance_id IN (SELECT value FROM json_each(?)) AND kind = 'schedule'""",
+            json.dumps(list(instance_ids)),
+        )
+        return {TimerKey(*row) for row in rows}
+
     async def keys_due_after(self, instant: float) -> list[TimerKey]:
         rows = await self._database.rows(
             "SELECT instance_id, kind, name FROM timers WHERE due_at > ?", instant

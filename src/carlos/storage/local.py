@@ -5,6 +5,7 @@ whoever finds `staged` finishes the installation, however often that is interrup
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import TypeVar
 
 from pydantic import Field, ValidationError
 
+from carlos.core.errors import CarlosError
 from carlos.core.records import Record
 from carlos.core.snapshots import Snapshot
 from carlos.snapshots import MANIFEST, Contents, Survey, survey
 from carlos.system import files
 from carlos.system.formats import require_known_format
-from carlos.system.layout import InstancePaths
+from carlos.system.layout import InstancePaths, Layout
 
 FORMAT = 1
 ROTTED = "changed on disk with no sign of a write"
@@ -163,6 +165,30 @@ class LocalCopy:
         with suppress(OSError):
             return (self.paths.data / path).lstat().st_mtime_ns
         return 0
+
+
+def sizes_if_saved(
+    layout: Layout, copies: Iterable[tuple[str, str, str | None]]
+) -> list[int | None]:
+    """For an app, an instance and its stored snapshot: the copy's size, if that holds all of it."""
+
+    def size(paths: InstancePaths, stored: str | None) -> int | None:
+        with suppress(OSError, CarlosError):
+            look = LocalCopy(paths).look()
+            if look.was_awake or look.staged or look.rot or any(paths.outbox.glob("*")):
+                return None
+            if look.label and (look.label.fingerprint, look.label.snapshot) == (
+                look.survey.fingerprint,
+                stored,
+            ):
+                return look.survey.size if stored else None
+            if not (
+                stored or look.survey.has_files or (look.label and look.label.contents.has_files)
+            ):
+                return 0
+        return None
+
+    return [size(layout.instance(app, instance), stored) for app, instance, stored in copies]
 
 
 def _read(path: Path, shape: type[V]) -> V:

@@ -1,10 +1,10 @@
 """What happens to an instance's data as it wakes, runs, stops and is deleted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from carlos.catalog import keys, load_all
+from carlos.catalog import entries_below, keys, load_all
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, NotFound
@@ -13,6 +13,7 @@ from carlos.core.snapshots import Occasion
 from carlos.snapshots import Contents, Damaged, Survey, settle, survey
 from carlos.storage.custody import Custody, Finding
 from carlos.storage.holding import Holding, Services
+from carlos.storage.local import sizes_if_saved
 from carlos.storage.migrations import Migrations, migrated
 from carlos.storage.replacer import Replacer
 from carlos.storage.saver import Saver
@@ -22,7 +23,9 @@ from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.tasks import Bell, Tasks, cancel, in_thread, repeat
 
+_NO_DATA_YET = DataStatus()
 UNSAVED_AT_MOST = 5 * MINUTE
+_BATCH = 1000
 _QUICK_CHECKPOINT = 16 * 2**20  # a longer WAL is left for the app, so that no visitor waits
 
 
@@ -41,20 +44,22 @@ class Storage:
         self.listeners = self.uploader.listeners  # told when a copy may have become droppable
 
     def holding(self, record: InstanceRecord) -> Holding:
-        if record.id not in self.holdings:
-            status = self._statuses.pop(record.id, DataStatus())
-            self.holdings[record.id] = Holding(self.services, record, status)
-        return self.holdings[record.id]
+        if (holding := self.holdings.get(record.id)) is None:
+            status = self._statuses.pop(record.id, _NO_DATA_YET)
+            holding = self.holdings[record.id] = Holding(self.services, record, status)
+        return holding
 
     @asynccontextmanager
-    async def running(self, patience: float) -> AsyncIterator[None]:
+    async def running(
+        self, living: Iterable[InstanceRecord], patience: float
+    ) -> AsyncIterator[None]:
         """Leaving gives parks and uploads `patience` seconds. The next start does the rest."""
         catalog = self.services.catalog
-        for stored in await load_all(catalog, keys.data(), DataStatus):
-            self._statuses[stored.key.removeprefix(keys.data())] = stored.record
-        for prefix in (keys.INSTANCES, keys.kept()):
-            for instance in await load_all(catalog, prefix, InstanceRecord):
-                self.holding(instance.record).report_size()
+        async for key, value, _ in entries_below(catalog, keys.data()):
+            self._statuses[key.removeprefix(keys.data())] = DataStatus.model_validate_json(value)
+        kept = await load_all(catalog, keys.kept(), InstanceRecord)
+        for record in (*living, *(stored.record for stored in kept)):
+            self.holding(record).report_size()
         self._loops.spawn(repeat(self._resume, self._go_round, "catching up"), "catching up")
         for _ in range(CARRIERS):
             self._loops.spawn(self.uploader.carry(), "uploading")
@@ -210,10 +215,19 @@ class Storage:
 
     async def _resume(self) -> None:
         """Take up whatever the last box left unfinished."""
-        for holding in list(self.holdings.values()):
-            for snapshot in (await in_thread(holding.series.waiting))[:1]:
-                await self._reported(holding, self.uploader.enqueue(holding, snapshot))
-            await self._park(holding)
+        holdings, run = list(self.holdings.values()), self.services.helpers.run
+        for batch in (holdings[at : at + _BATCH] for at in range(0, len(holdings), _BATCH)):
+            copies = [(one.record.app_id, one.record.id, one.status.stored) for one in batch]
+            sizes = await run(Lane.BACKGROUND, sizes_if_saved, self.services.layout, copies)
+            for holding, size in zip(batch, sizes, strict=True):
+                if size is not None:
+                    holding.size = holding.size if holding.status.dropped else holding.size or size
+                    continue
+                for snapshot in (await in_thread(holding.series.waiting))[:1]:
+                    await self._reported(holding, self.uploader.enqueue(holding, snapshot))
+                await self._park(holding)
+        for listener in self.listeners:
+            listener()
 
     async def _reported(self, holding: Holding, work: Awaitable[object]) -> None:
         try:

@@ -1,13 +1,15 @@
 """Every change to a timer: made in the registry, then published as status in the catalog."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from weakref import WeakValueDictionary
 
-from carlos.catalog import Catalog, commit_all, delete_all, keys, load_all
+from carlos.catalog import Catalog, commit_all, delete_all, keys, list_all, load_all
+from carlos.core.blueprint import Blueprint
 from carlos.core.errors import Conflict, NotFound, TooMany
-from carlos.core.records import InstanceRecord, OneShot, Schedule
+from carlos.core.records import InstanceRecord, OneShot
 from carlos.core.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey
 from carlos.registry import Registry, TimerChange
 from carlos.system.clock import Clock
@@ -46,22 +48,36 @@ class Timers:
                 }
             )
 
-    async def declare(self, instance: InstanceRecord, schedules: Mapping[str, Schedule]) -> None:
-        """Make the instance's schedules these, under the present window."""
+    async def in_doubt(self) -> set[str]:
+        """The instances that `restore` could change, found without a read for each."""
+        rows = await self._registry.documents()
+        statuses = (await list_all(self._catalog, keys.TIMER_STATUSES)).entries
+        published = {(entry.key, entry.value) for entry in statuses}
+        differing = published ^ {(keys.timer_status(key), document) for key, document in rows}
+        one_shots = (await list_all(self._catalog, keys.ONE_SHOTS)).entries
+        return {
+            *(key.removeprefix(keys.TIMER_STATUSES).partition("/")[0] for key, _ in differing),
+            *(entry.key.removeprefix(keys.ONE_SHOTS).partition("/")[0] for entry in one_shots),
+            *(key.instance_id for key, _ in rows if key.kind == "once"),
+        }
 
-        def declared(name: str, timer: Timer | None) -> Timer | None:
-            if name not in schedules:
+    async def declare(self, blueprints: Sequence[Blueprint]) -> None:
+        """Make these instances' schedules their apps', under the present window."""
+
+        def declared(blueprint: Blueprint, name: str, timer: Timer | None) -> Timer | None:
+            if (schedule := blueprint.app.schedules.get(name)) is None:
                 return None
-            timer = timer or _blank(instance, name)
-            return timer.declared(schedules[name], self._window, self._clock.utc())
+            timer = timer or _blank(blueprint.instance, name)
+            return timer.declared(schedule, self._window, self._clock.utc())
 
-        async with self._turn(instance.id):
-            rows = await self._registry.timers_of(instance.id)
-            names = {*schedules, *(timer.name for timer in rows if timer.schedule)}
-            await self._change(
-                {TimerKey(instance.id, "schedule", n): partial(declared, n) for n in names},
-                publish_unchanged=False,
-            )
+        by_id = {blueprint.instance.id: blueprint for blueprint in blueprints}
+        async with AsyncExitStack() as turns:  # nothing else takes more than one
+            for instance_id in by_id:
+                await turns.enter_async_context(self._turn(instance_id))
+            wanted = await self._registry.schedule_keys(by_id)
+            wanted |= {TimerKey(id, "schedule", n) for id in by_id for n in by_id[id].app.schedules}
+            changes = {key: partial(declared, by_id[key.instance_id], key.name) for key in wanted}
+            await self._change(changes, publish_unchanged=False)
 
     async def set_once(self, instance: InstanceRecord, name: str, at: float, path: str) -> None:
         key = TimerKey(instance.id, "once", name)
