@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -133,12 +134,11 @@ def pss(box: Box, app: str) -> float:
         row = box.call("PUT", route, json={"hibernate": False, "wait": True})
         first_byte(box.port, row["host"])
     inside = Path(row["data_dir"]).parents[2]
-    pids = [
-        s.pid
-        for s in all_processes()
-        if s.alive and Path(f"/proc/{s.pid}/cwd").resolve().is_relative_to(inside)
-    ]
-    total = sum(map(proportional_size, pids))
+    total = 0
+    for stat in all_processes():
+        with suppress(OSError):
+            if Path(f"/proc/{stat.pid}/cwd").readlink().is_relative_to(inside):
+                total += proportional_size(stat.pid)
     for route in routes:
         box.call("DELETE", route, params={"purge": True})
     return total / AWAKE / 10**6

@@ -38,7 +38,7 @@ async def _probe_until_healthy(server: Server, path: str) -> None:
         try:
             status = await server.probe(path)
         except UpstreamError:
-            pause = 0.002 + waited / 50  # adds at most about 2% to any start
+            pause = 0.001 + waited / 100  # adds at most about 1% to any start
         else:
             if status < 500:
                 return
