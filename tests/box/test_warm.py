@@ -130,7 +130,7 @@ def test_a_dead_or_frozen_template_means_a_plain_start(start, signal):
     until_template(box)
     customer(box, "a")
     os.kill(old := parent_of(box, "a.localhost"), signal)
-    assert customer(box, "b")["shared"] == []
+    assert [customer(box, name)["shared"] for name in ("spare", "b")].count([]) >= 1
     until_template(box)
     assert (customer(box, "c")["shared"] != [], box.get(host="a.localhost").status) == (True, 200)
     pids = [old, parent_of(box, "c.localhost"), *(event["pid"] for event in box.events("start"))]

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -15,8 +14,8 @@ from carlos.process.interface import exit_in_words
 from carlos.process.ledger import Ledger
 from carlos.process.listeners import Listener, listeners_of
 from carlos.process.output import Output
-from carlos.process.spawning import Spawner, pid_from
-from carlos.sandbox.spawner import CANNOT_START
+from carlos.process.spawning import Spawner, Stdio
+from carlos.sandbox.spawner import CANNOT_START, Order
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +27,27 @@ _UNKNOWN = 255  # its parent was killed, so its status went to another
 
 
 class Child:
-    def __init__(
-        self,
-        spawner: Spawner,
-        reply: socket.socket,
-        output: Output,
-        family: Family,
-        cgroup: Cgroup,
-        ledger: Ledger,
-        on_stopped: Callable[["Child"], None],
-    ) -> None:
+    """It is forked at once, and then waits for `begin`."""
+
+    def __init__(self, spawner: Spawner, family: Family, cgroup: Cgroup, ledger: Ledger) -> None:
         self.family = family
-        self._spawner = spawner
-        self._output = output
-        self._cgroup = cgroup
+        self.cgroup = cgroup
+        self.spawner = spawner
+        self.on_stopped: Callable[[], object] = lambda: None
         self._ledger = ledger
-        self._on_stopped = on_stopped
+        self._line = spawner.fork()
+        self._output: Output | None = None
         self._breach: str | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._born = asyncio.create_task(self._learn_pid(reply))
+        self._born = asyncio.create_task(self._learn_pid())
         self.exited = asyncio.create_task(self._exit_status())
+
+    def begin(self, order: Order, stdio: Stdio, output: Output) -> None:
+        self._output = output
+        self._line.send(order, stdio)
+        if self.spawner.is_trusted:
+            self._line.release()
+        self._born.add_done_callback(lambda _: self._line.close())
 
     async def pid(self) -> int:
         await asyncio.shield(self._born)
@@ -57,7 +57,7 @@ class Child:
         return self._breach or exit_in_words(self.exited.result())
 
     def last_output(self) -> str:
-        return self._output.tail()
+        return self._output.tail() if self._output else ""
 
     async def listeners(self) -> list[Listener]:
         await self.pid()
@@ -67,16 +67,16 @@ class Child:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         await asyncio.shield(self._stopping)
 
-    async def _learn_pid(self, reply: socket.socket) -> None:
-        with reply, suppress(OSError):
-            patience = None if self._spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
-            if not (pid := await asyncio.wait_for(pid_from(reply), patience)):
+    async def _learn_pid(self) -> None:
+        with suppress(OSError):
+            patience = None if self.spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
+            if not (pid := await asyncio.wait_for(self._line.pid(), patience)):
                 return
             stat = await _patiently(read_stat, pid)
             self.family = self.family.led_by(pid, stat.started if stat else 0)
-            if not self._spawner.is_trusted:  # the means to enter a cgroup could put the box there
-                await asyncio.to_thread(self._cgroup.take_in, pid)
-                reply.send(b"!")
+            if not self.spawner.is_trusted:  # the means to enter a cgroup could put the box there
+                await asyncio.to_thread(self.cgroup.take_in, pid)
+                self._line.release()
             self._ledger.note(self.family)  # without this, the marker still finds nearly all
 
     async def _exit_status(self) -> int:
@@ -85,7 +85,7 @@ class Child:
             return CANNOT_START
         with suppress(ProcessLookupError):
             await self._until_exit(await _patiently(os.pidfd_open, self.family.leader))
-        self._breach = self._breach or self._cgroup.breach()
+        self._breach = self._breach or self.cgroup.breach()
         # It is left unreaped until the stop, so that its pid keeps naming this launch's session.
         stat = await _patiently(read_stat, self.family.leader)
         return os.waitstatus_to_exitcode(stat.wait_status) if stat else _UNKNOWN
@@ -95,9 +95,9 @@ class Child:
         try:
             while True:
                 with suppress(TimeoutError):
-                    pause = _LIMITS_CHECKED_EVERY if self._cgroup.directories else None
+                    pause = _LIMITS_CHECKED_EVERY if self.cgroup.directories else None
                     return await asyncio.wait_for(until_readable(handle), pause)
-                if breach := self._cgroup.breach():
+                if breach := self.cgroup.breach():
                     self._breach = breach
                     await self._end(patience=0)
         finally:
@@ -113,12 +113,15 @@ class Child:
 
     async def _stop(self) -> None:
         await self._born
+        self._line.close()
         await self._end(0 if self.family.is_template else self._ledger.patience)
         await self.exited
-        self._spawner.reap(self.family.leader)
-        self._output.close()
+        if self.family.leader:
+            self.spawner.reap(self.family.leader)
+        if self._output:
+            self._output.close()
         await asyncio.to_thread(self._ledger.strike, self.family)
-        self._on_stopped(self)
+        self.on_stopped()
 
 
 async def _patiently(opener: Callable[[int], T], pid: int) -> T:

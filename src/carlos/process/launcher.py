@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
@@ -19,6 +20,7 @@ from carlos.process.spawning import PlainSpawner, Spawner, Stdio
 from carlos.sandbox.spawner import Order
 from carlos.sandbox.template import MARKER_VARIABLE
 from carlos.system.files import new_id
+from carlos.system.tasks import Tasks
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +41,7 @@ class Launch:
     stdio: Stdio | None = None  # descriptors to use in place of `output`
     stdin: int | None = None
     template: Spawner | None = None  # to fork it from
+    spare: Child | None = None  # one that has been forked from it already
     is_template: bool = False
 
 
@@ -64,45 +67,53 @@ class Launcher:
         self.ledger = ledger
         self.confinement = confinement
         self._spawner = PlainSpawner()
+        self._abandoned = Tasks()
         self._owners: dict[Child, str] = {}
+
+    def fork(self, spec: Launch) -> Child:
+        """A child for a launch with this one's spawner and limits."""
+        marker, confinement = new_id(), self.confinement
+        cgroup = confinement.cgroups.plan(marker, self.limits_for(spec))
+        cgroups = [str(path) for path in cgroup.directories.values()]
+        family = Family(marker, cgroups=cgroups, is_template=spec.is_template)
+        try:
+            self.ledger.note(family)
+            cgroup.create()
+            return Child(spec.template or self._living_spawner(), family, cgroup, self.ledger)
+        except OSError as error:
+            self.ledger.strike(family)
+            raise StartFailed(f"the release could not be started: {error}") from error
 
     def launch(self, spec: Launch) -> Child:
         """Returns before the fork. A program that cannot be started says so, and exits."""
-        marker, confinement, isolation = new_id(), self.confinement, self.confinement.isolation
-        limits = confinement.limits.at_most(spec.limits) if spec.access else NO_LIMITS
-        cgroup = confinement.cgroups.plan(marker, limits)
-        cgroups = [str(path) for path in cgroup.directories.values()]
-        family = Family(marker, cgroups=cgroups, is_template=spec.is_template)
-        sandbox = None
+        child, isolation, sandbox = spec.spare or self.fork(spec), self.confinement.isolation, None
         if isolation and spec.access:  # what Landlock confines cannot mount
             sandbox = isolation.sandbox(spec.access, may_mount=spec.template is None)
         order = Order(
             command=[str(part) for part in spec.command],
             directory=str(spec.directory),
-            environment={**spec.environment.variables, MARKER_VARIABLE: marker},
-            cgroups=None if spec.template else cgroup.entrances,
+            environment={**spec.environment.variables, MARKER_VARIABLE: child.family.marker},
+            cgroups=[] if spec.template else child.cgroup.entrances,
             sandbox=sandbox,
         )
         try:
-            with ExitStack() as undo, ExitStack() as theirs:
-                undo.callback(self.ledger.strike, family)
-                self.ledger.note(family)
-                cgroup.create()
-                reading, writing = os.pipe()
-                undo.callback(os.close, reading)
-                theirs.callback(os.close, writing)
+            with ExitStack() as theirs:
                 nothing = theirs.enter_context(Path(os.devnull).open("rb")).fileno()
-                spawner = spec.template or self._living_spawner()
-                reply = spawner.spawn(
-                    order, spec.stdio or (spec.stdin or nothing, writing, writing)
-                )
-                undo.pop_all()
+                reading, writing = os.pipe()
+                theirs.callback(os.close, writing)
+                output = Output(reading, spec.output, spec.environment.secrets)
+                child.begin(order, spec.stdio or (spec.stdin or nothing, writing, writing), output)
         except OSError as error:
+            self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise StartFailed(f"the release could not be started: {error}") from error
-        output = Output(reading, spec.output, spec.environment.secrets)
-        child = Child(spawner, reply, output, family, cgroup, self.ledger, self._forget)
-        self._owners[child] = spec.owner
+        self._owners[child], child.on_stopped = spec.owner, partial(self._owners.pop, child)
         return child
+
+    def limits_for(self, spec: Launch) -> Limits:
+        return self.confinement.limits.at_most(spec.limits) if spec.access else NO_LIMITS
+
+    def busy_spawners(self) -> set[Spawner]:
+        return {child.spawner for child in self._owners}
 
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
         leaders = {
@@ -114,9 +125,6 @@ class Launcher:
 
     def close(self) -> None:
         self._spawner.close()
-
-    def _forget(self, child: Child) -> None:
-        del self._owners[child]
 
     def _living_spawner(self) -> PlainSpawner:
         if self._spawner.has_died:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from carlos import sandbox
 from carlos.process.family import until_readable
-from carlos.sandbox.spawner import Order
+from carlos.sandbox.spawner import GO, ORDER, Order
 
 _CREDENTIALS = struct.Struct("iII")
 _MAIN = "import sys; sys.path.append(sys.argv[1]); import carlos.sandbox.spawner as s; s.main()"
@@ -24,29 +24,18 @@ class Spawner:
 
     def __init__(self, orders: socket.socket) -> None:
         self._orders = orders
-        self.children = 0  # those that have yet to be stopped
 
-    def spawn(self, order: Order, stdio: Stdio) -> socket.socket:
-        """Returns at once, with the socket to give to `pid_from`."""
-        ours, theirs = socket.socketpair()
-        try:
-            with theirs, os.fdopen(os.memfd_create("order"), "wb", buffering=0) as written:
-                ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-                written.write(marshal.dumps({**order}))
-                socket.send_fds(self._orders, [b"!"], [*stdio, written.fileno(), theirs.fileno()])
-        except BaseException as error:
-            # With its template gone, this is a start with no fork, and a plain one follows.
-            if self.is_trusted or not isinstance(error, ConnectionError | BlockingIOError):
-                ours.close()
-                raise
-        self.children += 1
-        return ours
+    def fork(self) -> "Line":
+        """Returns at once. If the spawner has gone, the line has no child."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, suppress(OSError):
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            socket.send_fds(self._orders, [b"!"], [theirs.fileno()])
+        return Line(ours)
 
     def reap(self, pid: int) -> None:
-        self.children -= 1
         with suppress(OSError):
-            if pid:
-                self._orders.send(b"%d" % pid)
+            self._orders.send(b"%d" % pid)
 
     def close(self) -> None:
         self._orders.close()
@@ -73,8 +62,27 @@ class PlainSpawner(Spawner):
         self._process.wait()
 
 
-async def pid_from(reply: socket.socket) -> int | None:
-    """None if there was no fork."""
-    await until_readable(reply.fileno())
-    message, notes, _, _ = reply.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
-    return _CREDENTIALS.unpack(notes[0][2])[0] if message else None
+class Line:
+    """To one child. Sending to one that has gone does nothing, as its exit tells of that."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+
+    async def pid(self) -> int | None:
+        """None if there was no fork."""
+        await until_readable(self._socket.fileno())
+        message, notes, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+        return _CREDENTIALS.unpack(notes[0][2])[0] if message else None
+
+    def send(self, order: Order, stdio: Stdio) -> None:
+        with os.fdopen(os.memfd_create("order"), "wb", buffering=0) as written:
+            written.write(marshal.dumps({**order}))
+            with suppress(ConnectionError):
+                socket.send_fds(self._socket, [ORDER], [*stdio, written.fileno()])
+
+    def release(self) -> None:
+        with suppress(ConnectionError):
+            self._socket.send(GO)
+
+    def close(self) -> None:
+        self._socket.close()

@@ -4,15 +4,18 @@ import asyncio
 import json
 import socket
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import BaseModel, ValidationError
 
+from carlos.process.child import Child
 from carlos.process.family import until_readable
 from carlos.process.interface import StartFailed
 from carlos.process.launcher import Launch, Launcher
 from carlos.process.spawning import Spawner
 from carlos.sandbox.template import LONGEST_MESSAGE
+from carlos.system.tasks import Tasks
 
 _PATIENCE = 120
 
@@ -30,6 +33,9 @@ class Template(Spawner):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         super().__init__(ours)
         ours.setblocking(False)
+        self._launcher = launcher
+        self._spare: Child | None = None
+        self._unwanted = Tasks()
         with theirs:
             self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
 
@@ -43,7 +49,25 @@ class Template(Spawner):
             last_line = self.process.last_output().rpartition("\n")[2][:200]
             raise StartFailed(f"its template failed: {last_line or type(error).__name__}") from None
 
+    def keep_spare(self, spec: Launch) -> None:
+        """Fork ahead, as a move into a cgroup waits 15 ms or so for the kernel."""
+        if self._spare is None:
+            with suppress(StartFailed):
+                self._spare = self._launcher.fork(replace(spec, template=self))
+
+    def warm(self, spec: Launch, line: str) -> Launch:
+        spare, self._spare = self._spare, None
+        if spare and (
+            spare.exited.done() or spare.cgroup.limits != self._launcher.limits_for(spec)
+        ):
+            self._unwanted.spawn(spare.stop(), "ending a spare process")
+            spare = None
+        return replace(spec, command=[line], template=self, spare=spare)
+
     async def stop(self) -> None:
-        """Its children live on."""
+        """Its instances live on."""
+        if self._spare:
+            await self._spare.stop()
+        await self._unwanted.join()
         self.close()
         await self.process.stop()

@@ -95,8 +95,7 @@ class LocalRuntime:
             self.templates.give_up(release, f"{why}: {output.splitlines()[-1][:200]}")
         elif failed:
             self.templates.discard(release)
-        if server.kind != "warm":
-            self.templates.note_ready(release, server.place, self._for_template(blueprint))
+        self.templates.note_ready(release, server.place, self._for_template(blueprint))
 
     async def template_of(self, app: App) -> TemplateStatus:
         return await self.templates.status(app.release_id or "")

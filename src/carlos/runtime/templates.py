@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 UNUSED_FOR = 6 * HOUR
 PACKAGE = "carlos_sandbox"  # what `carlos.sandbox` is called in an app's interpreter
+_AFTER_A_WAKE = 0.02  # so that its visitor goes first
 _MOST_NOTES = 100 * 1024
 _MOST_TEMPLATES_IN_AN_HOUR = 5  # of one release
 
@@ -39,6 +40,7 @@ class _Warmth:
     template: Template | None = None
     read_at_start: dict[str, str] = field(default_factory=dict)  # the template's values,
     variables_read: set[str] = field(default_factory=set)  # and what its imports looked up
+    last_launch: Launch | None = None  # for its limits
     started_at: list[float] = field(default_factory=list)
 
     def note(self, **changes: object) -> None:
@@ -61,7 +63,7 @@ class Templates:
         release = blueprint.release
         assert release is not None
         known = self._releases.setdefault(release.id, _Warmth(release, 0))
-        known.used_at = self._clock.monotonic()
+        known.used_at, known.last_launch = self._clock.monotonic(), plain
         self._bell.ring()
         if (line := self._line(known)) is None:
             return plain
@@ -78,15 +80,18 @@ class Templates:
         is_stale = known.varying & known.variables_read or known.read_at_start != dict(at_start)
         if known.template and (is_stale or known.template.process.exited.done()):
             self._retire(known)
-        if known.status.state != "ready":
+        if known.template is None or known.status.state != "ready":
             return plain
         known.note(warm_starts=known.status.warm_starts + 1)
-        return replace(plain, command=[line], template=known.template)
+        return known.template.warm(plain, line)
 
     def note_ready(self, release: Release, place: Place, for_template: Launch) -> None:
         """An instance has answered, so a template may now take its share of the processor."""
         known = self._releases.get(release.id)
-        if known is None or known.template or known.status.state == "unsuited":
+        if known is None or known.status.state == "unsuited":
+            return
+        if known.template:
+            self._tasks.spawn(self._keep_spare(known), "forking ahead")
             return
         if known.modules is None:
             if not (notes := _read_notes(Path(f"{place.socket}.{NOTES}"))):
@@ -141,14 +146,20 @@ class Templates:
             living = [known.template for known in self._releases.values() if known.template]
             await asyncio.gather(*(template.stop() for template in (*living, *self._retired)))
 
+    async def _keep_spare(self, known: _Warmth) -> None:
+        await asyncio.sleep(_AFTER_A_WAKE)
+        if known.template and known.last_launch and known.status.state == "ready":
+            known.template.keep_spare(known.last_launch)
+
     async def _tidy(self) -> float | None:
+        busy = self._launcher.busy_spawners()
         for known in list(self._releases.values()):
-            if known.template and known.template.children:
+            if known.template in busy:
                 known.used_at = self._clock.monotonic()
             elif self._clock.monotonic() - known.used_at >= UNUSED_FOR:
                 self._forget(known)
         # A template reaps its children, so it stays until the last of them has gone.
-        for template in [one for one in self._retired if not one.children]:
+        for template in [one for one in self._retired if one not in busy]:
             await template.stop()
             self._retired.discard(template)
         return 5 if self._retired else MINUTE if self._releases else None
@@ -170,7 +181,7 @@ class Templates:
             if known.release.app_id == newcomer.release.app_id:
                 self._retire(known)
         living = [known for known in living if known.template]
-        unused = [known for known in living if known.template and not known.template.children]
+        unused = [known for known in living if known.template not in self._launcher.busy_spawners()]
         if len(living) >= self._most and unused:
             self._retire(min(unused, key=lambda known: known.used_at))
         elif len(living) >= self._most:
@@ -198,6 +209,7 @@ class Templates:
                 if known.template is template:
                     known.variables_read = report.variables_read
                     known.note(state="ready", modules=report.modules, left_out=report.left_out)
+                    await self._keep_spare(known)
 
         self._tasks.spawn(load(), "loading a template")
         return None

@@ -1,17 +1,16 @@
 """Landlock: a thread gives up, for itself and its children, all but the listed access."""
 
 import os
-import stat
 import struct
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 
-from .kernel import call, forbid_new_privileges
+from .kernel import call, forbid_new_privileges, libc
 
 OLDEST_ABI = 2  # the first refuses every rename between directories
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _PATH_RULE, _PORT_RULE = 1, 2
+_PATH = struct.Struct("=Qi").pack
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 _MAKE_DEVICES = 1 << 6 | 1 << 11
@@ -41,8 +40,7 @@ def restrict(read: Iterable[str], write: Iterable[str], ports: Iterable[int] | N
     try:
         for paths, rights in ((read, _READ), (write, known & ~_MAKE_DEVICES)):
             for path in paths:
-                with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
-                    _allow(ruleset, path, rights)
+                _allow(ruleset, path, rights)
         for port in ports or () if network else ():
             call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", network, port), 0)
         forbid_new_privileges()
@@ -52,10 +50,13 @@ def restrict(read: Iterable[str], write: Iterable[str], ports: Iterable[int] | N
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    place = os.open(path, os.O_PATH)
+    """It is called many times in each wake, so it does no more than it must."""
     try:
-        if not stat.S_ISDIR(os.fstat(place).st_mode):
-            rights &= _OF_A_FILE
-        call("syscall", _ADD_RULE, ruleset, _PATH_RULE, struct.pack("=Qi", rights, place), 0)
+        place = os.open(path, os.O_PATH)
+    except (FileNotFoundError, PermissionError, NotADirectoryError):
+        return
+    try:
+        if libc.syscall(_ADD_RULE, ruleset, _PATH_RULE, _PATH(rights, place), 0):  # not a directory
+            call("syscall", _ADD_RULE, ruleset, _PATH_RULE, _PATH(rights & _OF_A_FILE, place), 0)
     finally:
         os.close(place)

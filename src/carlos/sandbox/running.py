@@ -1,9 +1,14 @@
 """Runs a `web:` line in this interpreter, as a new one would have run it."""
 
 import os
+import re
 import runpy
 import sys
 from types import ModuleType
+
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
+_PLAIN = re.compile(r'([\w ./:=,@+-]|\$[A-Za-z_]|"\$[A-Za-z_]\w*")*', re.ASCII)
+_PLAIN_WORD = re.compile(r"[\w./:=,@+-]+", re.ASCII)
 
 
 def run(line: str) -> None:
@@ -27,7 +32,11 @@ def run(line: str) -> None:
 
 
 def _words(line: str) -> list[str]:
-    """The shell expands them, so that variables and quotes mean what they do in a plain start."""
+    """The shell expands all but the simplest, so that a line means what it always does."""
+    if _PLAIN.fullmatch(line):
+        values = {name: os.environ.get(name, "") for name in _VARIABLE.findall(line)}
+        if all(map(_PLAIN_WORD.fullmatch, values.values())):
+            return _VARIABLE.sub(lambda found: values[found[1]], line).replace('"', "").split()
     reading, writing = os.pipe()
     command = ["sh", "-c", f"printf '%s\\0' {line}"]
     to_the_pipe = [(os.POSIX_SPAWN_DUP2, writing, 1)]

@@ -1,8 +1,8 @@
-"""The parent of launches. It has no thread to confuse a fork, and forks for each order.
+"""The parent of launches. It has no thread to confuse a fork.
 
-A message on its socket is either a pid to reap, or the descriptors of one launch. A child says who
-it is by writing on its reply socket, as the kernel then vouches for the pid. It stays a zombie
-until the box has read its status.
+A message on its socket is either a pid to reap, or a line for a new child. The child says who it is
+by writing on that line, as the kernel then vouches for the pid, and waits there for its order. It
+stays a zombie until the box has read its status.
 """
 
 import marshal
@@ -15,6 +15,7 @@ from typing import NoReturn, TypedDict
 from . import kernel, landlock, mounts, seccomp
 
 CANNOT_START = 126
+ORDER, GO = b"o", b"g"  # a child waits for both
 _FILTER = seccomp.program()
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -31,7 +32,7 @@ class Order(TypedDict):
     command: list[str]
     directory: str
     environment: dict[str, str]
-    cgroups: list[str] | None  # the files by which to enter them; None: wait to be put there
+    cgroups: list[str]  # the files by which to enter them
     sandbox: Sandbox | None
 
 
@@ -39,46 +40,50 @@ def serve(orders: socket.socket) -> Order:
     """Returns only in a child, which is confined by then. Exits when the box closes the socket."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _IGNORED}
     while True:
-        message, descriptors, _, _ = socket.recv_fds(orders, 32, 5)
+        message, lines, _, _ = socket.recv_fds(orders, 32, 1)
         if not message:
             os._exit(0)
-        if not descriptors:
+        if not lines:
             with suppress(ChildProcessError):
                 os.waitpid(int(message), os.WNOHANG)
             continue
-        try:
-            is_child = os.fork() == 0
-        except OSError as error:
-            _complain(descriptors[2], error)
-            is_child = False
-        if is_child:
-            orders.close()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            return _settle_in(descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        with socket.socket(fileno=lines[0]) as line:
+            if _is_child():
+                orders.close()
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+                try:
+                    return _settle_in(line)
+                except Exception as error:
+                    give_up(error)
 
 
-def _settle_in(descriptors: list[int]) -> Order:
-    *stdio, written, reply = descriptors
-    try:
-        os.setsid()
-        os.write(reply, b"!")
-        order: Order = marshal.loads(os.pread(written, os.fstat(written).st_size, 0))
-        for place, descriptor in enumerate(stdio):
-            os.dup2(descriptor, place)
-        for entrance in order["cgroups"] or ():
-            mounts.write(entrance, "0")
-        if order["sandbox"]:
-            _confine(order["sandbox"])
-        os.chdir(order["directory"])
-        if order["cgroups"] is None and not os.read(reply, 1):
+def _is_child() -> bool:
+    with suppress(OSError):  # the box sees the line close
+        return os.fork() == 0
+    return False
+
+
+def _settle_in(line: socket.socket) -> Order:
+    os.setsid()
+    line.send(b"!")
+    received: dict[bytes, list[int]] = {}
+    while not {ORDER, GO} <= received.keys():
+        message, descriptors, _, _ = socket.recv_fds(line, 1, 4)
+        if not message:
             os._exit(CANNOT_START)
-        for descriptor in descriptors:
-            os.close(descriptor)
-    except Exception as error:
-        give_up(error)
+        received[message] = descriptors
+    *stdio, written = received[ORDER]
+    order: Order = marshal.loads(os.pread(written, os.fstat(written).st_size, 0))
+    for place, descriptor in enumerate(stdio):
+        os.dup2(descriptor, place)
+    for descriptor in received[ORDER]:
+        os.close(descriptor)
+    for entrance in order["cgroups"]:
+        mounts.write(entrance, "0")
+    if order["sandbox"]:
+        _confine(order["sandbox"])
+    os.chdir(order["directory"])
     return order
 
 
@@ -94,13 +99,9 @@ def _confine(sandbox: Sandbox) -> None:
 
 
 def give_up(error: object) -> NoReturn:
-    _complain(2, error)
-    os._exit(CANNOT_START)
-
-
-def _complain(descriptor: int, error: object) -> None:
     with suppress(OSError):
-        os.write(descriptor, f"it could not be started: {error}\n".encode(errors="replace"))
+        os.write(2, f"it could not be started: {error}\n".encode(errors="replace"))
+    os._exit(CANNOT_START)
 
 
 def main() -> None:
