@@ -3,16 +3,20 @@
 import http.client
 import os
 import re
+import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from bench.support import BenchError, find_tools
 from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, proxies
+from carlos.process.family import all_processes
+from carlos.process.memory import proportional_size
 
 ROUNDS = 5
 SECONDS = 3
@@ -30,8 +34,8 @@ class Load:
 
 
 LOADS = [
-    Load("Small responses", "/", len(SMALL_BODY), 64, "requests/s", 1, {"caddy": 2}),
-    Load("Large downloads", "/large", LARGE_SIZE, 4, "MiB/s", LARGE_SIZE / 2**20, {}),
+    Load("Small responses", "/", len(SMALL_BODY), 64, "requests/s", 1, {"caddy": 3, "nginx": 0.5}),
+    Load("Large downloads", "/large", LARGE_SIZE, 4, "MiB/s", LARGE_SIZE / 2**20, {"nginx": 0.7}),
 ]
 
 
@@ -46,6 +50,7 @@ def main() -> None:
         proxies(Path(root), tools, proxy_core=cores[-1], backend_core=cores[-2]) as ports,
     ):
         misses = [miss for load in LOADS for miss in report(load, measure(wrk, load, ports))]
+        misses += slow_readers(ports["carlos"], Path(root, "data"))
     if misses:
         raise BenchError("; ".join(misses))
 
@@ -60,6 +65,29 @@ def measure(wrk: list[str], load: Load, ports: Mapping[str, int]) -> dict[str, l
         for name, port in ports.items():
             rates[name].append(run_wrk(wrk, load, port, SECONDS) * load.units_per_request)
     return rates
+
+
+def slow_readers(port: int, data: Path) -> list[str]:
+    """The box must not take in what they have yet to read."""
+    (box,) = (s.pid for s in all_processes() if s.parent == os.getpid() and serves(s.pid, data))
+    before = proportional_size(box)
+    with ExitStack() as stack:
+        readers = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", port), 30)) for _ in range(8)
+        ]
+        for reader in readers:
+            reader.sendall(f"GET /large HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode())
+        for _ in range(50):
+            time.sleep(0.1)
+            if not all(reader.recv(16 * 1024) for reader in readers):
+                raise BenchError("a slow reader was cut off")
+        grown = (proportional_size(box) - before) / 2**20
+    print(f"\nEight slow readers of {LARGE_SIZE >> 20} MiB each: the box grew by {grown:.1f} MiB")
+    return ["the box buffered a slow download"] if grown > LARGE_SIZE >> 20 else []
+
+
+def serves(pid: int, data: Path) -> bool:
+    return bytes(data) in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def check_answer(load: Load, port: int) -> None:

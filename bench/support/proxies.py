@@ -6,9 +6,10 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from getpass import getuser
 from pathlib import Path
 
-from bench.support import BenchError, free_port, serving
+from bench.support import BenchError, free_port, poll, serving
 
 HOST = "bench.localhost"
 SMALL_BODY = "hello, world"
@@ -19,6 +20,7 @@ _CARLOS = [sys.executable, "-m", "carlos"]
 _NGINX = """
 daemon off;
 master_process off;
+user {user};
 pid {name}.pid;
 error_log stderr;
 events {{ worker_connections 1024; }}
@@ -93,11 +95,14 @@ def proxies(
         serve = ["serve", "--data", str(root / "data"), "--idle", "15m"]
         serve += ["--listen", f"127.0.0.1:{ports['carlos']}"]
         serve += ["--console-listen", f"127.0.0.1:{console}"]
+        (root / "backend").mkdir()
+        serve += ["--allow-write", str(root / "backend")]
         start("carlos", [*_CARLOS, *serve], console)
-        socket = _deploy_backend(root, tools, backend_core)
+        poll((root / "data/box/address").exists, "the box's start")
+        socket = _deploy_backend(root / "backend", root / "data", tools, backend_core)
 
         http = _NGINX_PROXY.format(socket=socket, port=ports["nginx"])
-        (root / "proxy.conf").write_text(_NGINX.format(name="proxy", http=http))
+        (root / "proxy.conf").write_text(_NGINX.format(name="proxy", user=getuser(), http=http))
         start("nginx", _nginx(tools, root, "proxy.conf"), ports["nginx"])
 
         (root / "Caddyfile").write_text(_CADDY.format(socket=socket, port=ports["caddy"]))
@@ -106,11 +111,11 @@ def proxies(
         yield ports
 
 
-def _deploy_backend(root: Path, tools: Mapping[str, str], core: int) -> str:
+def _deploy_backend(root: Path, data: Path, tools: Mapping[str, str], core: int) -> str:
     """Deploy nginx as an app, and return the socket that the box gave it."""
     (root / "large").write_bytes(os.urandom(LARGE_SIZE))
     http = _BACKEND.format(small=SMALL_BODY, root=root)
-    (root / "backend.template").write_text(_NGINX.format(name="backend", http=http))
+    (root / "backend.template").write_text(_NGINX.format(name="backend", user=getuser(), http=http))
     nginx = [tools["taskset"], "-c", str(core), *_nginx(tools, root, "backend.conf")]
     launcher = root / "backend"
     launcher.write_text(
@@ -125,7 +130,7 @@ def _deploy_backend(root: Path, tools: Mapping[str, str], core: int) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith("CARLOS_")}
     deploy = subprocess.run(
         [*_CARLOS, "deploy", str(launcher), "--app", "bench"],
-        env=env | {"CARLOS_DATA": str(root / "data")},
+        env=env | {"CARLOS_DATA": str(data)},
         capture_output=True,
         text=True,
         timeout=120,
