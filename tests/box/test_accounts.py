@@ -3,12 +3,15 @@
 import json
 import re
 import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
-from tests.support.box import refusal, run_cli
+from tests.support.box import CARLOS, refusal, run_cli
+from tests.support.waiting import until
 
 
 class Member:
@@ -86,7 +89,8 @@ def test_every_route_is_guarded(box, alice):
         assert ask(bob.http).status_code == 404, route
         if re.search("{(app|host|id)}", path):
             # In his own account, where a release may create the app, they are still not his.
-            assert ask(bob.http, "bob").status_code in (400, 404), route
+            is_upload = method == "POST" and path.endswith(("/deploy", "/releases"))
+            assert ask(bob.http, "bob").status_code == (400 if is_upload else 404), route
         answer = ask(blogs.http)
         if path.endswith(("{account}/apps", "{account}/usage")):
             assert (answer.status_code, "shop" in answer.text) == (200, False), route
@@ -121,6 +125,43 @@ def test_an_apps_token_runs_its_app_and_no_more(box, alice):
     ci.cli("instances", "delete", "--host", "acme.shop.localhost", "--purge")
     assert "no app named" in refusal(ci.try_cli("deploy", box.release(), "--app", "other"))
     assert "app's token cannot" in refusal(ci.try_cli("apps", "delete"))
+    alice.cli("env", "set", "--app", "another", "A=1")
+    assert "another" not in ci.http.get("/v1/accounts/-/apps?limit=1").text
+
+
+def test_a_deploy_ends_with_its_token(box, alice):
+    command = [*CARLOS, "deploy", box.release(start_gate="late"), "--version", "late"]
+    with subprocess.Popen(command, env=alice.env, stderr=subprocess.DEVNULL) as deploying:
+        box.until_events("start", 2)
+        box.cli("tokens", "revoke", box.json("tokens", "list")[0]["id"])
+        assert deploying.wait(60) == 1
+    until(
+        lambda: (
+            ("deploy", "unauthorized") in {(a["action"], a["outcome"]) for a in box.json("audit")}
+        )
+    )
+    box.open_gate("late")
+    assert box.get(host="shop.localhost").headers["X-Carlos-Version"] == "v1"
+
+
+def test_the_box_follows_no_link_to_anothers_socket(box, alice):
+    theirs = box.get("/env", host="shop.localhost").json()["env"]["CARLOS_SOCKET"]
+    web = f"ln -s {theirs} $CARLOS_SOCKET; exec ./app"
+    box.cli("deploy", box.project(web=web, version="own", interface="127.0.0.1"), "-a", "app")
+    assert box.get().json()["version"] == "own"
+
+
+def test_of_two_accounts_that_race_for_a_zone_one_wins(box, alice):
+    bob = Member(box, "--account", "bob")
+    bob.cli("deploy", box.release(), "--app", "blog")
+
+    def create(member, app, host):
+        return member.http.put(f"/v1/accounts/-/apps/{app}/instances/{host}").status_code
+
+    with ThreadPoolExecutor(2) as pool:
+        for zone in (f"z{number}.localhost" for number in range(8)):
+            statuses = pool.map(create, (alice, bob), ("shop", "blog"), (zone, f"b.{zone}"))
+            assert sorted(statuses) == [200, 409]
 
 
 def test_a_token_for_the_operators_account_is_not_the_operators(box):
@@ -159,6 +200,10 @@ def test_changes_are_audited_without_their_secrets(box, alice):
     assert {act["account"] for act in alice.json("audit")} == {"alice"}
     assert {act["account"] for act in box.json("audit")} == {"operator", "alice"}
     assert "hunter2" not in box.log
+
+    path = f"/v1/accounts/-/apps/shop/secrets?x={'a' * 5000}"
+    assert alice.http.patch(path, content=rb'{"unset": ["\ud800"]}').status_code == 404
+    assert alice.json("audit")[-1]["detail"] == r"app=shop -\ud800"
 
 
 def test_a_saved_login(box, alice, tmp_path):

@@ -24,6 +24,9 @@ LIBRARIES = {
     "keyed": "import multiprocessing as m; value = lambda: m.current_process().authkey.hex()",
     "seeded": "import random; value = random.Random().random",
     "opener": "value = open('/dev/null').fileno(); held = open('/dev/zero')",
+    "mapper": "import mmap; value = len(held := mmap.mmap(-1, 64))",
+    "arguer": "import sys; value = sys.argv[0]",
+    "configured": "try:\n import conf\n value = True\nexcept ImportError:\n value = False",
     "optional": "try:\n import own\n value = True\nexcept ImportError:\n value = False",
 }
 ENVIRON = "import json, os; print(json.dumps(dict(os.environ)))"
@@ -31,6 +34,7 @@ NOTE_PID = "pid = int(__import__('os').readlink('/proc/self'))\n"
 MAIN = f"""
 import os, random, runpy, sys
 os.environ["SET_BY_APP"] = "yes"
+sys.path.append("srv")
 import own, installed_own
 modules = [__import__(name) for name in {[*LIBRARIES]}] + [own, installed_own]
 app = runpy.run_path("app")
@@ -55,7 +59,7 @@ def start(start_box, tmp_path):
         make_wheel(wheels, "libs", {name: NOTE_PID + code for name, code in LIBRARIES.items()})
         box = start_box("15m", *options, env={"UV_OFFLINE": "1", "UV_FIND_LINKS": str(wheels)})
         own = f"{NOTE_PID}value = 1"
-        files = {"main.py": MAIN, "own.py": own, "probe.py": PROBE.read_text()}
+        files = {"main.py": MAIN, "own.py": own, "srv/conf.py": "", "probe.py": PROBE.read_text()}
         project = box.project(web=web, files=files)
         wheel = make_wheel(project, "mine", {"installed_own": own})
         (project / "requirements.txt").write_text(f"libs\n./{wheel.name}")
@@ -93,6 +97,7 @@ def test_instances_share_sound_libraries_and_nothing_of_each_others(start):
     for name, seen in (("a", a), ("b", b)):
         assert seen["reader"] == seen["readers_friend"] == seen["copier"] == name
         assert (seen["settings_reader"], seen["threaded"], seen["optional"]) == ("yes", True, True)
+        assert (seen["arguer"], seen["configured"]) == ("main.py", True)
         assert seen["argv"][:2] == ["main.py", name]
     assert [name for name in ("random", "drawer", "seeded", "keyed") if a[name] == b[name]] == []
 
@@ -122,6 +127,7 @@ def test_a_variable_that_a_shared_library_has_read_makes_the_template_stale(star
     seen = customer(box, "b", LATER="too")
     assert (seen["late_reader"], seen["shared"]) == ("too", ["sound", "keyed"])
     assert customer(box, "c", TZ="Asia/Tokyo")["shared"] == []
+    assert "a plain start, as TZ is" in box.cli("logs", "--host", "c.localhost")
 
 
 @pytest.mark.parametrize("signal", [9, 19])

@@ -19,8 +19,10 @@ SCREENS = {"desk": {"width": 1120, "height": 800}, "phone": {"width": 360, "heig
 
 @pytest.fixture
 def box_with_a_day_behind_it(start_box, tmp_path):
-    world = World(tmp_path / "data", midnight=time.time() - DAY - 60)
+    world = World(tmp_path / "data", midnight=time.time() - DAY - 300)
     live_a_day(world)
+    while any(server.open_work for server in world.runtime.servers):
+        world.advance(1)  # the day ends at any hour, and a shutdown would cut a long tick
     world.close()
     box = start_box()
     for app in APPS:

@@ -3,6 +3,9 @@
 import httpx
 import pytest
 
+from carlos.system.clock import Clock
+from carlos.system.passes import Passes
+
 
 @pytest.fixture
 def box(start_box):
@@ -52,3 +55,10 @@ def test_a_hosted_app_on_the_consoles_host_gets_no_cookie_and_cannot_post(box, b
             remove,
         )
     assert (posted.value.status, len(box.timers())) == (403, 2)
+
+
+def test_one_holder_cannot_push_out_anothers_pass():
+    passes = Passes(Clock(), 60)
+    operators = passes.issue("operator's", "operator")
+    first, *_, last = (passes.issue("bob's", "bob") for _ in range(2000))
+    assert list(map(passes.find, (operators, first, last))) == ["operator's", None, "bob's"]

@@ -4,7 +4,8 @@ import pytest
 
 from carlos.core.durations import HOUR
 from carlos.operations.usage import list_usage
-from tests.support.fake_runtime import answering
+from tests.support.fake_runtime import answering, due_at
+from tests.support.world import MIDNIGHT
 
 
 def awake(world):
@@ -90,3 +91,24 @@ def test_short_memory_puts_to_sleep_no_more_than_it_must(make_world):
     world.advance(20)
     assert awake(world) == ["c", "d"]
     assert "short of memory" in world.why("a.localhost").words
+
+
+def test_a_queue_that_moves_never_goes_beyond_the_limit(world):
+    world.runtime.handler = answering(200, after=30)
+    for number in range(90):
+        world.add(f"{number}.localhost")
+    world.schedule(cron="1 0 * * *")
+    world.advance_to(65)
+    assert any("reached --max-awake" in world.why(f"{n}.localhost").words for n in range(4))
+    world.advance_to(HOUR)
+    assert [tick.finished for tick in world.runtime.ticks] == [True] * 90
+    servers = world.runtime.servers
+    assert max(sum(o.started <= s.started < o.ended for o in servers) for s in servers) == 3
+
+
+def test_a_next_due_wake_has_its_whole_window(make_world):
+    world = make_world("1m", max_awake=3)
+    world.runtime.next_due = due_at(MIDNIGHT + 1000)
+    visit_in_turn(world, "abcdefgh")
+    world.advance_to(HOUR)
+    assert [round(end - start, -1) for start, end in world.lifetimes if start >= 1000] == [60] * 8

@@ -142,6 +142,9 @@ class Activator:
             instance.trial = None
             self._lifecycle.aim(instance)
 
+    def waits_for_room(self, instance: Instance) -> bool:
+        return self._lifecycle.room.keeps_waiting(instance)
+
     def find(self, instance_id: str) -> Instance:
         instance = self.instances.get(instance_id)
         if instance is None or instance.closed:
@@ -233,6 +236,7 @@ class Activator:
         if instance.held_visitors >= MAX_HELD:
             raise Unavailable(f"more than {MAX_HELD} requests are waiting for this instance")
         instance.held_visitors += 1
+        self._lifecycle.room.hurry(instance)
         self._lifecycle.slots.hurry(instance)
         try:
             return await self._hold(instance, VISITOR, path_of(target))

@@ -1,18 +1,20 @@
 """Every request that changes something, or takes data away, goes to the audit log."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from fastapi import Request
 
 from carlos.api.errors import explained
+from carlos.core.names import printable
 from carlos.journal import Act
 from carlos.operations.context import Caller, Context
 
 _READS_THAT_COUNT = {"pull"}
 _UNLOGGED = {"account", "session"}
-_LONGEST_DETAIL = 1000
+_LONGEST_PART = 300
+_LONGEST_DETAIL = 4000
 
 
 @dataclass
@@ -24,22 +26,24 @@ class Audited:
     outlives_its_request: bool = False  # so whoever set this calls `end`
 
     async def end(self, error: BaseException | None) -> None:
-        detail = " ".join([self.act.detail, *self.caller.remarks]).strip()[:_LONGEST_DETAIL]
+        detail = _joined(self.caller.remarks, after=self.act.detail)
         outcome = explained(error).code if error else "ok"
         await self.box.audit.end(self.number, self.act._replace(detail=detail, outcome=outcome))
 
 
 @asynccontextmanager
 async def audited(box: Context, caller: Caller, request: Request) -> AsyncIterator[None]:
-    action = request.scope["route"].name
+    action = (route := request.scope["route"]).name
     if request.method == "GET" and action not in _READS_THAT_COUNT:
         yield
         return
-    given = {**request.query_params, **request.path_params}
-    detail = " ".join(f"{name}={value}" for name, value in given.items() if name not in _UNLOGGED)
+    known = {parameter.name for parameter in route.dependant.query_params}
+    given = {name: value for name, value in request.query_params.items() if name in known}
+    given |= request.path_params
+    detail = _joined(f"{name}={value}" for name, value in given.items() if name not in _UNLOGGED)
     token, client = caller.token, request.state.client
     who = caller.account.name, token.id, token.name, client
-    act = Act(box.clock.utc(), *who, action, detail[:_LONGEST_DETAIL])
+    act = Act(box.clock.utc(), *who, action, detail)
     entry = Audited(box, caller, act, await box.audit.begin(caller.account.id, act))
     request.state.audited = entry
     try:
@@ -49,3 +53,9 @@ async def audited(box: Context, caller: Caller, request: Request) -> AsyncIterat
         raise
     if not entry.outlives_its_request:
         await entry.end(None)
+
+
+def _joined(parts: Iterable[str], after: str = "") -> str:
+    """Each part is cut, so that a long one cannot push the others out."""
+    cut = (printable(part[:_LONGEST_PART])[:_LONGEST_PART] for part in parts)
+    return " ".join([after, *cut]).strip()[:_LONGEST_DETAIL]

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from carlos.api.auditing import Audited
 from carlos.api.errors import as_body, explained
 from carlos.api.inputs import Who
-from carlos.core.errors import CarlosError
+from carlos.core.errors import CarlosError, Unauthorized
 from carlos.system import progress
 from carlos.system.tasks import Tasks
 
@@ -41,12 +41,15 @@ class Narrator:
 
     async def _run(self, work: Callable[[], Coroutine[Any, Any, BaseModel]]) -> None:
         progress.listener.set(self._hear)
+        keyring, token = self._audited.box.keyring, self._audited.caller.token
         try:
             async with self.held:
-                result = await work()
+                with keyring.until_revoked(token):
+                    result = await work()
                 await self._audited.end(None)
                 self._lines.put_nowait({"result": result.model_dump(mode="json")})
-        except BaseException as error:
+        except BaseException as raised:
+            error = Unauthorized("the token was revoked") if keyring.is_revoked(token) else raised
             await self._audited.end(error)
             self._lines.put_nowait({"error": as_body(explained(error))})
             if not isinstance(error, CarlosError | OSError):

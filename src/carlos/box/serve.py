@@ -71,6 +71,8 @@ def serve(options: Options) -> None:
             asyncio.run(recover(layout, store, options.key, time.time()))
         else:
             refuse_anothers_store(layout, store)
+        if memory_is_below(options.min_free_memory):
+            log.warning("less than --min-free-memory is available, so instances will sleep early")
         cores = len(os.sched_getaffinity(0))
         settings = EngineSettings(
             layout,

@@ -45,6 +45,11 @@ def host_name(host: str) -> str:
     return f"names/hosts/{host}"
 
 
+def zone_name(zone: str) -> str:
+    """Leads to an instance that has, or had, a name in that zone."""
+    return f"names/zones/{zone}"
+
+
 def one_shot(instance_id: str, name: str = "") -> str:
     return f"{ONE_SHOTS}{instance_id}/{name}"
 

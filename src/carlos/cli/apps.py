@@ -104,7 +104,8 @@ def _say_template(app: str, template: dict[str, Any]) -> None:
     if template["state"] == "ready":
         size, starts = format_size(template["memory_bytes"]), template["warm_starts"]
         say(
-            f"{app}: its template has {template['modules']} modules in {size}; {starts} warm starts"
+            f"{app}: its template has {template['modules']} modules in {size}; {starts} warm start"
+            + "s" * (starts != 1)
         )
         for line in template["left_out"][:_CAUSES_SHOWN]:
             say(f"  left out: {line}")

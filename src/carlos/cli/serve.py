@@ -114,7 +114,7 @@ def serve(
         recover=recover,
         key=key,
         max_awake=max_awake,
-        min_free_memory=parse_size(min_free_memory),
+        min_free_memory=0 if min_free_memory == "none" else parse_size(min_free_memory),
         max_templates=max_templates,
         isolation=isolation,
         readable=allow_read or [],

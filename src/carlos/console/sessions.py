@@ -46,7 +46,7 @@ async def enter(request: Request, box: Box, code: str = "") -> Response:
     if (caller := box.console_links.take(code)) is None:
         raise Unauthorized("this link has been used, or has expired", _WAY_IN)
     session = Session(f"carlos-{secrets.token_hex(8)}", secrets.token_urlsafe(32), caller)
-    base = f"/console/{_sessions(request).issue(session)}/"
+    base = f"/console/{_sessions(request).issue(session, caller.account.id)}/"
     response = RedirectResponse(base, 303)
     is_secure = request.headers.get("x-forwarded-proto") == "https"
     response.set_cookie(
@@ -84,13 +84,17 @@ def _is_from_here(request: Request) -> bool:
     return bool(origin) and origin == request.headers.get("host")
 
 
-async def _form(request: Request) -> dict[str, str]:
+Who = Annotated[Caller, Depends(_signed_in, scope="function")]
+
+
+async def _form(request: Request, box: Box, who: Who) -> dict[str, str]:
     body = b""
     async for piece in request.stream():
         if len(body := body + piece) > _MOST_FORM_BYTES:
             raise TooLarge("the form is over 16 KiB")
+    if box.keyring.is_revoked(who.token):  # while the form was on its way
+        raise Unauthorized("you are not signed in", _WAY_IN)
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
-Who = Annotated[Caller, Depends(_signed_in, scope="function")]
 Form = Annotated[dict[str, str], Depends(_form)]

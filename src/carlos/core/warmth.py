@@ -42,5 +42,11 @@ def read_at_start(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if _READ_AT_START.fullmatch(name)}
 
 
+def differing_at_start(instances: Mapping[str, str], templates: Mapping[str, str]) -> str | None:
+    """A variable that a template has read before it could be the instance's."""
+    differing = {name for name, _ in instances.items() ^ templates.items()}
+    return min(filter(_READ_AT_START.fullmatch, differing), default=None)
+
+
 def why_unsuited(modules: Collection[str]) -> str | None:
     return next((f"{name} {why}" for name, why in _UNSUITED.items() if name in modules), None)

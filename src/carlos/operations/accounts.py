@@ -12,6 +12,7 @@ from carlos.core.records import Account, App, Scope, Token
 from carlos.core.times import format_time, parse_moment
 from carlos.operations.context import Caller, Context, Listing, create_named, find_app
 from carlos.system.files import new_id
+from carlos.system.home import using_reserve
 
 MAX_TOKENS = 100
 _OF_THE_BOX = ("operator", "metrics")
@@ -119,7 +120,8 @@ async def list_tokens(box: Context, caller: Caller) -> Listing[TokenRow]:
 async def revoke_token(box: Context, caller: Caller, token_id: str) -> None:
     for stored in await _tokens(box, caller):
         if stored.record.id == token_id:
-            return await box.keyring.revoke(stored)
+            with using_reserve(box.layout):
+                return await box.keyring.revoke(stored)
     raise NotFound("no token has that id", "see `carlos tokens list`")
 
 

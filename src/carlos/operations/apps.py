@@ -56,12 +56,14 @@ class AppSettings(BaseModel, extra="forbid"):
 
 
 async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
+    if caller.token.app_id:  # a page's cursor would name the others
+        own = await load(box.catalog, keys.app(caller.token.app_id), App)
+        return Listing(items=[await _row(box, own.record)] if own else [])
     prefix = keys.app_name(caller.account.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
     rows = []
     for entry in page.entries:
-        app = await load(box.catalog, Stored.of(entry, Name).record.key, App)
-        if app and caller.may_see(app.record.account_id, app.record.id):
+        if app := await load(box.catalog, Stored.of(entry, Name).record.key, App):
             rows.append(await _row(box, app.record))
     return Listing(items=rows, next=page.cursor(prefix))
 

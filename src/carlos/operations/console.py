@@ -28,7 +28,7 @@ class Glance:
 
 
 def new_link(box: Context, caller: Caller) -> Link:
-    return Link(path=f"/console/enter?code={box.console_links.issue(caller)}")
+    return Link(path=f"/console/enter?code={box.console_links.issue(caller, caller.account.id)}")
 
 
 async def at_a_glance(box: Context, caller: Caller) -> tuple[list[Glance], list[BillLine]]:

@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel
 
-from carlos.catalog import ABSENT, Stored, keys
+from carlos.catalog import ABSENT, Stored, keys, load
 from carlos.core import names
 from carlos.core.errors import BadInput, Conflict, NotFound
-from carlos.core.records import InstanceRecord, Name
+from carlos.core.records import App, InstanceRecord, Name
 from carlos.operations.context import (
     Caller,
     Context,
@@ -44,10 +44,8 @@ async def attach(box: Context, caller: Caller, host: str, domain: str) -> Domain
             raise taken(domain)
         if len(record.domains) >= MAX_DOMAINS:
             raise Conflict(f"{record.host} already has {MAX_DOMAINS} domains", "detach one first")
-        require_right_to(box, caller, domain)
         changed = _with_domains(stored, [*record.domains, domain])
-        puts = {stored.key: changed, key: Name(key=stored.key)}
-        if await box.catalog.commit(conditions=stored.unchanged | {key: ABSENT}, puts=puts):
+        if await take_name(box, caller, domain, changed, stored.unchanged):
             await until_observed(box, stored.key, changed)
 
 
@@ -71,22 +69,52 @@ async def detach(box: Context, caller: Caller, host: str, domain: str) -> None:
             return await until_observed(box, stored.key, changed)
 
 
-def require_right_to(box: Context, caller: Caller, host: str) -> None:
-    """All names below the box's domain lead here, so LABEL.DOMAIN comes with those below it."""
+async def take_name(
+    box: Context, caller: Caller, host: str, instance: InstanceRecord, conditions: dict[str, int]
+) -> bool:
+    """Store the instance with this name of its. False if somebody else got in first."""
+    key = keys.instance(instance.app_id, instance.id)
+    zone_conditions, zone_keys = await require_right_to(box, caller, host)
+    leading_there = dict.fromkeys([keys.host_name(host), *zone_keys], Name(key=key))
+    return await box.catalog.commit(
+        conditions={keys.host_name(host): ABSENT, **zone_conditions, **conditions},
+        puts={key: instance, **leading_there},
+    )
+
+
+async def require_right_to(
+    box: Context, caller: Caller, host: str
+) -> tuple[dict[str, int], list[str]]:
+    """All names below the box's domain lead here, so LABEL.DOMAIN comes with those below it.
+
+    Returns the condition on which the right holds, and the key to write if the zone was free.
+    """
     site, is_member = box.site, caller.account.name != names.OPERATOR
     zone = site.zone_of(host)
     if is_member and (host == site.domain or zone == site.console_host):
         raise Conflict(f"{host!r} is kept for the box itself", "choose another name")
     if host == site.console_host and site.scheme == "https":
         raise Conflict(f"{host!r} is the console's address", "choose another name")
-    if zone:
-        below = f".{zone}"
-        for name, instance in box.activator.routes.items():
-            is_near = name == zone or name.endswith(below)
-            if is_near and instance.declared.app.account_id != caller.account.id:
-                raise Conflict(
-                    f"{zone} belongs to another account, with all below it", "choose another name"
-                )
+    if zone is None:
+        return {}, []
+
+    def lies_in_zone(name: str) -> bool:
+        return name == zone or name.endswith(f".{zone}")
+
+    mark = await load(box.catalog, key := keys.zone_name(zone), Name)
+    holder = await load(box.catalog, mark.record.key, InstanceRecord) if mark else None
+    is_held = holder and any(map(lies_in_zone, holder.record.hosts))
+    if holder and is_held:
+        app_ids = {holder.record.app_id}
+    else:
+        app_ids = {one.record.app_id for n, one in box.activator.routes.items() if lies_in_zone(n)}
+    for app_id in app_ids:
+        app = await load(box.catalog, keys.app(app_id), App)
+        if app and app.record.account_id != caller.account.id:
+            raise Conflict(
+                f"{zone} belongs to another account, with all below it", "choose another name"
+            )
+    return {key: mark.revision if mark else ABSENT}, [] if is_held else [key]
 
 
 def taken(host: str) -> Conflict:

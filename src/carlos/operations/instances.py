@@ -17,14 +17,13 @@ from carlos.operations.context import (
     Context,
     Listing,
     amend,
-    create_named,
     find_app,
     find_instance,
     mark_deleted,
     named,
     until_observed,
 )
-from carlos.operations.domains import require_right_to, taken
+from carlos.operations.domains import require_right_to, take_name, taken
 from carlos.system.files import new_id
 
 
@@ -98,7 +97,7 @@ async def create_instance(
             break
         instance = configured(_new_instance(box, app.record, host))
         key = keys.instance(instance.app_id, instance.id)
-        if await create_named(box, keys.host_name(host), key, instance, app.unchanged):
+        if await take_name(box, caller, host, instance, app.unchanged):
             await until_observed(box, key, instance)
             break
     if settings.wait:
@@ -136,7 +135,7 @@ async def own_instance_at(
     """None if the host is free. One that this app cannot have is refused."""
     stored = await named(box, keys.host_name(host), InstanceRecord)
     if stored is None:
-        require_right_to(box, caller, host)
+        await require_right_to(box, caller, host)
     elif stored.record.deletion:
         raise Conflict(f"the instance at {host!r} is being deleted", "try again in a moment")
     elif app is None or stored.record.app_id != app.id:

@@ -12,7 +12,7 @@ from carlos.operations.context import Caller, Context, find_instance
 
 _EARLY = {
     Ending.MAX_AWAKE: "the box had reached --max-awake",
-    Ending.LOW_MEMORY: "the box was short of memory",
+    Ending.LOW_MEMORY: "the box was short of memory (see --min-free-memory)",
 }
 
 
@@ -67,6 +67,8 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
             return in_words(facts, box.sweeper.window)
         case State.WAKING:
             doing = "its process is starting" if instance.period else "it awaits its turn to start"
+            if box.activator.waits_for_room(instance):
+                doing = "the box has reached --max-awake, and it waits for another to sleep"
             return f"{doing}, with {facts.in_flight} waiting"
         case State.STOPPING:
             return "its processes are being stopped; a request now waits for a new one"

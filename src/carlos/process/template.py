@@ -55,19 +55,21 @@ class Template(Spawner):
             with suppress(StartFailed):
                 self._spare = self._launcher.fork(replace(spec, template=self))
 
+    def drop_spare(self) -> None:
+        if self._spare:
+            self._unwanted.spawn(self._spare.stop(), "ending a spare process")
+        self._spare = None
+
     def warm(self, spec: Launch, line: str) -> Launch:
+        limits = self._launcher.limits_for(spec)
+        if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
+            self.drop_spare()
         spare, self._spare = self._spare, None
-        if spare and (
-            spare.exited.done() or spare.cgroup.limits != self._launcher.limits_for(spec)
-        ):
-            self._unwanted.spawn(spare.stop(), "ending a spare process")
-            spare = None
         return replace(spec, command=[line], template=self, spare=spare)
 
     async def stop(self) -> None:
         """Its instances live on."""
-        if self._spare:
-            await self._spare.stop()
+        self.drop_spare()
         await self._unwanted.join()
         self.close()
         await self.process.stop()

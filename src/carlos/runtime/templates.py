@@ -38,7 +38,7 @@ class _Warmth:
     varying: set[str] = field(default_factory=set)  # variables that a template must not read
     status: TemplateStatus = field(default_factory=TemplateStatus)
     template: Template | None = None
-    read_at_start: dict[str, str] = field(default_factory=dict)  # the template's values,
+    environment: dict[str, str] = field(default_factory=dict)  # the template's,
     variables_read: set[str] = field(default_factory=set)  # and what its imports looked up
     last_launch: Launch | None = None  # for its limits
     started_at: list[float] = field(default_factory=list)
@@ -68,16 +68,16 @@ class Templates:
         if (line := self._line(known)) is None:
             return plain
         variables, at_start = plain.environment.variables, for_template.environment.variables
-        if warmth.read_at_start(variables) != warmth.read_at_start(at_start):
-            known.note(
-                reason=f"{blueprint.instance.host} has its own variables for the interpreter"
-            )
+        if name := warmth.differing_at_start(variables, at_start):
+            reason = f"{name} is a secret or an instance's own, and Python reads it as it starts"
+            known.note(reason=f"{reason} (last on {blueprint.instance.host})")
+            plain.output(f"carlos: a plain start, as {reason}")
             return plain
         known.varying |= {name for name in variables if variables[name] != at_start.get(name)}
         if known.modules is None:
             return replace(plain, command=self.command(release, "observer", line))
 
-        is_stale = known.varying & known.variables_read or known.read_at_start != dict(at_start)
+        is_stale = known.varying & known.variables_read or known.environment != dict(at_start)
         if known.template and (is_stale or known.template.process.exited.done()):
             self._retire(known)
         if known.template is None or known.status.state != "ready":
@@ -178,14 +178,15 @@ class Templates:
     def _make_room(self, newcomer: _Warmth) -> bool:
         living = [known for known in self._releases.values() if known.template]
         for known in living:
-            if known.release.app_id == newcomer.release.app_id:
+            is_older = known.release.created_at < newcomer.release.created_at
+            if is_older and known.release.app_id == newcomer.release.app_id:
                 self._retire(known)
         living = [known for known in living if known.template]
         unused = [known for known in living if known.template not in self._launcher.busy_spawners()]
         if len(living) >= self._most and unused:
             self._retire(min(unused, key=lambda known: known.used_at))
         elif len(living) >= self._most:
-            newcomer.note(reason=f"the box's {self._most} templates are all in use")
+            newcomer.note(reason=f"--max-templates is {self._most}, and none is free")
             return False
         return True
 
@@ -195,7 +196,7 @@ class Templates:
             known.template = template = Template(self._launcher, spec)
         except (StartFailed, OSError) as error:
             return known.note(reason=str(error))
-        known.read_at_start = dict(spec.environment.variables)
+        known.environment = dict(spec.environment.variables)
         known.note(state="starting", reason=None)
 
         async def load() -> None:
@@ -205,6 +206,8 @@ class Templates:
                 if known.template is template:
                     self._retire(known)
                     known.note(reason=error.message)
+                    if len(known.started_at) >= _MOST_TEMPLATES_IN_AN_HOUR:
+                        self.give_up(known.release, error.message)
             else:
                 if known.template is template:
                     known.variables_read = report.variables_read
@@ -216,6 +219,7 @@ class Templates:
 
     def _retire(self, known: _Warmth) -> None:
         if known.template:
+            known.template.drop_spare()
             self._retired.add(known.template)
             self._bell.ring()
         known.template, known.variables_read = None, set()
@@ -237,7 +241,7 @@ def _is_python(program: Path) -> bool:
 
 def _read_notes(path: Path) -> list[str]:
     lines = _read_start(path, _MOST_NOTES).decode(errors="replace").split("\n")[:-1]
-    return [line for line in dict.fromkeys(lines) if re.fullmatch(r"\$?[\w.]+", line, re.ASCII)]
+    return [line for line in dict.fromkeys(lines) if re.fullmatch(r"[$!]?[\w.]+", line, re.ASCII)]
 
 
 def _read_start(path: Path, size: int) -> bytes:

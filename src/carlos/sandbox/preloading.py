@@ -22,6 +22,13 @@ class _LeftOut(BaseException):
     """Not an Exception, so that no library takes it for a missing extra and goes on."""
 
 
+class _Arguments(list[str]):
+    """Unlike a plain list, this can be watched."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (self.copy(),)  # multiprocessing sends it to a new interpreter
+
+
 class Preloader:
     def __init__(self, varying: Collection[str], own: Collection[str]) -> None:
         self._varying = varying  # the variables that differ between this and an instance
@@ -71,11 +78,8 @@ class Preloader:
         before = _holdings()
         try:
             importlib.import_module(self._wanted)
-        except (
-            _LeftOut,
-            ImportError,
-        ):  # an extra that is not installed is as missing in a plain start
-            pass
+        except (_LeftOut, ImportError):
+            pass  # an extra that is not installed is as missing in a plain start
         except BaseException:
             self._leave_out("cannot be imported alone")
         for what, then, now in zip(_HELD, before, _holdings(), strict=True):
@@ -112,10 +116,12 @@ class Preloader:
             (random.Random, "seed", seeded),
             *((owner, name, suspect(_DRAWS)) for owner, name in _SOURCES_OF_CHANCE),
             (os, "getpid", suspect("notes its process id")),
+            *((_Arguments, name, suspect("reads its arguments")) for name in _WAYS_TO_READ),
         ]
         with ExitStack() as restoring:
             for owner, name, listener in watched:
                 restoring.enter_context(_listening(owner, name, listener))
+            sys.argv = _Arguments(sys.argv)
             sys.meta_path.insert(0, self)
             restoring.callback(sys.meta_path.remove, self)
             yield
@@ -125,7 +131,14 @@ _DRAWS = "draws random numbers"
 # One draws names for its context keys. The other draws a key, which `renew` replaces.
 _HARMLESS_DRAWS = {("opentelemetry.context", "create_key"), ("multiprocessing.process", "__init__")}
 _SOURCES_OF_CHANCE = ((os, "urandom"), (os, "getrandom"), (random, "_urandom"))
-_HELD = ("starts a thread", "keeps a file or socket open", _DRAWS, "changes directory")
+_WAYS_TO_READ = ("__getitem__", "__iter__", "__contains__", "__len__")
+_HELD = (
+    "starts a thread",
+    "keeps a file or socket open",
+    "shares memory",
+    _DRAWS,
+    "changes directory",
+)
 
 
 def renew() -> None:
@@ -136,7 +149,9 @@ def renew() -> None:
 
 def _holdings() -> tuple[object, ...]:
     threads, files = (len(os.listdir(f"/proc/self/{what}")) for what in ("task", "fd"))
-    return threads + _thread._count(), files, random.getstate(), os.getcwd()
+    with open("/proc/self/maps", "rb") as maps:
+        shared = maps.read().count(b" rw-s ")
+    return threads + _thread._count(), files, shared, random.getstate(), os.getcwd()
 
 
 def _stack(frame: FrameType | None) -> Iterator[tuple[str, str]]:

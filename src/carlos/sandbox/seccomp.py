@@ -44,6 +44,8 @@ REFUSALS = (
     Refusal((41, 198), (2, _IF_EQUAL, 262), errno.EPROTONOSUPPORT),  # IPPROTO_MPTCP
     Refusal((425, 425), None, errno.ENOSYS),  # io_uring_setup, which this filter cannot see into
 )
+# Children of a template cannot leave its IPC namespace: shmget, semget, msgget and mq_open.
+SHARED_BY_SIBLINGS = tuple(map(Refusal, ((29, 194), (64, 190), (68, 186), (240, 180))))
 
 
 def program(refusals: Iterable[Refusal] = REFUSALS) -> bytes:

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
+from . import seccomp
 from .kernel import libc
 from .preloading import Preloader, renew
 from .running import run
@@ -26,9 +27,10 @@ def main() -> None:
     orders = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     wanted = json.loads(orders.recv(LONGEST_MESSAGE))
-    preloader, before = Preloader(set(wanted["varying"]), set(_own_names())), len(sys.modules)
+    own = {*_own_names(), *(name[1:] for name in wanted["modules"] if name.startswith("!"))}
+    preloader, before = Preloader(set(wanted["varying"]), own), len(sys.modules)
     sys.path[0] = "/nonexistent"  # each child puts its script's directory here
-    if not preloader.preload(wanted["modules"]):
+    if not preloader.preload([name for name in wanted["modules"] if not name.startswith("!")]):
         sys.exit("its libraries do not import the same way twice")
     causes = [f"{name} {why}" for name, why in preloader.left_out.items() if why]
     report = {
@@ -36,6 +38,7 @@ def main() -> None:
         "left_out": sorted(causes)[:100],
         "variables_read": sorted(preloader.variables_read),
     }
+    without_ipc = seccomp.program(seccomp.SHARED_BY_SIBLINGS)
     gc.collect()
     gc.freeze()  # or each child's first collection would copy every page
     orders.send(json.dumps(report).encode())
@@ -43,6 +46,7 @@ def main() -> None:
     order = serve(orders)
     _take_on(order["environment"])
     renew()
+    seccomp.install(without_ipc)
     run(order["command"][-1])
 
 

@@ -8,7 +8,7 @@ from carlos.system.clock import Clock
 
 T = TypeVar("T")
 
-_MOST = 1000
+_MOST = 100  # for each holder, so that none can push out another's
 
 
 @dataclass
@@ -16,11 +16,13 @@ class Passes(Generic[T]):
     clock: Clock
     lifetime: float
     _held: dict[str, tuple[float, T]] = field(default_factory=dict)
+    _issued: dict[str, list[str]] = field(default_factory=dict)
 
-    def issue(self, value: T) -> str:
-        if len(self._held) >= _MOST:
-            del self._held[next(iter(self._held))]
-        key = secrets.token_urlsafe(18)
+    def issue(self, value: T, holder: str) -> str:
+        theirs = self._issued.setdefault(holder, [])
+        if len(theirs) >= _MOST:
+            self._held.pop(theirs.pop(0), None)
+        theirs.append(key := secrets.token_urlsafe(18))
         self._held[key] = self.clock.monotonic() + self.lifetime, value
         return key
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -64,7 +65,7 @@ async def _connect(path: str, backlog_wait: float) -> socket.socket:
     while True:
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            sock.connect(path)
+            _connect_without_following(sock, path)
         except OSError as error:
             sock.close()
             if not isinstance(error, BlockingIOError):
@@ -75,3 +76,14 @@ async def _connect(path: str, backlog_wait: float) -> socket.socket:
             raise TimeoutError(f"its backlog stayed full for {backlog_wait:g}s")
         await asyncio.sleep(pause)
         pause = min(pause * 2, 0.05)
+
+
+def _connect_without_following(sock: socket.socket, path: str) -> None:
+    """An app could put a link to another's socket in place of its own."""
+    handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISSOCK(os.fstat(handle).st_mode):
+            raise OSError("that is not a socket")
+        sock.connect(f"/proc/self/fd/{handle}")
+    finally:
+        os.close(handle)
