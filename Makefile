@@ -6,10 +6,13 @@ TOOLS := .tools
 HOSTED := $(wildcard examples/*/requirements.txt tests/projects/*/requirements.txt)
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: run test lint soak bench tools lock clean
+.PHONY: run fleet test lint soak bench tools lock clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/tour.py $(ARGS)
+
+fleet: tools
+	@$(BIN)/python -m tests.fleet
 
 test: lint
 	$(BIN)/pytest -n 3
@@ -45,6 +48,6 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 $(TOOLS)/installed: Makefile $(HOSTED) | $(INSTALLED)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
-		minio-server jq zstd nodejs
+		minio-server etcd litestream jq zstd nodejs
 	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED)) radicale
 	touch $@

@@ -161,7 +161,7 @@ def test_the_probe_is_refused_in_a_warm_instance(start):
     box = start()
     until_template(box)
     customer(box, "a", TARGETS=json.dumps(targets_on(box)))
-    customer(box, "b", TARGETS=json.dumps(targets_on(box, "app.localhost")))
+    customer(box, "b", TARGETS=json.dumps(targets_on(box, "a.localhost")))
     reports = {}
     for name in "ab":
         assert box.get("/imports", host=f"{name}.localhost").json()["shared"]
@@ -194,6 +194,18 @@ if b"CARLOS_HOST" not in open("/proc/self/environ", "rb").read():
     until_template(box)
     allowed = [name for name, succeeded in json.loads(report.read_text()).items() if succeeded]
     assert allowed == ["take a port that is not ours"]  # as its children's are not yet known
+
+
+def test_a_template_cannot_change_the_names_that_the_box_trusts(start):
+    box = start()
+    until_template(box)
+    assert customer(box, "a")["shared"]
+    env, template = box.get("/env", host="a.localhost").json()["env"], parent_of(box, "a.localhost")
+    for own in (Path(env["CARLOS_DATA_DIR"]), Path(env["CARLOS_SOCKET"]).parent):
+        seen = Path(f"/proc/{template}/root{own}")
+        (seen / "allowed").touch()
+        with pytest.raises(OSError, match="Read-only"):
+            seen.with_name("link").symlink_to("/")
 
 
 @needs_cgroups

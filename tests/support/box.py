@@ -52,12 +52,12 @@ class Response:
 
 
 class Box:
-    def __init__(self, directory, idle="15m", *options, env=None, command=CARLOS):
+    def __init__(self, directory, idle="15m", *options, env=None, command=CARLOS, shared=None):
         self.directory = directory
         self.data = directory / "data"
         self.env = {"CARLOS_DATA": str(self.data)} | (env or {})
         self._command = command
-        self.shared = directory / "shared"  # where the test app notes events and finds its gates
+        self.shared = shared or directory / "shared"  # for the test app's events and gates
         self.shared.mkdir(exist_ok=True)
         self._options = ["--idle", idle, "--allow-write", *map(str, (self.shared, *options))]
         self._log = directory / f"box-{next(_numbers)}.log"

@@ -7,6 +7,7 @@ from carlos.activator.lifecycle import Lifecycle
 from carlos.activator.room import Admission
 from carlos.activator.standings import Standings
 from carlos.activator.sweeper import Sweeper
+from carlos.activator.worker import Stay
 
 __all__ = [
     "Activator",
@@ -16,6 +17,7 @@ __all__ = [
     "Instance",
     "Lifecycle",
     "Standings",
+    "Stay",
     "Sweeper",
     "Trial",
     "WakeFailed",

@@ -44,7 +44,7 @@ class WakeFailed(Unavailable):
 
 class Closed(Unavailable):
     def __init__(self) -> None:
-        super().__init__("the instance is being deleted, or the box is shutting down")
+        super().__init__("the instance is being deleted or moved, or the box is shutting down")
 
 
 class Activator:
@@ -170,11 +170,21 @@ class Activator:
 
     async def remove(self, instance_id: str) -> None:
         if instance := self.instances.get(instance_id):
-            self._unroute(instance)
-            await self._close(instance, Ending.DELETED)
-            self.always_on.discard(instance)
-            self.instances.pop(instance_id, None)
+            await self._drop(instance, Ending.DELETED)
             self._lifecycle.crew.standings.forget(instance_id)
+
+    async def until_no_tick(self, instance_id: str) -> None:
+        """Until none is open. Commands count as ticks."""
+        if instance := self.instances.get(instance_id):
+            with instance.admitting_no_tick():
+                while instance.has_open_tick:
+                    await instance.changed()
+
+    async def release(self, instance_id: str) -> None:
+        """Stop it for another box, and cut no tick."""
+        await self.until_no_tick(instance_id)
+        if instance := self.instances.get(instance_id):
+            await self._drop(instance, Ending.MOVED)
 
     async def shut_down(self) -> None:
         """Admit nothing more, let open work finish, and stop every instance."""
@@ -183,6 +193,12 @@ class Activator:
             instance.closed = True
         running = [instance for instance in self.instances.values() if not instance.is_down]
         await asyncio.gather(*(self._close(instance, Ending.SHUTDOWN) for instance in running))
+
+    async def _drop(self, instance: Instance, ending: Ending) -> None:
+        self._unroute(instance)
+        await self._close(instance, ending)
+        self.always_on.discard(instance)
+        self.instances.pop(instance.record.id, None)
 
     def _unroute(self, instance: Instance) -> None:
         for host in instance.record.hosts:

@@ -21,18 +21,18 @@ from carlos.core.durations import MINUTE
 from carlos.core.lifecycle import EARLY, Cause, Ending, State, Step
 from carlos.journal import EventKind
 from carlos.meter import Meter
-from carlos.registry import Registry
 from carlos.system.tasks import Bell, Tasks, finishing
+from carlos.timers import Timers
 
 _STEADY_AFTER = MINUTE
 _UNCLEAN = (Ending.CRASH, Ending.FAILED_START)
-_ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND, *EARLY)
+_ASKED_WHEN_DUE = (Ending.IDLE, Ending.SHUTDOWN, Ending.COMMAND, Ending.MOVED, *EARLY)
 
 
 class Lifecycle:
-    def __init__(self, crew: Crew, registry: Registry, meter: Meter, admission: Admission) -> None:
+    def __init__(self, crew: Crew, timers: Timers, meter: Meter, admission: Admission) -> None:
         self.crew = crew
-        self._registry = registry
+        self._timers = timers
         self._meter = meter
         self._journal = crew.journal
         self._clock = crew.clock
@@ -215,7 +215,7 @@ class Lifecycle:
             try:
                 if serving and ending in _ASKED_WHEN_DUE:
                     due = await ask_next_due(serving.server, self.crew.timeouts.next_due)
-                    await self._registry.record_next_due(instance.record.id, due)
+                    await self._timers.record_next_due(instance.record.id, due)
             finally:
                 await self.crew.vacate(instance, clean=ending not in _UNCLEAN)
         finally:

@@ -36,5 +36,8 @@ class Standings:
             else:
                 self._stored[instance_id] = standing
 
+    def adopt(self, instance_id: str, standing: Standing) -> None:
+        self._stored[instance_id] = standing
+
     def forget(self, instance_id: str) -> None:
         self._stored.pop(instance_id, None)

@@ -12,6 +12,7 @@ from carlos.api import (
     data,
     domains,
     errors,
+    fleet,
     instances,
     releases,
     schedules,
@@ -20,6 +21,7 @@ from carlos.api import (
     whole_box,
 )
 from carlos.api.guard import Guard
+from carlos.api.peers import FromPeers, ToOwners
 from carlos.operations.context import Context
 from carlos.system.tasks import Tasks
 
@@ -37,7 +39,11 @@ def create_api(box: Context) -> FastAPI:
     )
     api.state.box = box
     api.state.operations = Tasks()  # those that outlive their request
+    if box.fleet and box.router:
+        api.add_middleware(ToOwners, box, box.fleet, box.router)
     api.add_middleware(Guard, box)
+    if box.fleet:
+        api.add_middleware(FromPeers, box, box.fleet)
     errors.install(api)
     for routes in (
         apps,
@@ -53,6 +59,7 @@ def create_api(box: Context) -> FastAPI:
     ):
         api.include_router(routes.router, prefix="/v1/accounts/{account}")
     api.include_router(whole_box.router)
+    api.include_router(fleet.router)
 
     @api.get("/healthz", include_in_schema=False)
     async def health() -> PlainTextResponse:

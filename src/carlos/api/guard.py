@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from carlos.api.errors import explained, respond
-from carlos.core.errors import Unauthorized
+from carlos.core.errors import CarlosError, Unauthorized
 from carlos.core.throttle import Throttle
 from carlos.operations.context import Context
 
@@ -28,7 +28,12 @@ class Guard:
             return await self._app(scope, receive, send)
         keyring = self._box.keyring
         kind, _, secret = Headers(scope=scope).get("authorization", "").partition(" ")
-        token = await keyring.find(secret.strip()) if kind.lower() == "bearer" else None
+        token = scope["state"].get("token")  # another box has checked it
+        if token is None and kind.lower() == "bearer":
+            try:
+                token = await keyring.find(secret.strip())
+            except CarlosError as error:
+                return await respond(error)(scope, receive, send)
         if token is None:
             client, now = scope["state"]["client"], self._box.clock.monotonic()
             await asyncio.sleep(self._throttle.pause_after_failure(client, now))

@@ -32,7 +32,7 @@ class Live(Response):
 
         headers = [(b"content-type", NDJSON.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        tasks = [asyncio.create_task(self._run(say)), asyncio.create_task(_until_gone(receive))]
+        tasks = [asyncio.create_task(self._run(say)), asyncio.create_task(until_gone(receive))]
         try:
             await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
         except asyncio.CancelledError:
@@ -53,6 +53,6 @@ class Live(Response):
             await say([{"error": as_body(explained(error))}])
 
 
-async def _until_gone(receive: Receive) -> None:
+async def until_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -105,4 +105,6 @@ def _remembered(layout: Layout) -> str | None:
 async def _forget_what_was_stored(catalog: Catalog) -> None:
     """Every local copy is then saved anew."""
     statuses = await load_all(catalog, keys.data(), DataStatus)
-    await commit_all(catalog, {status.key: status.record.but(stored=None) for status in statuses})
+    await commit_all(
+        catalog, {status.key: status.record.but(stored=None, replica=None) for status in statuses}
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -13,8 +14,9 @@ from carlos.core.durations import MINUTE, back_off
 from carlos.core.errors import CarlosError
 from carlos.core.records import Identity
 from carlos.core.snapshots import Occasion, Snapshot
+from carlos.releases import RELEASES
 from carlos.snapshots import Contents, Order, Series, mirror, series_below
-from carlos.storage import Storage
+from carlos.storage import Services, Storage
 from carlos.system.helpers import Lane
 from carlos.system.home import keep_reserve
 from carlos.system.tasks import in_thread
@@ -22,21 +24,18 @@ from carlos.system.tasks import in_thread
 log = logging.getLogger(__name__)
 
 BOX_SERIES = "box"
-RELEASES = "releases"
 _PROMPTLY = 1
 _STATUS_WITHIN = MINUTE
 _LONGEST_PAUSE = 15
 
 
-class BoxCopy:
+class StoreCopy(ABC):
+    """Saves whenever that is due, and backs off while it fails."""
+
     def __init__(self, storage: Storage, identity: Identity) -> None:
         self._storage = storage
         self._services = storage.services
         self._identity = identity
-        self._revision = 0
-        self._stale = False
-        storage.listeners.append(self._note_sleep)
-        self._releases: set[str] | None = None  # those in the store, as APP_ID/RELEASE_ID
 
     async def run(self) -> NoReturn:
         failures = 0
@@ -56,13 +55,28 @@ class BoxCopy:
             if isinstance(error, NotOurs):
                 self._storage.uploader.barred = error
         except (CarlosError, OSError) as error:
-            log.error("cannot save the catalog to the store: %s", error)
+            log.error("cannot save the box's own files to the store: %s", error)
         except Exception:
-            log.exception("cannot save the catalog to the store")
+            log.exception("cannot save the box's own files to the store")
         else:
             self._storage.uploader.note(None)
             return True
         return False
+
+    @abstractmethod
+    async def _until_due(self) -> None: ...
+
+    @abstractmethod
+    async def _save(self) -> None: ...
+
+
+class BoxCopy(StoreCopy):
+    def __init__(self, storage: Storage, identity: Identity) -> None:
+        super().__init__(storage, identity)
+        self._revision = 0
+        self._stale = False
+        storage.listeners.append(self._note_sleep)
+        self._releases: set[str] | None = None  # those in the store, as APP_ID/RELEASE_ID
 
     async def _until_due(self) -> None:
         """What a member was told is recorded goes at once. Status and next-due times can wait."""
@@ -88,7 +102,7 @@ class BoxCopy:
     async def _save(self) -> None:
         """Releases come first and go last, so that no stored catalog lacks one."""
         catalog, store = self._services.catalog, self._services.store
-        run = self._services.helpers.run
+        run, epoch = self._services.helpers.run, self._identity.epoch
         await in_thread(keep_reserve, self._services.layout)
         declared = await list_all(catalog, keys.RELEASES)
         self._revision, self._stale = declared.revision, False
@@ -99,31 +113,39 @@ class BoxCopy:
 
         for release in wanted - self._releases:
             if (root := self._services.layout.release(*release.split("/"))).exists():
-                await self._mirror(root, f"{RELEASES}/{release}", None)
+                await mirror_to_store(self._services, root, f"{RELEASES}/{release}", epoch)
                 self._releases.add(release)
         layout = self._services.layout
-        await self._mirror(layout.box, BOX_SERIES, (layout.catalog.name, layout.registry.name))
+        databases = layout.catalog.name, layout.registry.name
+        await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
 
         for release in self._releases - wanted:
             await run(Lane.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
             self._releases.discard(release)
-        for entry in (await list_all(catalog, keys.purged())).entries:
-            instance_id = entry.key.removeprefix(keys.purged())
-            await run(Lane.TRANSFER, Series.of_instance(store, instance_id).erase)
-            await catalog.commit(deletes=[entry.key])
+        await erase_purged(self._services)
 
     async def _start_over(self) -> None:
         self._releases = None
         await self._storage.save_all_anew()
 
-    async def _mirror(self, root: Path, prefix: str, databases: tuple[str, ...] | None) -> None:
-        now = int(self._services.clock.utc())
-        order = Order(
-            root=root,
-            snapshot=Snapshot(self._identity.epoch, 0, now, Occasion.ONLINE),
-            series=Series(self._services.store, prefix),
-            known=Contents(databases or ()),
-            only=databases,
-        )
-        with self._services.workspace() as work:
-            await self._services.helpers.run(Lane.TRANSFER, mirror, order, work)
+
+async def erase_purged(services: Services) -> None:
+    for entry in (await list_all(services.catalog, keys.purged())).entries:
+        series = Series.of_instance(services.store, entry.key.removeprefix(keys.purged()))
+        await services.helpers.run(Lane.TRANSFER, series.erase)
+        await services.catalog.commit(deletes=[entry.key])
+
+
+async def mirror_to_store(
+    services: Services, root: Path, prefix: str, epoch: int = 1, only: tuple[str, ...] | None = None
+) -> None:
+    """`only` names databases."""
+    order = Order(
+        root=root,
+        snapshot=Snapshot(epoch, 0, int(services.clock.utc()), Occasion.ONLINE),
+        series=Series(services.store, prefix),
+        known=Contents(only or ()),
+        only=only,
+    )
+    with services.workspace() as work:
+        await services.helpers.run(Lane.TRANSFER, mirror, order, work)

@@ -66,9 +66,7 @@ class Budget:
         return freed
 
     async def _is_all_in_store(self, holding: Holding) -> bool:
-        look = await in_thread(holding.local.look)
-        label, saved = look.label, (look.survey.fingerprint, holding.status.stored, None)
-        return label is not None and (label.fingerprint, label.snapshot, label.rot) == saved
+        return (await in_thread(holding.local.look)).is_all_in(holding.status.stored)
 
     async def _remove_copy(self, holding: Holding) -> None:
         await holding.update(dropped=True)

@@ -66,7 +66,9 @@ class Drills:
         try:
             await self.drill(holding, Lane.BACKGROUND)
             async with holding.transferring:
-                await self._services.helpers.run(Lane.TRANSFER, thin, holding.series)
+                await self._services.helpers.run(
+                    Lane.TRANSFER, thin, holding.series, holding.status.epoch
+                )
         except (CarlosError, OSError) as error:
             log.warning("%s: the drill is put off for an hour: %s", holding.record.host, error)
         except Exception:

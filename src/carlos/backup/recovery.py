@@ -7,13 +7,14 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from carlos.backup.box_copy import BOX_SERIES, RELEASES
+from carlos.backup.box_copy import BOX_SERIES
 from carlos.blobs import Store
 from carlos.catalog import Catalog, SqliteCatalog, commit_all, keys, list_all, load, load_all
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record
 from carlos.core.times import format_time
-from carlos.snapshots import Damaged, Series, marker, restore_newest
+from carlos.releases import fetch_release
+from carlos.snapshots import Damaged, Series, marker, newest_replica, restore_newest
 from carlos.system import files
 from carlos.system.layout import Layout
 from carlos.system.vault import Vault
@@ -77,28 +78,30 @@ async def _take_over(
 
 
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
-    snapshots = Series.of_instance(store, record.id).stored()
-    status = status.but(epoch=max([status.epoch, *(s.epoch for s in snapshots)]) + 1)
-    if not snapshots:
+    series = Series.of_instance(store, record.id)
+    snapshots, replica = series.stored(), newest_replica(series)
+    epoch = max([status.epoch, *(snapshot.epoch for snapshot in snapshots)])
+    if replica and replica.epoch < epoch:
+        replica = None  # of data that a restore or an import has replaced
+    status = status.but(epoch=max(epoch, replica.epoch if replica else 0) + 1, replica=None)
+    if not (snapshots or replica):
         return status.but(stored=None)
-    newest = snapshots[0]
-    text = f"the box was recovered, so the data is that of {format_time(newest.taken_at)}"
+    number = max([status.number, *(snapshot.number for snapshot in snapshots)])
+    held = "what Litestream had shipped"
+    if not replica:
+        held = f"that of {format_time(snapshots[0].taken_at)} (snapshot {snapshots[0].number})"
     return status.but(
-        stored=newest.name,
-        number=max(status.number, *(snapshot.number for snapshot in snapshots)),
+        stored=snapshots[0].name if snapshots else None,
+        number=number,
+        replica=replica and replica.but(after=number, until=now),
         holds_data=True,
         dropped=True,
         drill_due=status.drill_due or now,
-        notices=[*status.notices, Notice(at=now, text=f"{text} (snapshot {newest.number})")],
-    )
+    ).with_notice(Notice(at=now, text=f"the box was recovered, so the data is {held}"))
 
 
 def _fetch_release(layout: Layout, store: Store, release: str) -> None:
-    fetched, place = layout.incoming / files.new_id(), layout.release(*release.split("/"))
     try:
-        restore_newest(Series(store, f"{RELEASES}/{release}"), fetched)
+        fetch_release(layout, store, *release.split("/"))
     except Damaged as error:
         log.error("release %s is lost, and must be deployed again: %s", release, error)
-    else:
-        files.remove_tree(place)
-        files.publish(fetched, place)

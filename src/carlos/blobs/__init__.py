@@ -3,5 +3,14 @@
 from carlos.blobs.address import parse_store
 from carlos.blobs.directory import DirectoryStore
 from carlos.blobs.interface import MARKER, Store, StoreDown, StoreRefused
+from carlos.blobs.s3 import S3Store
 
-__all__ = ["MARKER", "DirectoryStore", "Store", "StoreDown", "StoreRefused", "parse_store"]
+__all__ = [
+    "MARKER",
+    "DirectoryStore",
+    "S3Store",
+    "Store",
+    "StoreDown",
+    "StoreRefused",
+    "parse_store",
+]

@@ -2,21 +2,24 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from carlos.activator import Activator, Admission, Crew, Lifecycle, Standings, Sweeper
-from carlos.backup import BoxCopy, Budget, Drills, attach
+from carlos.backup import BoxCopy, Budget, Drills, FleetCopy, Meters, attach
 from carlos.blobs import Store
-from carlos.catalog import SqliteCatalog, keys, load_all
+from carlos.box.fleet import taking_part
+from carlos.catalog import Catalog, SqliteCatalog, keys, load_all
 from carlos.converge import Converger, Remover
 from carlos.core.addresses import Network
+from carlos.core.errors import CarlosError
 from carlos.core.names import OPERATOR
 from carlos.core.prices import DEFAULT_RATES, Rates
 from carlos.core.records import InstanceRecord
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
+from carlos.fleet import Fleet, Router
 from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
 from carlos.operations.accounts import add_account
@@ -30,7 +33,7 @@ from carlos.reports.gauge import Gauge
 from carlos.reports.metrics import Metrics
 from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
-from carlos.storage import Services, Storage
+from carlos.storage import Services, Shipping, Storage
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
 from carlos.system.home import operator_token
@@ -55,37 +58,57 @@ class EngineSettings:
     webhook_networks: Sequence[Network] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
+    shipping: Shipping | None = None
+    fleet: Fleet | None = None
 
 
 class Engine:
     def __init__(
-        self, settings: EngineSettings, make_runtime: Callable[[Vault, Timers, Logbook], Runtime]
+        self,
+        settings: EngineSettings,
+        make_runtime: Callable[[Vault, Timers, Logbook, Shelf], Runtime],
     ) -> None:
         layout, clock, timeouts = settings.layout, settings.clock, settings.timeouts
-        vault = Vault.open(layout.secret_key, create=not layout.catalog.exists())
+        fleet = settings.fleet
+        held = fleet.held if fleet else None
+        vault = Vault.open(layout.secret_key, create=not (fleet or layout.catalog.exists()))
         logbook = Logbook(layout, clock)
         with ExitStack() as databases:
-            catalog = databases.enter_context(closing(SqliteCatalog(layout.catalog)))
+            catalog: Catalog = (
+                fleet.catalog
+                if fleet
+                else databases.enter_context(closing(SqliteCatalog(layout.catalog)))
+            )
             registry = databases.enter_context(closing(Registry(layout.registry)))
             journal = databases.enter_context(closing(Journal(layout.journal, logbook, clock)))
             meter = databases.enter_context(closing(Meter(layout.meter, clock)))
             audit = databases.enter_context(closing(Audit(layout.audit)))
             self._databases = databases.pop_all()
 
-        shelf = Shelf(layout)
-        timers = Timers(registry, catalog, clock, settings.window)
-        runtime = make_runtime(vault, timers, logbook)
+        shelf = Shelf(layout, settings.helpers, settings.store if fleet else None)
+        timers = Timers(registry, catalog, clock, settings.window, in_fleet=bool(fleet))
+        runtime = make_runtime(vault, timers, logbook, shelf)
         storage = Storage(
-            Services(layout, settings.store, catalog, journal, meter, settings.helpers, clock)
+            Services(
+                layout,
+                settings.store,
+                catalog,
+                journal,
+                meter,
+                settings.helpers,
+                clock,
+                settings.shipping,
+            )
         )
         self._settings = settings
         crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
-        self.lifecycle = lifecycle = Lifecycle(crew, registry, meter, settings.admission)
+        self.lifecycle = lifecycle = Lifecycle(crew, timers, meter, settings.admission)
         activator = Activator(lifecycle, journal, clock, timeouts)
         sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
-        self.runner = Runner(timers, activator, journal, clock, timeouts)
-        self._remover = Remover(catalog, activator, timers, storage, shelf, layout)
-        self.converger = Converger(catalog, activator, timers, self._remover)
+        holds_lease = fleet.lease.holds if fleet else lambda: True
+        self.runner = Runner(timers, activator, journal, clock, timeouts, holds_lease)
+        self._remover = Remover(catalog, activator, timers, storage, shelf, layout, held)
+        self.converger = Converger(catalog, activator, timers, self._remover, held)
         timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
         self._gauge = Gauge(meter, runtime, clock)
         metrics = Metrics(activator, meter, storage)
@@ -120,6 +143,10 @@ class Engine:
             metrics=metrics,
             webhooks=webhooks,
             clock=clock,
+            converger=self.converger,
+            fleet=fleet,
+            router=Router(fleet, activator, self.converger.mirror) if fleet else None,
+            meters=Meters(storage.services, fleet) if fleet else None,
         )
 
     @asynccontextmanager
@@ -127,16 +154,24 @@ class Engine:
         """Visitors can be served inside the block. Leaving it stops and saves every instance."""
         with self._databases:
             await self.lifecycle.crew.standings.load()
-            living = await self.converger.load_routes()
-            async with self._journalling(living), self._keeping_data(living), self._serving():
+            own = [*await self.converger.load_routes(), *await self._own_kept()]
+            if self.context.fleet:
+                await self.context.registry.keep_only(self.context.fleet.held)
+            async with self._journalling(own), self._keeping_data(own), self._serving():
                 yield
 
+    async def _own_kept(self) -> list[InstanceRecord]:
+        fleet, kept = (
+            self.context.fleet,
+            await load_all(self.context.catalog, keys.kept(), InstanceRecord),
+        )
+        return [each.record for each in kept if not fleet or each.record.id in fleet.held]
+
     @asynccontextmanager
-    async def _journalling(self, living: list[InstanceRecord]) -> AsyncIterator[None]:
+    async def _journalling(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
         journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
-        kept = await load_all(self.context.catalog, keys.kept(), InstanceRecord)
-        await meter.resume([record.id for record in (*living, *(each.record for each in kept))])
+        await meter.resume([record.id for record in own])
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(), "the meter")
         scribe.spawn(self.context.runtime.run(), "the runtime")
@@ -150,11 +185,15 @@ class Engine:
             await journal.flush()
 
     @asynccontextmanager
-    async def _keeping_data(self, living: list[InstanceRecord]) -> AsyncIterator[None]:
+    async def _keeping_data(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
         box, settings, loops = self.context, self._settings, Tasks()
         identity = await attach(box.storage.services)
-        box_copy = BoxCopy(box.storage, identity)
-        async with box.storage.running(living, settings.timeouts.save):
+        box_copy = (
+            FleetCopy(box.storage, identity, box.meters)
+            if box.meters
+            else BoxCopy(box.storage, identity)
+        )
+        async with box.storage.running(own, settings.timeouts.save):
             loops.spawn(box_copy.run(), "the box's copy")
             loops.spawn(box.drills.run(), "the drills")
             if settings.disk_budget is not None:
@@ -163,8 +202,9 @@ class Engine:
                 yield
             finally:
                 await loops.cancel()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(box_copy.try_to_save(), settings.timeouts.save)
+        if not (box.fleet and box.fleet.lost.is_set()):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(box_copy.try_to_save(), settings.timeouts.save)
         await box.storage.services.tasks.join()
 
     @asynccontextmanager
@@ -174,11 +214,15 @@ class Engine:
         loops.spawn(self.converger.run(), "the converger")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")
+        standings = self.lifecycle.crew.standings
         try:
-            yield
+            async with taking_part(box, box.fleet, standings) if box.fleet else nullcontext():
+                yield
         finally:
             await asyncio.gather(loops.cancel(), box.activator.shut_down())
             await self.runner.deliveries.join()
+            with suppress(CarlosError):
+                await box.timers.publish_late(everything=True)
             await self._remover.tasks.join()
 
     async def _run_ticks(self) -> None:

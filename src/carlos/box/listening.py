@@ -29,6 +29,7 @@ def listen(address: Address, option: str) -> socket.socket:
 
 
 def listen_at(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
     return socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from carlos.box.caddy import Tls
 from carlos.core.addresses import Address, Network
 from carlos.core.prices import Rates
+from carlos.fleet import Joining
 from carlos.process import Limits
 from carlos.system.layout import Layout
 
@@ -35,3 +36,4 @@ class Options:
     max_templates: int
     tls: Tls | None
     behind_https: bool
+    fleet: Joining | None = None

@@ -8,35 +8,40 @@ import resource
 import signal
 import socket
 import time
-from contextlib import AsyncExitStack, ExitStack, closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
-from fastapi import FastAPI
 
 from carlos.activator import Admission
-from carlos.api import NamingClients, create_api
 from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.blobs import DirectoryStore, Store
-from carlos.box.caddy import AnsweringCaddy, Caddy, find_caddy
+from carlos.box.caddy import find_caddy
 from carlos.box.engine import Engine, EngineSettings
-from carlos.box.listening import bound_address, listen, listen_at, serving_api, tell_systemd_ready
+from carlos.box.fleet import check_standing
+from carlos.box.front import Front
+from carlos.box.listening import bound_address, listen, tell_systemd_ready
 from carlos.box.options import Options
-from carlos.console import WithConsole
+from carlos.catalog.gateway import until_etcd_answers
 from carlos.core.durations import format_duration
+from carlos.core.errors import Unavailable
 from carlos.core.site import Site
-from carlos.edge import Edge, keep_buffers_on_the_heap, return_free_memory
+from carlos.edge import keep_buffers_on_the_heap, return_free_memory
+from carlos.fleet import Fleet, Joining, joined
 from carlos.journal import Logbook
 from carlos.operations.context import Context
 from carlos.process import Cgroups, Confinement, Isolation, Launcher, Ledger
-from carlos.releases import Builder
+from carlos.releases import Builder, Shelf
 from carlos.runtime import Environments, Launches, LocalRuntime, Templates
+from carlos.snapshots import Litestream
+from carlos.storage import Shipping
 from carlos.system import files, home
 from carlos.system.helpers import ForkedHelpers
 from carlos.system.machine import has_spare_descriptor, memory_is_below
-from carlos.system.tasks import Tasks
+from carlos.system.tasks import Tasks, first_of
 from carlos.system.vault import Vault
 from carlos.timers import ControlSockets, Timers
 
@@ -48,7 +53,7 @@ _HELPERS_MODULES = ["carlos.storage", "carlos.core.forecast"]
 class _Sockets(NamedTuple):
     edge: socket.socket
     console: socket.socket
-    directory: Path
+    link: socket.socket | None
 
 
 def serve(options: Options) -> None:
@@ -57,26 +62,31 @@ def serve(options: Options) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     keep_buffers_on_the_heap()
     store = chosen_store(layout, options.store)
+    check_standing(options, store)
     if options.tls:
         find_caddy()
     # Before the ports, which a second box on this directory would most likely find taken too.
     home.refuse_if_occupied(layout)
     with ExitStack() as stack:
-        edge = stack.enter_context(listen(options.listen, "--listen"))
-        console = stack.enter_context(listen(options.console_listen, "--console-listen"))
+        sockets = _listen(options, stack)
+        options = replace(
+            options,
+            listen=bound_address(sockets.edge),
+            console_listen=bound_address(sockets.console),
+        )
         stack.enter_context(home.occupy(layout))
-        sockets = _Sockets(edge, console, stack.enter_context(home.socket_directory(layout)))
-        confinement = _confinement(options, store, sockets.directory)
+        directory = stack.enter_context(home.socket_directory(layout))
+        confinement = _confinement(options, store, directory)
         if options.recover:
             asyncio.run(recover(layout, store, options.key, time.time()))
-        else:
+        elif not options.fleet:
             refuse_anothers_store(layout, store)
         if memory_is_below(options.min_free_memory):
             log.warning("less than --min-free-memory is available, so instances will sleep early")
         cores = len(os.sched_getaffinity(0))
         settings = EngineSettings(
             layout,
-            _site(options, edge),
+            _site(options),
             options.window,
             Admission(cores, options.max_awake, partial(memory_is_below, options.min_free_memory)),
             store,
@@ -87,13 +97,25 @@ def serve(options: Options) -> None:
         )
         ledger = Ledger(layout.running, settings.timeouts.stop)
         launcher = stack.enter_context(closing(Launcher(ledger, confinement)))
-        uvloop.run(_run(options, settings, launcher, sockets))
+        if litestream := Litestream.for_store(store):
+            settings = replace(settings, shipping=Shipping(litestream, launcher, directory))
+        uvloop.run(_Box(options, settings, launcher, directory).live(sockets))
+    log.info("stopped")
+
+
+def _listen(options: Options, stack: ExitStack) -> _Sockets:
+    return _Sockets(
+        stack.enter_context(listen(options.listen, "--listen")),
+        stack.enter_context(listen(options.console_listen, "--console-listen")),
+        stack.enter_context(listen(options.fleet.listen, "--advertise")) if options.fleet else None,
+    )
 
 
 def _confinement(options: Options, store: Store, sockets: Path) -> Confinement:
     cgroups, isolation = Cgroups.claim(), None
     if options.isolation:
-        private = [options.layout.root, *filter(None, [options.key])]
+        etcd_key = options.fleet.etcd.certificate if options.fleet else None
+        private = [options.layout.root, *filter(None, [options.key, etcd_key])]
         private += [store.root] if isinstance(store, DirectoryStore) else []
         isolation = Isolation.on_this_machine(private, sockets, options.readable, options.writable)
     confinement = Confinement(isolation, cgroups, options.limits)
@@ -102,65 +124,97 @@ def _confinement(options: Options, store: Store, sockets: Path) -> Confinement:
     return confinement
 
 
-def _site(options: Options, edge: socket.socket) -> Site:
+def _site(options: Options) -> Site:
     if options.tls or options.behind_https:
         port = options.tls.https.port if options.tls else 443
         return Site(port, options.domain, options.region, "https")
-    return Site(bound_address(edge).port, options.domain, options.region)
+    return Site(options.listen.port, options.domain, options.region)
 
 
-async def _run(
-    options: Options, settings: EngineSettings, launcher: Launcher, sockets: _Sockets
-) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+@dataclass
+class _Box:
+    options: Options
+    settings: EngineSettings
+    launcher: Launcher
+    directory: Path
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
 
-    layout, site, address = options.layout, settings.site, bound_address(sockets.edge)
-    await launcher.ledger.stop_leftovers()
-    gc.disable()  # it would scan the instances over and over as they are loaded
-    engine = _engine(settings, launcher, sockets.directory, options.max_templates)
-    edge = Edge(engine.context.activator, trusted_proxies=options.trusted_proxies)
-    api = _api(engine.context, options)
-    console_url = f"http://{bound_address(sockets.console).from_this_machine()}"
-    of_edge, of_api = [sockets.edge], [sockets.console]
-    async with AsyncExitStack() as front:
-        if options.tls:
-            caddy = Caddy(options.tls, site, layout.caddy, sockets.directory, console_url)
-            routes = engine.context.activator.routes
-            api.add_middleware(AnsweringCaddy, caddy.question_path, site.console_host, routes)
-            engine.context.more_checks.append(caddy.check)
-            of_edge.append(listen_at(caddy.edge_socket))
-            of_api.append(listen_at(caddy.console_socket))
-            await front.enter_async_context(caddy.running(launcher))
-            log.info(
-                "serving HTTPS on %s, with the console at %s",
-                options.tls.https,
-                site.url(site.console_host),
-            )
-        async with engine.running():
+    async def live(self, sockets: _Sockets) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self.stop.set)
+        await self.launcher.ledger.stop_leftovers()
+        if (joining := self.options.fleet) is None:
+            await self._serve(sockets, None)
+            return
+        await self._serve_in_fleet(joining, sockets)
+        while not self.stop.is_set():
+            gc.unfreeze()
+            await first_of(until_etcd_answers(joining.etcd), self.stop.wait())
+            if not self.stop.is_set():
+                await self._rejoin(joining)
+
+    async def _rejoin(self, joining: Joining) -> None:
+        """As after a crash: it keeps nothing in memory that another box may have overtaken."""
+        try:
+            with ExitStack() as stack:
+                await self._serve_in_fleet(joining, _listen(self.options, stack))
+        except Unavailable as error:
+            log.warning("cannot rejoin the fleet yet: %s", error)
+            await asyncio.sleep(1)
+
+    async def _serve_in_fleet(self, joining: Joining, sockets: _Sockets) -> None:
+        settings = self.settings
+        async with joined(joining, settings.layout, settings.store, settings.window) as fleet:
+            log.info("joined the fleet as %s, at %s", joining.name, joining.address)
+            box = await self._serve(sockets, fleet)
+            if box.storage.is_all_stored:
+                await fleet.note_clean_stop()
+
+    async def _serve(self, sockets: _Sockets, fleet: Fleet | None) -> Context:
+        """Until it is stopped, or has lost its lease."""
+        options, layout = self.options, self.settings.layout
+        gc.disable()  # it would scan the instances over and over as they are loaded
+        engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
+        box, front = engine.context, Front(engine.context, options, self.directory)
+        async with front.prepared(*sockets, self.launcher), engine.running():
             gc.enable()
             gc.freeze()  # what exists by now lives for ever, and need not be scanned again
             gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
-            for listener in of_edge:
-                await edge.start(listener)
-            files.write(layout.address, console_url.encode())
-            async with serving_api(api, of_api):
+            files.write(layout.address, front.console_url.encode())
+            async with front.open():
                 log.info(
                     "serving apps on %s and the API on %s, with a %s window and data in %s",
-                    *(address, console_url, format_duration(options.window), layout.root),
+                    *(
+                        options.listen,
+                        front.console_url,
+                        format_duration(options.window),
+                        layout.root,
+                    ),
                 )
                 tell_systemd_ready()
                 upkeep = Tasks()
                 upkeep.spawn(_watch_descriptors(), "watching descriptors")
                 upkeep.spawn(_slim_down(engine), "returning memory")
-                await stop.wait()
+                await first_of(self.stop.wait(), *([fleet.lost.wait()] if fleet else []))
                 await upkeep.cancel()
-                log.info("shutting down")
-                edge.stop_accepting()
-        await edge.close()
-    log.info("stopped")
+                if self.stop.is_set():
+                    log.info("shutting down")
+                else:
+                    log.error("this box has lost its lease; it stops every app, and then rejoins")
+        return box
+
+    def _make_runtime(
+        self, vault: Vault, timers: Timers, logbook: Logbook, shelf: Shelf
+    ) -> LocalRuntime:
+        settings, launcher, layout = self.settings, self.launcher, self.settings.layout
+        environments = Environments(layout, settings.site, vault)
+        environments.install_library()
+        builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
+        control = ControlSockets(timers, settings.clock)
+        launches = Launches(layout, self.directory, environments, logbook)
+        templates = Templates(layout, launcher, settings.clock, self.options.max_templates)
+        return LocalRuntime(settings.site, launches, launcher, templates, shelf, builder, control)
 
 
 async def _slim_down(engine: Engine) -> None:
@@ -180,27 +234,3 @@ async def _watch_descriptors() -> None:
             )
         had_spare = has_spare
         await asyncio.sleep(1)
-
-
-def _engine(
-    settings: EngineSettings, launcher: Launcher, sockets: Path, max_templates: int
-) -> Engine:
-    layout, site = settings.layout, settings.site
-
-    def make_runtime(vault: Vault, timers: Timers, logbook: Logbook) -> LocalRuntime:
-        environments = Environments(layout, site, vault)
-        environments.install_library()
-        builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
-        control = ControlSockets(timers, settings.clock)
-        launches = Launches(layout, sockets, environments, logbook)
-        templates = Templates(layout, launcher, settings.clock, max_templates)
-        return LocalRuntime(site, launches, launcher, templates, builder, control)
-
-    return Engine(settings, make_runtime)
-
-
-def _api(box: Context, options: Options) -> FastAPI:
-    api = create_api(box)
-    api.add_middleware(WithConsole, box)
-    api.add_middleware(NamingClients, options.trusted_proxies)
-    return api

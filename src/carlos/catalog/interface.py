@@ -51,3 +51,12 @@ class Catalog(Protocol):
 
     async def watch(self, prefix: str, after: int) -> list[Change]:
         """Wait for changes under `prefix` later than revision `after`. May raise ListAgain."""
+
+
+def writes_of(
+    conditions: Mapping[str, int], puts: Mapping[str, Record], deletes: Sequence[str]
+) -> dict[str, str | None]:
+    """A commit's new values, with None for a deletion."""
+    if max(len(conditions), len(puts) + len(deletes)) > MAX_OPERATIONS:
+        raise ValueError(f"a commit takes at most {MAX_OPERATIONS} operations")
+    return dict.fromkeys(deletes) | {key: record.model_dump_json() for key, record in puts.items()}

@@ -10,6 +10,8 @@ RELEASES = f"{DECLARED}releases/"
 INSTANCES = f"{DECLARED}instances/"
 TIMER_STATUSES = f"{STATUS}timers/"
 ONE_SHOTS = "once/"
+FLEET = "fleet/"
+CHARTER = f"{FLEET}charter"
 
 
 def account(account_id: str = "") -> str:
@@ -80,6 +82,10 @@ def standing(instance_id: str = "") -> str:
     return f"{STATUS}standing/{instance_id}"
 
 
+def next_due(instance_id: str) -> str:
+    return f"{STATUS}next-due/{instance_id}"
+
+
 def observed(declaration_id: str = "") -> str:
     return f"{STATUS}observed/{declaration_id}"
 
@@ -90,3 +96,19 @@ def timer_statuses(instance_id: str) -> str:
 
 def timer_status(timer: TimerKey) -> str:
     return f"{timer_statuses(timer.instance_id)}{timer.kind}/{timer.name}"
+
+
+def member(name: str = "") -> str:
+    return f"{FLEET}boxes/{name}"
+
+
+def presence(name: str = "") -> str:
+    return f"{FLEET}present/{name}"
+
+
+def owner(instance_id: str = "") -> str:
+    return f"{FLEET}owners/{instance_id}"
+
+
+def saved_meter(disk: str = "") -> str:
+    return f"{FLEET}meters/{disk}"

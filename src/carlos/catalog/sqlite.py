@@ -2,12 +2,11 @@
 
 import asyncio
 import sqlite3
-from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 
-from carlos.catalog.interface import ABSENT, MAX_OPERATIONS, Change, Entry, ListAgain, Page
+from carlos.catalog.history import History
+from carlos.catalog.interface import ABSENT, Change, Entry, Page, writes_of
 from carlos.core.records import Record
 from carlos.system.database import Database
 
@@ -25,10 +24,7 @@ _AFTER_EVERY_KEY = "\U0010ffff"
 class SqliteCatalog:
     def __init__(self, path: Path, *, history: int = 4096) -> None:
         self._database = Database(path, MIGRATIONS, durable=True)
-        self._history: deque[Change] = deque()
-        self._history_size = history
-        self._forgotten = 0  # the newest revision that has left the history
-        self._changed = asyncio.Event()
+        self._history = History(history)
 
     async def get(self, key: str) -> Entry | None:
         rows = await self._database.rows("SELECT * FROM entries WHERE key = ?", key)
@@ -52,22 +48,12 @@ class SqliteCatalog:
         puts: Mapping[str, Record] = {},
         deletes: Sequence[str] = (),
     ) -> bool:
-        if max(len(conditions), len(puts) + len(deletes)) > MAX_OPERATIONS:
-            raise ValueError(f"a commit takes at most {MAX_OPERATIONS} operations")
-        values: dict[str, str | None] = dict.fromkeys(deletes)
-        values |= {key: record.model_dump_json() for key, record in puts.items()}
+        values = writes_of(conditions, puts, deletes)
         # Watchers must hear of a commit even if its caller is cancelled meanwhile.
         return await asyncio.shield(self._commit(conditions, values))
 
     async def watch(self, prefix: str, after: int) -> list[Change]:
-        while True:
-            if after < self._forgotten:
-                raise ListAgain
-            newer = list(takewhile(lambda c: c.revision > after, reversed(self._history)))  # noqa: B023
-            if changes := [change for change in newer[::-1] if change.key.startswith(prefix)]:
-                return changes
-            after = newer[0].revision if newer else after
-            await self._changed.wait()
+        return await self._history.watch(prefix, after)
 
     def close(self) -> None:
         self._database.close()
@@ -75,17 +61,8 @@ class SqliteCatalog:
     async def _commit(self, conditions: Mapping[str, int], values: dict[str, str | None]) -> bool:
         changes = await self._database.transact(lambda db: _apply(db, conditions, values))
         if changes:
-            self._remember(changes)
+            self._history.remember(changes)
         return changes is not None
-
-    def _remember(self, changes: list[Change]) -> None:
-        if not self._history:
-            self._forgotten = changes[0].revision - 1
-        self._history.extend(changes)
-        while len(self._history) > self._history_size:
-            self._forgotten = self._history.popleft().revision
-        self._changed.set()
-        self._changed.clear()
 
 
 def _apply(

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from carlos.catalog.interface import MAX_OPERATIONS, Catalog, Entry, ListAgain, Page
+from carlos.catalog.interface import MAX_OPERATIONS, Catalog, Change, Entry, ListAgain, Page
 from carlos.core.records import Record
 
 R = TypeVar("R", bound=Record)
@@ -18,8 +18,8 @@ class Stored(Generic[R]):
     revision: int
 
     @classmethod
-    def of(cls, entry: Entry, shape: type[R]) -> "Stored[R]":
-        return cls(entry.key, shape.model_validate_json(entry.value), entry.revision)
+    def of(cls, entry: Entry | Change, shape: type[R]) -> "Stored[R]":
+        return cls(entry.key, shape.model_validate_json(entry.value or ""), entry.revision)
 
     @property
     def unchanged(self) -> dict[str, int]:
@@ -83,3 +83,23 @@ async def until(
             return record
         with suppress(ListAgain):
             await catalog.watch(key, page.revision)
+
+
+async def follow(catalog: Catalog, prefix: str) -> AsyncIterator[list[Change]]:
+    """All that is there, and then each change. Lost history is made up for by comparing."""
+    known: dict[str, int] = {}
+    while True:
+        page = await list_all(catalog, prefix)
+        gone = known.keys() - {entry.key for entry in page.entries}
+        changes = [Change(*one) for one in page.entries if known.get(one.key) != one.revision]
+        changes += (Change(key, None, page.revision) for key in gone)
+        revision = page.revision
+        with suppress(ListAgain):
+            while True:
+                for key, value, changed_at in changes:
+                    known[key] = changed_at
+                    if value is None:
+                        del known[key]
+                yield changes
+                changes = await catalog.watch(prefix, revision)
+                revision = changes[-1].revision

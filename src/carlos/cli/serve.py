@@ -1,5 +1,6 @@
 """carlos serve"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -53,7 +54,7 @@ def serve(
         bool, typer.Option("--recover", help="First fill an empty --data from the store.")
     ] = False,
     key: Annotated[
-        Path | None, typer.Option(help="For --recover: your copy of box/secret.key.")
+        Path | None, typer.Option(help="For --recover or --etcd: a copy of box/secret.key.")
     ] = None,
     rates: RateSheet = None,
     webhook_network: Annotated[
@@ -86,6 +87,23 @@ def serve(
     behind_https: Annotated[
         bool, typer.Option("--behind-https", help="Your own proxy serves apps on port 443.")
     ] = False,
+    etcd: Annotated[
+        str | None,
+        typer.Option(metavar="URLS", help="Join the fleet on this etcd. Separate them by commas."),
+    ] = None,
+    box: Annotated[str | None, typer.Option(help="For --etcd: this box's name.")] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="For --etcd: where other boxes reach it.")
+    ] = None,
+    link_listen: Annotated[
+        str | None, typer.Option(help="Where it listens for them. [default: --advertise]")
+    ] = None,
+    etcd_ca: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The PEM root of etcd's.")
+    ] = None,
+    etcd_cert: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM certificate and key.")
+    ] = None,
     log_format: Annotated[Literal["text", "json"], typer.Option()] = "text",
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
@@ -94,10 +112,20 @@ def serve(
     from carlos.box.logs import start_logging
     from carlos.box.options import Options
     from carlos.box.serve import serve as run_box
+    from carlos.catalog.gateway import Etcd
+    from carlos.fleet import Joining
     from carlos.process import Limits
 
-    if key and not recover:
-        raise BadInput("--key means nothing without --recover")
+    if key and not (recover or etcd):
+        raise BadInput("--key means nothing without --recover or --etcd")
+    fleet = None
+    if etcd is not None:
+        if recover or not (box and advertise):
+            raise BadInput("--etcd needs --box and --advertise, and takes no --recover")
+        cluster = Etcd.parse(etcd, etcd_ca, etcd_cert, os.environ)
+        fleet = Joining.of(cluster, box, advertise, link_listen, max_awake, key)
+    elif any((box, advertise, link_listen, etcd_ca, etcd_cert)):
+        raise BadInput("--box, --advertise and the like mean nothing without --etcd")
     ports = Address.parse(https_listen), Address.parse(http_listen)
     if tls and (names.host_name(domain) == "localhost" or not all(each.port for each in ports)):
         raise BadInput("--tls needs a --domain that leads to this machine, and fixed ports")
@@ -122,6 +150,7 @@ def serve(
         limits=Limits(parse_memory_limit(max_memory), max_processes),
         tls=Tls(*ports, acme_directory, acme_ca, acme_email) if tls else None,
         behind_https=behind_https,
+        fleet=fleet,
         rates=read_rates(rates),
         webhook_networks=[parse_network(n, "webhook network") for n in webhook_network or ()],
     )

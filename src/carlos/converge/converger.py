@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NoReturn
 
 from carlos.activator import Activator
-from carlos.catalog import Catalog, ListAgain, commit_all, entries_below, keys, list_all
-from carlos.converge.mirror import Mirror
+from carlos.catalog import Catalog, ListAgain, Mirror, commit_all, entries_below, keys, list_all
 from carlos.converge.removal import Remover
 from carlos.core.blueprint import Blueprint
+from carlos.core.errors import CarlosError
 from carlos.core.records import Declaration, InstanceRecord, Observed, Schedule
+from carlos.system.tasks import Bell, Signal, first_of
 from carlos.timers import Timers
 
 log = logging.getLogger(__name__)
@@ -23,95 +23,141 @@ _BATCH = 100
 
 class Converger:
     def __init__(
-        self, catalog: Catalog, activator: Activator, timers: Timers, remover: Remover
+        self,
+        catalog: Catalog,
+        activator: Activator,
+        timers: Timers,
+        remover: Remover,
+        held: set[str] | None = None,
     ) -> None:
+        """In a fleet it acts only on the instances that are `held`."""
         self._catalog = catalog
         self._activator = activator
         self._timers = timers
         self._remover = remover
-        self._mirror = Mirror()
-        self._revision = 0
+        self._held = held
+        self.mirror = Mirror()
+        self._revision = self._converged = 0
         self._in_doubt: set[str] | None = None  # whose timers a crash may have left half changed
         self._schedules: dict[str, Mapping[str, Schedule]] = {}  # as last set on each instance
         self._observed: dict[str, Observed] = {}
+        self._acting = asyncio.Lock()
+        self._bell = Bell()
         self.caught_up = asyncio.Event()
+        self.acted = Signal()
+        self.listeners: list[Callable[[], None]] = []  # told when the routes may have changed
 
     async def load_routes(self) -> list[InstanceRecord]:
         """Enough to serve visitors. The rest follows in `run`, which sets `caught_up`."""
         await self._list()
-        for app in self._mirror.apps.values():
-            for instance in self._mirror.instances[app.id].values():
-                if not (instance.deletion or app.deletion):
-                    self._activator.declare(self._mirror.blueprint(app, instance))
-        return [one for of_app in self._mirror.instances.values() for one in of_app.values()]
+        own = [record for record in self.mirror.instances.values() if self._is_own(record.id)]
+        for record in own:
+            if self.mirror.is_living(record.id):
+                self._activator.declare(self.mirror.blueprint(record))
+        return own
 
     async def run(self) -> NoReturn:
         stale = False
-        async for entry in entries_below(self._catalog, keys.observed()):
-            seen = Observed.model_validate_json(entry.value)
-            self._observed[entry.key.removeprefix(keys.observed())] = _observed(
-                seen.generation, seen.error
-            )
         while True:
             try:
                 if stale:
                     await self._list()
                     stale = False
-                await self._converge()
+                async with self._acting:
+                    await self._converge()
                 self.caught_up.set()
-                await self._await_changes()
+                self.acted.send()
+                pause = _RETRY_AFTER if self.mirror.changed_instances else None
+                await first_of(self._hear_changes(), self._bell.wait(pause))
             except ListAgain:
                 stale = True
-            except Exception:
-                log.exception("converging failed and will start over")
+            except Exception as error:
+                is_bug = not isinstance(error, CarlosError)
+                log.error("converging failed and will start over: %s", error, exc_info=is_bug)
                 stale = True
                 await asyncio.sleep(1)
 
-    async def _await_changes(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RETRY_AFTER if self._mirror.changed_instances else None):
-                for change in await self._catalog.watch(keys.DECLARED, self._revision):
-                    self._mirror.apply(change.key, change.value)
-                    self._revision = change.revision
+    async def reach(self, revision: int) -> None:
+        """Wait until it has acted on the declaration that was committed at this revision."""
+        while self._converged < revision:
+            await self.acted.wait()
+
+    async def take_up(self, instance_ids: Iterable[str]) -> None:
+        assert self._held is not None
+        await self.caught_up.wait()
+        for instance_id in instance_ids:
+            for table in (self._held, self._in_doubt, self.mirror.changed_instances):
+                assert table is not None
+                table.add(instance_id)
+            self._forget(instance_id)
+        self._bell.ring()
+
+    async def let_go(self, instance_id: str) -> None:
+        assert self._held is not None
+        async with self._acting:
+            self._held.discard(instance_id)
+            self._forget(instance_id)
+
+    def _is_own(self, instance_id: str) -> bool:
+        return self._held is None or instance_id in self._held
+
+    def _forget(self, instance_id: str) -> None:
+        self._schedules.pop(instance_id, None)
+        self._observed.pop(instance_id, None)
+
+    async def _hear_changes(self) -> None:
+        for change in await self._catalog.watch(keys.DECLARED, self._revision):
+            self.mirror.apply(change.key, change.value)
+            self._revision = change.revision
 
     async def _list(self) -> None:
         page = await list_all(self._catalog, keys.DECLARED)
-        self._mirror, self._revision = Mirror(), page.revision
-        for entry in page.entries:
-            self._mirror.apply(entry.key, entry.value)
+        self.mirror.refill(page.entries)
+        self._revision = page.revision
 
     async def _converge(self) -> None:
-        apps, blueprints = self._mirror.take_changes()
-        living = [blueprint for blueprint in blueprints if self._route(blueprint)]
-        errors = await self._converge_timers(living)
+        if self._in_doubt is None:
+            await self._recall_reports()
+            self._in_doubt = await self._timers.in_doubt()
+        revision, (apps, blueprints) = self._revision, self.mirror.take_changes()
+        living = [b for b in blueprints if self._is_own(b.instance.id) and self._route(b)]
+        for listener in self.listeners:
+            listener()
+        errors = await self._converge_timers(living, self._in_doubt)
         for app in apps:
             if app.deletion:
                 self._remover.remove_app(app)
         await self._report([*apps, *(blueprint.instance for blueprint in living)], errors)
+        self._converged = revision
+
+    async def _recall_reports(self) -> None:
+        async for entry in entries_below(self._catalog, keys.observed()):
+            seen = Observed.model_validate_json(entry.value)
+            declaration_id = entry.key.removeprefix(keys.observed())
+            self._observed[declaration_id] = _observed(seen.generation, seen.error)
 
     def _route(self, blueprint: Blueprint) -> bool:
         """Whether the instance lives on."""
         app, instance = blueprint.app, blueprint.instance
         if deletion := instance.deletion or app.deletion:
             self._remover.remove_instance(instance, deletion)
-            self._schedules.pop(instance.id, None)
-            self._observed.pop(instance.id, None)
+            self._forget(instance.id)
             return False
         self._activator.declare(blueprint)
         return True
 
-    async def _converge_timers(self, blueprints: list[Blueprint]) -> dict[str, str]:
+    async def _converge_timers(
+        self, blueprints: list[Blueprint], in_doubt: set[str]
+    ) -> dict[str, str]:
         """Returns what went wrong, by declaration. A batch that fails is tried one by one."""
-        if self._in_doubt is None:
-            self._in_doubt = await self._timers.in_doubt()
         behind = [b for b in blueprints if self._schedules.get(b.instance.id) != b.app.schedules]
         batches = [behind[at : at + _BATCH] for at in range(0, len(behind), _BATCH)]
         errors: dict[str, str] = {}
         for batch in batches:
             try:
-                for instance in (b.instance for b in batch if b.instance.id in self._in_doubt):
+                for instance in (b.instance for b in batch if b.instance.id in in_doubt):
                     await self._timers.restore(instance)
-                    self._in_doubt.discard(instance.id)
+                    in_doubt.discard(instance.id)
                 for blueprint in batch:
                     self._schedules.pop(blueprint.instance.id, None)
                 await self._timers.declare(batch)
@@ -120,10 +166,14 @@ class Converger:
                 if len(batch) > 1:
                     batches += ([blueprint] for blueprint in batch)
                     continue
-                app, instance = batch[0].app, batch[0].instance
-                log.exception("%s: cannot set its timers", instance.host)
+                app, instance, is_bug = (
+                    batch[0].app,
+                    batch[0].instance,
+                    not isinstance(error, CarlosError),
+                )
+                log.error("%s: cannot set its timers: %s", instance.host, error, exc_info=is_bug)
                 errors[app.id] = errors[instance.id] = f"{instance.host}: {error}"
-                self._mirror.changed_instances.add((app.id, instance.id))
+                self.mirror.changed_instances.add(instance.id)
         return errors
 
     async def _report(self, declarations: list[Declaration], errors: dict[str, str]) -> None:

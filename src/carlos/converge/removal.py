@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from carlos.activator import Activator
-from carlos.catalog import Catalog, delete_all, keys, load_all
+from carlos.catalog import Catalog, Stored, delete_all, keys, load_all
 from carlos.core.errors import CarlosError
 from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record, Tenure
 from carlos.releases import Shelf
@@ -28,6 +28,7 @@ class Remover:
         storage: Storage,
         shelf: Shelf,
         layout: Layout,
+        held: set[str] | None = None,
     ) -> None:
         self._catalog = catalog
         self._activator = activator
@@ -35,6 +36,7 @@ class Remover:
         self._storage = storage
         self._shelf = shelf
         self._layout = layout
+        self._held = held
         self._under_way: dict[str, asyncio.Task[None]] = {}
         self.tasks = Tasks()
 
@@ -67,7 +69,7 @@ class Remover:
             return
         await self._activator.remove(instance.id)
         await self._timers.forget(instance.id)
-        statuses = keys.observed(instance.id), keys.standing(instance.id)
+        statuses = [of(instance.id) for of in (keys.observed, keys.standing, keys.next_due)]
         kept: dict[str, Record] = {}
         if deletion == "purge":
             await self._storage.purge(instance)
@@ -80,14 +82,16 @@ class Remover:
 
     async def _remove_app(self, app: App) -> None:
         assert app.deletion is not None
-        if await self._catalog.get(keys.app(app.id)) is None:
+        if (entry := await self._catalog.get(keys.app(app.id))) is None:
             return
-        instances = await load_all(self._catalog, keys.instance(app.id), InstanceRecord)
+        instances = await self._own_instances(app)
         for stored in instances:
             self.remove_instance(stored.record, stored.record.deletion or app.deletion)
         await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
-        if (await self._catalog.page(keys.instance(app.id), limit=1)).entries:
+        if await self._own_instances(app):
             raise CarlosError(f"an instance of {app.name} could not be deleted")
+        if (await self._catalog.page(keys.instance(app.id), limit=1)).entries:
+            return  # another box has yet to delete its own, and then does the rest
         if app.deletion == "purge":
             for stored in await load_all(self._catalog, keys.kept(), InstanceRecord):
                 if stored.record.app_id == app.id:
@@ -100,6 +104,11 @@ class Remover:
         name = keys.app_name(app.account_id, app.name)
         tenure = Tenure.of(app, self._storage.services.clock.utc())
         await self._catalog.commit(
+            conditions={entry.key: entry.revision},  # or the name might be a new app's
             puts={keys.tenure(app.account_id, app.id): tenure},
             deletes=[keys.app(app.id), name, keys.observed(app.id)],
         )
+
+    async def _own_instances(self, app: App) -> list[Stored[InstanceRecord]]:
+        instances = await load_all(self._catalog, keys.instance(app.id), InstanceRecord)
+        return [one for one in instances if self._held is None or one.record.id in self._held]

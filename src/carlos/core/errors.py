@@ -1,5 +1,8 @@
 """Failures that a person can act on. Anything else that is raised is a bug."""
 
+from collections.abc import Mapping
+from typing import Any
+
 
 class CarlosError(Exception):
     """`message` names the thing and the bad value; `hint` gives the next step."""
@@ -15,6 +18,14 @@ class CarlosError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}; {self.hint}" if self.hint else self.message
+
+    @staticmethod
+    def rebuilt(body: Mapping[str, Any]) -> "CarlosError":
+        """One that another box has raised."""
+        error = CarlosError(body["message"], body["hint"])
+        error.code, error.http_status = body["code"], body["status"]
+        error.output = body.get("output", "")
+        return error
 
 
 class BadInput(CarlosError):

@@ -65,6 +65,7 @@ class Ending(StrEnum):
     SHUTDOWN = "shutdown"
     DELETED = "deleted"
     COMMAND = "command"
+    MOVED = "moved"
     BOX_LOST = "box lost"
 
 

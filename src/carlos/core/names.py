@@ -31,6 +31,10 @@ def account_name(value: str) -> str:
     return _matching("account name", value, _LABEL, "up to 63 of a-z, 0-9 and inner hyphens")
 
 
+def box_name(value: str) -> str:
+    return _matching("box name", value, "[a-z0-9][a-z0-9.-]{0,62}", "a-z, 0-9, dots and hyphens")
+
+
 def label(value: str) -> str:
     return _matching("name", value, r"(\w[\w .@/-]{0,63})?", "up to 64 letters, digits and . @ / -")
 

@@ -16,6 +16,8 @@ Deletion = Literal["keep", "purge"]
 Scope = Literal["operator", "account", "app", "metrics"]
 Swap = Literal["overlap", "hold"]
 
+_NOTICES_KEPT = 10
+
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True)
@@ -179,6 +181,23 @@ class Drill(Record):
     problems: list[str]
 
 
+class Replica(Record):
+    """What Litestream has shipped of an instance's database, in one awake period."""
+
+    name: str
+    after: int  # it is known to be no older than the snapshots up to this number
+    about: dict[str, str] = {}  # as in a snapshot
+    until: float | None = None  # a takeover; what was shipped later does not count
+
+    @property
+    def epoch(self) -> int:
+        return int(self.name.partition("_")[0])
+
+
+class NextDue(Record):
+    at: float
+
+
 class DataStatus(Record):
     """What must be known of an instance's data even if its directory is lost."""
 
@@ -191,3 +210,9 @@ class DataStatus(Record):
     drill_due: float | None = None
     drill: Drill | None = None
     notices: list[Notice] = []
+    replica: Replica | None = None
+    # An epoch that a takeover ended, and its last number. Anything later is a lost box's.
+    cutoffs: list[tuple[int, int]] = []
+
+    def with_notice(self, notice: Notice) -> Self:
+        return self.but(notices=[*self.notices, notice][-_NOTICES_KEPT:])

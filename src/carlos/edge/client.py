@@ -6,6 +6,7 @@ from collections.abc import Callable
 from email.utils import formatdate
 from math import inf
 from time import monotonic
+from typing import Any
 
 from carlos.edge import tcp
 from carlos.edge.batch import Batch
@@ -42,8 +43,7 @@ class Client(Channel):
         self._on_connect(self)
 
     def eof_received(self) -> bool:
-        super().eof_received()
-        return not self.closing
+        return super().eof_received() and not self.closing
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closing = self.lost = True
@@ -131,3 +131,17 @@ class Client(Channel):
         self.uploading = False
         self.buffer = b""
         self.task.cancel()
+
+
+class FencedClient(Client):
+    """Of a box in a fleet. Past its deadline another may own the instance that has answered."""
+
+    def __init__(self, holds_lease: Callable[[], bool], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._holds_lease = holds_lease
+
+    def flush(self) -> None:
+        if not self._holds_lease():
+            self.unsent = b""
+            tcp.reset(self)
+        super().flush()

@@ -19,7 +19,8 @@ class Stay(Protocol):
     def upstream(self) -> Upstream: ...
 
     @property
-    def version(self) -> bytes: ...
+    def version(self) -> bytes:
+        """Empty if the response comes from another box, and has its version already."""
 
     def leave(self) -> None:
         """Called exactly once, however the exchange ends."""

@@ -49,12 +49,10 @@ def request_head(request: Request, origin: Origin, websocket: bool) -> bytes:
 def response_head(response: Response, version: bytes, own_lines: bytes) -> bytes:
     if response.length is not None and response.status >= 200 and response.status != 204:
         own_lines += b"Content-Length: %d\r\n" % response.length
-    return b"HTTP/1.1 %b\r\n%bX-Carlos-Version: %b\r\n%b\r\n" % (
-        response.status_text,
-        _without(response.options, response.lines) if response.options else response.lines,
-        version,
-        own_lines,
-    )
+    if version := version or response.values.get(b"x-carlos-version", b""):
+        own_lines = b"X-Carlos-Version: %b\r\n%b" % (version, own_lines)
+    lines = _without(response.options, response.lines) if response.options else response.lines
+    return b"HTTP/1.1 %b\r\n%b%b\r\n" % (response.status_text, lines, own_lines)
 
 
 def _passes(key: bytes, request: Request, origin: Origin) -> bool:

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
+from functools import partial
+from ssl import SSLContext
 from time import monotonic
 
 from carlos.core.errors import NotFound, Unavailable
 from carlos.core.screen import Answered
 from carlos.edge import tcp
 from carlos.edge.batch import Batch
-from carlos.edge.client import Client
+from carlos.edge.client import Client, FencedClient
 from carlos.edge.doors import Doors
 from carlos.edge.exchange import Exchange
 from carlos.edge.limits import EdgeLimits
@@ -28,25 +31,39 @@ class Edge:
     """To shut down: `stop_accepting()`, let the stays end or cut them, then `close()`."""
 
     def __init__(
-        self, doors: Doors, *, trusted_proxies: Networks = (), limits: EdgeLimits = _DEFAULT_LIMITS
+        self,
+        doors: Doors,
+        *,
+        trusted_proxies: Networks = (),
+        limits: EdgeLimits = _DEFAULT_LIMITS,
+        holds_lease: Callable[[], bool] | None = None,
     ) -> None:
         self._doors = doors
         self._trusted_proxies = trusted_proxies
         self._limits = limits
         self._batch = Batch()
+        self._new_client = partial(FencedClient, holds_lease) if holds_lease else Client
         self._servers: list[asyncio.AbstractServer] = []
         self._clients: dict[Client, Watch] = {}
         self._next_check: asyncio.TimerHandle | None = None
         self._stopping = False
 
-    async def start(self, sock: socket.socket) -> None:
-        """Serve a bound socket, which now belongs to the edge. A unix one is for our own proxy."""
+    async def start(self, sock: socket.socket, tls: SSLContext | None = None) -> None:
+        """Serve a bound socket, which now belongs to the edge.
+
+        A unix one is for our own proxy, and one with `tls` for the other boxes. Both are trusted.
+        """
         loop = asyncio.get_running_loop()
         if sock.family != socket.AF_UNIX:
             tcp.detect_vanished_peers(sock, self._limits)
         server = await (
             loop.create_unix_server if sock.family == socket.AF_UNIX else loop.create_server
-        )(lambda: Client(self._limits, self._batch, self._welcome), sock=sock, backlog=BACKLOG)
+        )(
+            lambda: self._new_client(self._limits, self._batch, self._welcome),
+            sock=sock,
+            ssl=tls,
+            backlog=BACKLOG,
+        )
         self._servers.append(server)
 
     def stop_accepting(self) -> None:
@@ -107,7 +124,8 @@ class Edge:
         peer = client.transport.get_extra_info("peername")
         if peer is None:
             return  # it was reset before we accepted it
-        origin = Origin(peer[0] if isinstance(peer, tuple) else None, self._trusted_proxies)
+        is_ours = client.is_encrypted or not isinstance(peer, tuple)
+        origin = Origin(None if is_ours else peer[0], self._trusted_proxies)
         while request := await client.next_request():
             exchange = Exchange(client, origin, request)
             await exchange.run(self._doors)

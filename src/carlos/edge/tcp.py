@@ -24,12 +24,15 @@ def undelivered(channel: Channel) -> int:
     The transport's buffer alone will not do: the kernel holds megabytes, and takes more so rarely
     that a slow reader would look like one that has stopped.
     """
+    if channel.fileno() < 0:
+        return 0
     in_kernel = fcntl.ioctl(channel.fileno(), termios.TIOCOUTQ, bytes(4))
     return int.from_bytes(in_kernel, sys.byteorder) + channel.transport.get_write_buffer_size()
 
 
 def reset(channel: Channel) -> None:
     """Close so that the peer sees an error, and not an orderly end."""
-    sock = channel.transport.get_extra_info("socket")
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    if channel.fileno() >= 0:
+        sock = channel.transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     channel.transport.abort()

@@ -47,6 +47,13 @@ class Usage:
     def awake_seconds(self) -> float:
         return round(sum(self.by_cause.values()), 3)
 
+    def add(self, other: "Usage") -> None:
+        """The same instance's, on another box."""
+        for cause, seconds in other.by_cause.items():
+            self.by_cause[cause] = round(self.by_cause.get(cause, 0) + seconds, 3)
+        for name in _COUNTS.values():
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
 
 @dataclass
 class _Unwritten:

@@ -1,6 +1,7 @@
 """Accounts, their tokens, and what was done in them."""
 
 from collections import Counter, defaultdict
+from heapq import merge
 
 from pydantic import BaseModel
 
@@ -10,7 +11,9 @@ from carlos.core.errors import BadInput, Conflict, NotFound
 from carlos.core.lifecycle import State
 from carlos.core.records import Account, App, Scope, Token
 from carlos.core.times import format_time, parse_moment
+from carlos.journal import Act
 from carlos.operations.context import Caller, Context, Listing, create_named, find_app
+from carlos.operations.errands import on_every_box
 from carlos.system.files import new_id
 from carlos.system.home import using_reserve
 
@@ -80,10 +83,17 @@ async def list_accounts(box: Context, caller: Caller) -> Listing[AccountRow]:
     caller.require_operator()
     accounts = (stored.record for stored in await load_all(box.catalog, keys.account(), Account))
     states: dict[str, Counter[State]] = defaultdict(Counter)
-    for instance in box.activator.instances.values():
-        states[instance.declared.app.account_id][instance.state] += 1
+    for counted in await _states(box):
+        for account_id, state, count in counted:
+            states[account_id][state] += count
     rows = (_account_row(account, states[account.id]) for account in accounts)
     return Listing(items=sorted(rows, key=lambda row: row.name))
+
+
+@on_every_box
+async def _states(box: Context) -> list[tuple[str, State, int]]:
+    pairs = ((one.declared.app.account_id, one.state) for one in box.activator.instances.values())
+    return [(*pair, count) for pair, count in Counter(pairs).items()]
 
 
 async def create_token(box: Context, caller: Caller, settings: TokenSettings) -> NewToken:
@@ -130,9 +140,15 @@ async def list_audit(
 ) -> Listing[AuditRow]:
     """The newest `limit`, oldest first."""
     start = 0 if since is None else parse_moment(since, box.clock.utc())
-    acts = await box.audit.latest(None if caller.oversees_all else caller.account.id, start, limit)
+    of_each_box = await _acts(box, None if caller.oversees_all else caller.account.id, start, limit)
+    acts = list(merge(*of_each_box, key=lambda act: -act.at))[:limit]
     rows = (AuditRow(**act._asdict() | {"at": format_time(act.at)}) for act in reversed(acts))
     return Listing(items=list(rows))
+
+
+@on_every_box
+async def _acts(box: Context, account_id: str | None, start: float, limit: int) -> list[Act]:
+    return await box.audit.latest(account_id, start, limit)
 
 
 async def token_row(box: Context, token: Token) -> TokenRow:

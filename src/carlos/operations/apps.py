@@ -20,7 +20,7 @@ from carlos.operations.context import (
     find_app,
     mark_deleted,
 )
-from carlos.operations.instances import Deleted, deleted
+from carlos.operations.instances import Deleted, left_of
 from carlos.reports.posting import checked_url
 from carlos.system.files import new_id
 
@@ -99,9 +99,12 @@ async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) ->
     caller.require_whole_account()
     stored = await find_app(box, caller, name, doomed_too=True)
     instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
+    kept = await load_all(box.catalog, keys.kept(), InstanceRecord) if purge else []
     await mark_deleted(box, stored, purge=purge)
     box.runtime.forget_templates(stored.record.id)
-    return Listing(items=[deleted(box, instance.record) for instance in instances])
+    if earlier := [one.record for one in kept if one.record.app_id == stored.record.id]:
+        await left_of(box, earlier, purge=True)
+    return Listing(items=await left_of(box, [one.record for one in instances], purge=purge))
 
 
 async def _row(box: Context, app: App) -> AppRow:

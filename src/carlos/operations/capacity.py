@@ -12,6 +12,7 @@ from carlos.core.prices import usd_for
 from carlos.core.schedules import holds_awake
 from carlos.core.times import format_time, parse_moment
 from carlos.operations.context import Caller, Context, find_instance
+from carlos.operations.errands import at_its_owner
 from carlos.reports.capacity import Crowding, Replayed, Subject, Use, replay
 from carlos.reports.timeline import Timeline, timeline
 from carlos.system.helpers import Lane
@@ -111,7 +112,12 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
 
 
 async def timeline_of(box: Context, caller: Caller, host: str, seconds: float) -> Timeline:
-    instance = box.activator.find((await find_instance(box, caller, host))[1].record.id)
+    return await _timeline(box, (await find_instance(box, caller, host))[1].record.id, seconds)
+
+
+@at_its_owner
+async def _timeline(box: Context, instance_id: str, seconds: float) -> Timeline:
+    instance = box.activator.find(instance_id)
     instance.visits.flush(box.clock.monotonic())
     await box.meter.catch_up()
     now = box.clock.utc()

@@ -3,25 +3,24 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from carlos.activator import Instance
 from carlos.catalog import Stored
 from carlos.core import names
 from carlos.core.errors import NotFound
 from carlos.core.records import Configurable
-from carlos.operations.context import Caller, Context, find_app, find_instance, instances_of
+from carlos.operations.context import Caller, Context, find_app, find_instance, ids_of
 
 C = TypeVar("C", bound=Configurable)
 
 
 async def find_scope(
     box: Context, caller: Caller, app_name: str, host: str | None
-) -> tuple[Stored[Any], list[Instance]]:
-    """The app's declaration or, with a host, that instance's, and the instances that it governs."""
+) -> tuple[Stored[Any], list[str]]:
+    """The app's declaration or, with a host, that instance's, and the ids of those it governs."""
     app = await find_app(box, caller, app_name)
     if host is None:
-        return app, await instances_of(box, app.record)
+        return app, ids_of(box, app.record)
     _, instance = await find_instance(box, caller, host, app_name)
-    return instance, [box.activator.find(instance.record.id)]
+    return instance, [instance.record.id]
 
 
 def with_variables(

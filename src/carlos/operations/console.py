@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from carlos.activator import Instance
 from carlos.core.durations import MINUTE
 from carlos.core.lifecycle import State
 from carlos.core.prices import Month
 from carlos.core.schedules import holds_awake
 from carlos.operations.bills import BillLine, lines_for
-from carlos.operations.context import Caller, Context
+from carlos.operations.context import Caller, Context, here
+from carlos.operations.errands import at_their_owners
 from carlos.operations.usage import UsageRow, usage_rows
 
 LINK_LASTS = 5 * MINUTE
+
+_Look = tuple[State | None, list[str], str | None]  # as in a Glance
 
 
 class Link(BaseModel):
@@ -34,17 +38,21 @@ def new_link(box: Context, caller: Caller) -> Link:
 async def at_a_glance(box: Context, caller: Caller) -> tuple[list[Glance], list[BillLine]]:
     """This month's dearest first, and its bill."""
     now = box.clock.utc()
-
-    def glance(usage: UsageRow) -> Glance:
-        if (instance := box.activator.instances.get(usage.id)) is None:
-            return Glance(usage, None, [], None)
-        schedules, failure = instance.declared.app.schedules, instance.trouble
-        tight = [
-            n for n, s in schedules.items() if holds_awake(s.rhythm(""), box.sweeper.window, now)
-        ]
-        problem = failure.reason if failure else box.storage.holding(instance.record).problem
-        return Glance(usage, instance.state, tight, problem)
-
     rows = await usage_rows(box, caller, start := Month.of(now).start, now)
-    glances = sorted(map(glance, rows), key=lambda each: -each.usage.awake_seconds)
+    looks = dict(await _looks(box, [row.id for row in rows]))
+    rows.sort(key=lambda row: -row.awake_seconds)
+    glances = [Glance(row, *looks.get(row.id, (None, [], None))) for row in rows]
     return glances, await lines_for(box, caller, start, now, rows)
+
+
+@at_their_owners
+async def _looks(box: Context, instance_ids: list[str]) -> list[tuple[str, _Look]]:
+    now, window = box.clock.utc(), box.sweeper.window
+
+    def look(instance: Instance) -> _Look:
+        schedules, failure = instance.declared.app.schedules, instance.trouble
+        tight = [name for name, s in schedules.items() if holds_awake(s.rhythm(""), window, now)]
+        problem = failure.reason if failure else box.storage.holding(instance.record).problem
+        return instance.state, tight, problem
+
+    return [(instance.record.id, look(instance)) for instance in here(box, instance_ids)]

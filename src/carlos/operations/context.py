@@ -1,16 +1,16 @@
 """Who is asking, what an operation may use, and finding what they named."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
-from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from carlos.activator import Activator, Instance, Sweeper
-from carlos.backup import Drills
-from carlos.catalog import ABSENT, Catalog, Stored, keys, list_all, load, until
+from carlos.backup import Drills, Meters
+from carlos.catalog import ABSENT, Catalog, Mirror, Stored, keys, load, until
+from carlos.converge import Converger
 from carlos.core import names
 from carlos.core.checks import Check
 from carlos.core.errors import CarlosError, Conflict, Forbidden, NotFound
@@ -26,8 +26,10 @@ from carlos.core.records import (
     Token,
 )
 from carlos.core.site import Site
+from carlos.fleet import Fleet, Router
 from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
+from carlos.operations.errands import on_every_box
 from carlos.operations.keyring import Keyring
 from carlos.registry import Registry
 from carlos.releases import Shelf
@@ -99,9 +101,15 @@ class Context:
     webhooks: Webhooks
     clock: Clock
     console_links: Passes[Caller]
+    converger: Converger
+    fleet: Fleet | None = None
+    router: Router | None = None
+    meters: Meters | None = None
     more_checks: list[Callable[[], Awaitable[Check]]] = field(default_factory=list)  # for `doctor`
-    # An app's deploys take turns.
-    deploys: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    @property
+    def declared(self) -> Mirror:
+        return self.converger.mirror
 
 
 class Listing(BaseModel, Generic[Row]):
@@ -166,11 +174,14 @@ async def find_instance(
     return app.record, instance
 
 
-async def instances_of(box: Context, app: App) -> list[Instance]:
-    prefix = keys.instance(app.id)
-    declared = (await list_all(box.catalog, prefix)).entries
-    live = (box.activator.instances.get(entry.key.removeprefix(prefix)) for entry in declared)
-    return [instance for instance in live if instance and not instance.closed]
+def ids_of(box: Context, app: App) -> list[str]:
+    return [record.id for record in box.declared.living(app.id)]
+
+
+def here(box: Context, instance_ids: Iterable[str]) -> list[Instance]:
+    """Those of them that this box runs."""
+    found = map(box.activator.instances.get, instance_ids)
+    return [instance for instance in found if instance and not instance.closed]
 
 
 async def chosen_instances(
@@ -180,7 +191,7 @@ async def chosen_instances(
     app = (await find_app(box, caller, app_name)).record
     if host is not None:
         return app, [(await find_instance(box, caller, host, app_name))[1].record]
-    return app, [instance.record for instance in await instances_of(box, app)]
+    return app, box.declared.living(app.id)
 
 
 async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:
@@ -228,3 +239,10 @@ async def until_observed(box: Context, key: str, declared: Declaration) -> None:
     finally:
         gone.cancel()
         reported.cancel()
+    if box.fleet and (entry := await box.catalog.get(key)):
+        await _reach(box, entry.revision)
+
+
+@on_every_box
+async def _reach(box: Context, revision: int) -> None:
+    await box.converger.reach(revision)

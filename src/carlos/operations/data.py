@@ -12,6 +12,7 @@ from carlos.core.errors import NotFound
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context, Listing, find_instance
+from carlos.operations.errands import at_its_owner
 from carlos.snapshots import Damaged, export_database, export_directory, restore
 from carlos.storage import Holding, Replaced
 from carlos.system.helpers import Lane
@@ -50,8 +51,14 @@ class DrillRow(BaseModel):
 
 async def list_snapshots(box: Context, caller: Caller, host: str) -> Listing[SnapshotRow]:
     """Newest first."""
-    snapshots = await _snapshots(box, await _holding(box, caller, host))
-    return Listing(items=[_row(snapshot, uploaded) for snapshot, uploaded in snapshots.items()])
+    _, stored = await find_instance(box, caller, host)
+    return Listing(items=await _snapshot_rows(box, stored.record.id))
+
+
+@at_its_owner
+async def _snapshot_rows(box: Context, instance_id: str) -> list[SnapshotRow]:
+    snapshots = await _snapshots(box, box.storage.holding(box.activator.find(instance_id).record))
+    return [_row(snapshot, uploaded) for snapshot, uploaded in snapshots.items()]
 
 
 async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:

@@ -107,7 +107,7 @@ async def require_right_to(
     if holder and is_held:
         app_ids = {holder.record.app_id}
     else:
-        app_ids = {one.record.app_id for n, one in box.activator.routes.items() if lies_in_zone(n)}
+        app_ids = {one.app_id for name, one in box.declared.hosts.items() if lies_in_zone(name)}
     for app_id in app_ids:
         app = await load(box.catalog, keys.app(app_id), App)
         if app and app.record.account_id != caller.account.id:

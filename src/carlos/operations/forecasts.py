@@ -11,6 +11,7 @@ from carlos.core.records import App, Schedule
 from carlos.core.simulation import Job
 from carlos.journal import Event, EventKind
 from carlos.operations.context import Caller, Context, chosen_instances
+from carlos.operations.errands import at_their_owners
 from carlos.system.helpers import Lane
 
 _HOSTS_SAMPLED = 5
@@ -31,7 +32,8 @@ async def forecast_app(
     app = app.but(schedules={**app.schedules, **unsaved})
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
-    takes = await _handler_times(box, app, ids)
+    measured = await _measured(box, ids, list(app.schedules))
+    takes = {name: seconds for times, _ in measured for name, seconds in times.items()}
 
     # A host shifts all its --every schedules alike, so hosts differ only beside a cron line.
     is_mixed = len({schedule.every is None for schedule in app.schedules.values()}) > 1
@@ -47,11 +49,22 @@ async def forecast_app(
         always_on=always_on,
         price=box.rates["instance_hours"].price,
     )
-    kinds = [EventKind.TICK, EventKind.WOKE]
-    unplanned = await box.journal.search(
-        ids, kinds, _EVENTS_READ, lambda event: bool(_surprise(event)), now - DAY
+    return replace(
+        result, advice=[*result.advice, *(line for _, more in measured for line in more)]
     )
-    return replace(result, advice=[*result.advice, *_of_surprises(unplanned, window)])
+
+
+@at_their_owners
+async def _measured(
+    box: Context, instance_ids: list[str], schedules: list[str]
+) -> list[tuple[dict[str, float], list[str]]]:
+    """The handler times, and advice on the surprises."""
+    kinds, since = [EventKind.TICK, EventKind.WOKE], box.clock.utc() - DAY
+    unplanned = await box.journal.search(
+        instance_ids, kinds, _EVENTS_READ, lambda event: bool(_surprise(event)), since
+    )
+    takes = await _handler_times(box, schedules, instance_ids)
+    return [(takes, _of_surprises(unplanned, box.sweeper.window))]
 
 
 def _jobs(app: App, host: str, takes: dict[str, float]) -> list[Job]:
@@ -59,17 +72,19 @@ def _jobs(app: App, host: str, takes: dict[str, float]) -> list[Job]:
     return [Job(name, schedule.rhythm(host), takes.get(name, 0)) for name, schedule in schedules]
 
 
-async def _handler_times(box: Context, app: App, instance_ids: list[str]) -> dict[str, float]:
+async def _handler_times(
+    box: Context, schedules: list[str], instance_ids: list[str]
+) -> dict[str, float]:
     """Each schedule has its own quota, or a frequent one would hide a slow one."""
     seconds: dict[str, list[float]] = defaultdict(list)
 
     def take(tick: Event) -> bool:
         name, answered = tick.data["name"], tick.data["code"] is not None
-        if wanted := answered and name in app.schedules and len(seconds[name]) < _TICKS_MEASURED:
+        if wanted := answered and name in schedules and len(seconds[name]) < _TICKS_MEASURED:
             seconds[name].append(tick.data.get("handler_seconds", tick.data["seconds"]))
         return wanted
 
-    quota = _TICKS_MEASURED * len(app.schedules)
+    quota = _TICKS_MEASURED * len(schedules)
     await box.journal.search(instance_ids, [EventKind.TICK], quota, take)
     return {name: fmean(times) for name, times in seconds.items()}
 

@@ -24,6 +24,7 @@ from carlos.operations.context import (
     until_observed,
 )
 from carlos.operations.domains import require_right_to, take_name, taken
+from carlos.operations.errands import at_its_owner, at_their_owners, on_every_box
 from carlos.system.files import new_id
 
 
@@ -42,6 +43,7 @@ class InstanceRow(BaseModel):
     last_output: str | None
     url: str
     hibernate: bool
+    box: str | None  # in a fleet
     data_dir: str
     saved_at: str | None
     upload_lag_seconds: float | None
@@ -71,13 +73,25 @@ async def list_instances(
 ) -> Listing[InstanceRow]:
     prefix = keys.instance((await find_app(box, caller, app_name)).record.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
-    live = (box.activator.instances.get(entry.key.removeprefix(prefix)) for entry in page.entries)
-    return Listing(items=[row(box, one) for one in live if one], next=page.cursor(prefix))
+    rows = await _rows(box, [entry.key.removeprefix(prefix) for entry in page.entries])
+    return Listing(items=sorted(rows, key=lambda row: row.id), next=page.cursor(prefix))
+
+
+@at_their_owners
+async def _rows(box: Context, instance_ids: list[str]) -> list[InstanceRow]:
+    return [row(box, one) for one in map(box.activator.instances.get, instance_ids) if one]
+
+
+@at_its_owner
+async def _one_row(box: Context, instance_id: str, once_it_answers: bool) -> InstanceRow:
+    if once_it_answers:
+        await box.activator.confirm(instance_id, "instances create --wait")
+    return row(box, box.activator.find(instance_id))
 
 
 async def show_instance(box: Context, caller: Caller, host: str) -> InstanceRow:
     _, stored = await find_instance(box, caller, host)
-    return row(box, box.activator.find(stored.record.id))
+    return await _one_row(box, stored.record.id, False)
 
 
 async def create_instance(
@@ -100,9 +114,7 @@ async def create_instance(
         if await take_name(box, caller, host, instance, app.unchanged):
             await until_observed(box, key, instance)
             break
-    if settings.wait:
-        await box.activator.confirm(instance.id, "instances create --wait")
-    return row(box, box.activator.find(instance.id))
+    return await _one_row(box, instance.id, settings.wait)
 
 
 async def delete_instance(
@@ -114,7 +126,7 @@ async def delete_instance(
             f"{host!r} is only attached to {stored.record.host}", "see `carlos domains detach`"
         )
     await mark_deleted(box, stored, purge=purge)
-    return deleted(box, stored.record)
+    return (await left_of(box, [stored.record], purge=purge))[0]
 
 
 async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
@@ -126,7 +138,7 @@ async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
         raise NotFound(f"no instance or kept data at {host!r}", "see `carlos instances list`")
     for instance in doomed:
         await box.storage.purge(instance)
-    return deleted(box, doomed[0])
+    return (await left_of(box, doomed, purge=True))[0]
 
 
 async def own_instance_at(
@@ -148,7 +160,8 @@ async def own_instance_at(
 def row(box: Context, instance: Instance) -> InstanceRow:
     record, failure = instance.record, instance.trouble
     holding = box.storage.holding(record)
-    status, stored, lagging_since = holding.status, holding.stored, holding.lagging_since
+    status, stored, shipment = holding.status, holding.stored, holding.shipment
+    lagging_since = holding.behind_since
     drill_problems = status.drill.problems if status.drill else []
     return InstanceRow(
         host=record.host,
@@ -160,20 +173,38 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         last_output=failure.output if failure else None,
         url=box.site.url(record.host),
         hibernate=record.hibernate,
+        box=box.fleet.me.name if box.fleet else None,
         data_dir=str(box.layout.instance(record.app_id, record.id).data),
         saved_at=format_time(stored.taken_at) if stored else None,
         upload_lag_seconds=round(box.clock.utc() - lagging_since, 1) if lagging_since else None,
         store_error=box.storage.uploader.outage,
         drilled_at=format_time(status.drill.at) if status.drill else None,
         data_problems=[
-            *([holding.problem] if holding.problem else []),
+            *filter(None, [holding.problem, shipment.problem if shipment else None]),
             *(f"the last drill found that {problem}" for problem in drill_problems),
         ],
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
     )
 
 
-def deleted(box: Context, instance: InstanceRecord) -> Deleted:
+async def left_of(box: Context, deleted: list[InstanceRecord], *, purge: bool) -> list[Deleted]:
+    """Any box that has had an instance may still have its logs."""
+    of_each_box = await _left_here(box, deleted, purge)
+    return [
+        max(reports, key=lambda report: (report.kept_in_store, report.kept_at is not None))
+        for reports in zip(*of_each_box, strict=True)
+    ]
+
+
+@on_every_box
+async def _left_here(box: Context, deleted: list[InstanceRecord], purge: bool) -> list[Deleted]:
+    for record in deleted:
+        if purge and box.layout.instance(record.app_id, record.id).root.exists():
+            await box.storage.purge(record)
+    return [_deleted(box, record) for record in deleted]
+
+
+def _deleted(box: Context, instance: InstanceRecord) -> Deleted:
     data = box.layout.instance(instance.app_id, instance.id).data
     holding = box.storage.holdings.get(instance.id)
     return Deleted(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hmac import compare_digest
 
-from carlos.catalog import Catalog, Stored, keys, load
+from carlos.catalog import Catalog, Stored, follow, keys, load
 from carlos.core.records import Token
 
 BOXS_OWN = Token(id="box", created_at=0, name="box/operator-token", scope="operator", account_id="")
@@ -33,9 +33,21 @@ class Keyring:
 
     async def revoke(self, stored: Stored[Token]) -> None:
         await self._catalog.commit(deletes=[stored.key])
-        self._revoked.add(stored.record.id)
+        self._cut_off(stored.record.id)
+
+    async def heed_other_boxes(self) -> None:
+        ids: dict[str, str] = {}
+        async for changes in follow(self._catalog, keys.token()):
+            for change in changes:
+                if change.value:
+                    ids[change.key] = Stored.of(change, Token).record.id
+                elif (token_id := ids.pop(change.key, None)) and token_id not in self._revoked:
+                    self._cut_off(token_id)
+
+    def _cut_off(self, revoked: str) -> None:
+        self._revoked.add(revoked)
         for task, token_id in self._requests.items():
-            if token_id == stored.record.id and task is not asyncio.current_task():
+            if token_id == revoked and task is not asyncio.current_task():
                 task.cancel()
 
     def is_revoked(self, token: Token) -> bool:

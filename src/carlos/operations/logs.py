@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from heapq import merge
+from typing import NamedTuple, NoReturn
 
 from pydantic import BaseModel
 
@@ -11,7 +12,10 @@ from carlos.core.records import InstanceRecord
 from carlos.core.times import format_time
 from carlos.journal import Entry, Event, EventKind, matching_lines, read_output
 from carlos.operations.context import Caller, Context, Listing, chosen_instances
+from carlos.operations.errands import on_every_box
+from carlos.system import progress
 from carlos.system.helpers import Lane
+from carlos.system.tasks import first_of
 
 _MOST_UNREAD = 100  # reads of a pipe; past this a slow follower is told that it missed some
 _LINES_AT_ONCE = 200
@@ -46,10 +50,21 @@ class Selection:
     limit: int
 
 
+class _Whose(NamedTuple):
+    app_id: str
+    instance_id: str | None  # None: all the app's
+
+    def includes(self, record: InstanceRecord) -> bool:
+        return record.app_id == self.app_id and self.instance_id in (None, record.id)
+
+    def records(self, box: Context) -> list[InstanceRecord]:
+        return list(filter(self.includes, box.declared.living(self.app_id)))
+
+
 async def list_logs(box: Context, caller: Caller, selection: Selection) -> Listing[LogRow]:
     """The newest `limit` lines, oldest first."""
-    _, records = await chosen_instances(box, caller, selection.app, selection.host)
-    return Listing(items=[_row(entry) for entry in await _so_far(box, records, selection)])
+    whose = await _whose(box, caller, selection.app, selection.host)
+    return Listing(items=[_row(entry) for entry in await _so_far(box, whose, selection)])
 
 
 async def follow_logs(
@@ -58,57 +73,91 @@ async def follow_logs(
     selection: Selection,
     show: Callable[[list[LogRow]], Awaitable[None]],
 ) -> NoReturn:
-    app, records = await chosen_instances(box, caller, selection.app, selection.host)
+    whose = await _whose(box, caller, selection.app, selection.host)
     unread: asyncio.Queue[Entry] = asyncio.Queue()
 
-    def hear(instance: InstanceRecord, entry: Entry) -> None:
-        if instance.app_id == app.id and (selection.host is None or instance.id == records[0].id):
-            if unread.qsize() < _MOST_UNREAD or entry.source == "box":
-                unread.put_nowait(entry)
-            elif unread.qsize() == _MOST_UNREAD:
-                unread.put_nowait(entry._replace(source="box", text="some lines were skipped"))
+    def hear(news: progress.News) -> None:
+        entry = Entry(*news["entry"])
+        if unread.qsize() < _MOST_UNREAD or entry.source == "box":
+            unread.put_nowait(entry)
+        elif unread.qsize() == _MOST_UNREAD:
+            unread.put_nowait(entry._replace(source="box", text="some lines were skipped"))
 
-    box.logbook.followers.add(hear)
-    try:
-        entries = await _so_far(box, records, selection)
+    async def overhear() -> None:
+        progress.listener.set(hear)
+        await _tell_new_entries(box, whose)
+
+    async def pass_on() -> NoReturn:
+        entries = await _so_far(box, whose, selection)
         while True:
             for start in range(0, len(entries), _LINES_AT_ONCE):
                 await show([_row(entry) for entry in entries[start : start + _LINES_AT_ONCE]])
                 await asyncio.sleep(0.01)  # a flood must not take the loop from visitors
             entries = matching_lines(await unread.get(), selection.grep)
-    finally:
-        box.logbook.followers.discard(hear)
+
+    while True:
+        await first_of(overhear(), pass_on())
 
 
 async def tick_history(
     box: Context, caller: Caller, app_name: str, host: str | None, name: str | None, limit: int
 ) -> Listing[TickRow]:
     """The newest `limit` deliveries, oldest first."""
-    _, records = await chosen_instances(box, caller, app_name, host)
-    events = await box.journal.search(
-        [record.id for record in records],
-        [EventKind.TICK],
-        limit,
-        lambda event: name in (None, event.data["name"]),
-    )
+    of_each_box = await _ticks(box, await _whose(box, caller, app_name, host), name, limit)
+    events = list(merge(*of_each_box, key=lambda event: -event.at))[:limit]
     return Listing(items=[_tick_row(event) for event in reversed(events)])
 
 
-async def _so_far(box: Context, records: list[InstanceRecord], selection: Selection) -> list[Entry]:
+async def _whose(box: Context, caller: Caller, app_name: str, host: str | None) -> _Whose:
+    app, records = await chosen_instances(box, caller, app_name, host)
+    return _Whose(app.id, records[0].id if host is not None else None)
+
+
+async def _so_far(box: Context, whose: _Whose, selection: Selection) -> list[Entry]:
+    """From every box, as an instance leaves its lines on each that has had it."""
+    entries = [entry for some in await _entries(box, whose, selection) for entry in some]
+    return sorted(entries, key=lambda entry: entry.at)[max(0, len(entries) - selection.limit) :]
+
+
+@on_every_box
+async def _entries(box: Context, whose: _Whose, selection: Selection) -> list[Entry]:
     since, until, grep, limit = selection.since, box.clock.utc(), selection.grep, selection.limit
 
     def is_wanted(event: Event) -> bool:
         return event.at <= until and bool(matching_lines(event.as_entry(), grep))
 
     kinds = [kind for kind in EventKind if kind is not EventKind.VISITS]
-    ids = [record.id for record in records]
-    events = await box.journal.search(ids, kinds, limit, is_wanted, since)
+    records = whose.records(box)
+    events = await box.journal.search([r.id for r in records], kinds, limit, is_wanted, since)
     paths = {record.host: box.logbook.path(record) for record in records}
     output = await box.storage.services.helpers.run(
         Lane.URGENT, read_output, paths, since, until, grep, limit
     )
-    entries = [*(event.as_entry() for event in reversed(events)), *reversed(output)]
-    return sorted(entries, key=lambda entry: entry.at)[max(0, len(entries) - limit) :]
+    return [*(event.as_entry() for event in reversed(events)), *reversed(output)]
+
+
+@on_every_box
+async def _tell_new_entries(box: Context, whose: _Whose) -> None:
+    """Until it is cancelled."""
+    tell = progress.listener.get()
+
+    def hear(instance: InstanceRecord, entry: Entry) -> None:
+        if tell and whose.includes(instance):
+            tell({"entry": entry})
+
+    box.logbook.followers.add(hear)
+    try:
+        await asyncio.Future()
+    finally:
+        box.logbook.followers.discard(hear)
+
+
+@on_every_box
+async def _ticks(box: Context, whose: _Whose, name: str | None, limit: int) -> list[Event]:
+    ids = [record.id for record in whose.records(box)]
+    return await box.journal.search(
+        ids, [EventKind.TICK], limit, lambda event: name in (None, event.data["name"])
+    )
 
 
 def _row(entry: Entry) -> LogRow:

@@ -1,6 +1,5 @@
 """Releases: ship, list, promote and prune."""
 
-import asyncio
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -20,9 +19,11 @@ from carlos.operations.context import (
     amend,
     create_named,
     find_app,
-    instances_of,
+    here,
+    ids_of,
     named,
 )
+from carlos.operations.errands import at_their_owners
 from carlos.releases import Upload
 from carlos.system.files import new_id
 from carlos.system.tasks import in_thread
@@ -42,8 +43,7 @@ class ReleaseRow(BaseModel):
 
 
 def turn(box: Context, app: App) -> AbstractAsyncContextManager[None]:
-    """An app's ships, deploys and prunings happen one at a time."""
-    return box.deploys.setdefault(app.id, asyncio.Lock())
+    return box.shelf.turn(app.id)
 
 
 async def ship(
@@ -81,7 +81,11 @@ async def shelve(box: Context, app: App, upload: Upload, version: str | None) ->
     if upload.is_directory:
         release = release.but(procfile=await box.runtime.build(app, release))
     if not existing:
-        await create_named(box, name_key, keys.release(app.id, release.id), release)
+        await box.shelf.share(release)
+        if not await create_named(box, name_key, keys.release(app.id, release.id), release):
+            raise Conflict(
+                f"version {version!r} was shipped through another box just now", "try again"
+            )
     return release
 
 
@@ -117,14 +121,22 @@ async def prune(box: Context, caller: Caller, app: App) -> None:
     app = (await find_app(box, caller, app.name, doomed_too=True)).record
     releases = await newest_first(box, app)
     needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
-    for instance in await instances_of(box, app):
-        running = (worker.blueprint.release for worker in instance.workers)
-        needed.update(release.id for release in (instance.standing.release, *running) if release)
+    if any(release.id not in needed for release in releases):
+        needed.update(await _in_use(box, ids_of(box, app)))
     for release in releases:
         if release.id not in needed:
             gone = keys.version_name(app.id, release.version), keys.release(app.id, release.id)
             await commit_all(box.catalog, dict.fromkeys(gone))
     await box.shelf.keep_only(app.id, {release.id for release in releases if release.id in needed})
+
+
+@at_their_owners
+async def _in_use(box: Context, instance_ids: list[str]) -> list[str]:
+    used: set[str] = set()
+    for instance in here(box, instance_ids):
+        running = (worker.blueprint.release for worker in instance.workers)
+        used.update(release.id for release in (instance.standing.release, *running) if release)
+    return list(used)
 
 
 async def find_release(box: Context, app: App, version: str) -> Release:

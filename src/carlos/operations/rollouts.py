@@ -1,7 +1,6 @@
 """Changes that are seen through on running instances: deploy, rollback and restart."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 from carlos.activator import Closed, Instance, Trial, WakeFailed
 from carlos.catalog import keys
 from carlos.core import names
-from carlos.core.errors import Conflict
+from carlos.core.errors import CarlosError, Conflict
 from carlos.core.records import App, Release
 from carlos.operations import instances, releases
 from carlos.operations.apps import ensure_app
@@ -22,9 +21,11 @@ from carlos.operations.context import (
     Listing,
     amend,
     find_app,
-    instances_of,
+    here,
+    ids_of,
     named,
 )
+from carlos.operations.errands import at_its_owner, at_their_owners
 from carlos.process import Server
 from carlos.system import progress
 
@@ -49,7 +50,7 @@ async def deploy(
     upload = await releases.checked(app_name, path, version)
     host = names.host_name(f"{app_name}.{box.site.domain}" if host is None else host)
     before = await named(box, keys.app_name(caller.account.id, app_name), App)
-    create_instance = create_instance and not (before and await instances_of(box, before.record))
+    create_instance = create_instance and not (before and ids_of(box, before.record))
     if create_instance:
         await instances.own_instance_at(box, caller, before.record if before else None, host)
 
@@ -83,13 +84,23 @@ async def restart(
 ) -> Listing[instances.InstanceRow]:
     """Returns those that have a new process. A sleeper has none to replace."""
     scope, chosen = await find_scope(box, caller, app_name, host)
-    running = [one for one in chosen if not one.is_down or one.current_failure]
+    chosen = await running(box, chosen, True)
     await amend(box, scope, lambda old: old.but(restarts=old.restarts + 1))
-    await see_through(box, running, "restart")
-    return Listing(items=[instances.row(box, one) for one in running])
+    return Listing(items=await see_through(box, chosen, "restart"))
 
 
-async def see_through(box: Context, chosen: Iterable[Instance], command: str) -> None:
+@at_their_owners
+async def running(box: Context, instance_ids: list[str], or_failed: bool) -> list[str]:
+    chosen = here(box, instance_ids)
+    return [
+        one.record.id for one in chosen if not one.is_down or (or_failed and one.current_failure)
+    ]
+
+
+@at_their_owners
+async def see_through(
+    box: Context, instance_ids: list[str], command: str
+) -> list[instances.InstanceRow]:
     """Wait until each has answered as it is now declared. Raises the first failure, at the end."""
 
     async def confirm(instance: Instance) -> WakeFailed | None:
@@ -101,22 +112,39 @@ async def see_through(box: Context, chosen: Iterable[Instance], command: str) ->
             return error
         return None
 
+    chosen = here(box, instance_ids)
     failures = [error for error in await asyncio.gather(*map(confirm, chosen)) if error]
     if failures:
         failures[0].hint = f"{len(failures)} of the instances could not take the {command}"
         raise failures[0]
+    return [instances.row(box, one) for one in chosen if not one.closed]
 
 
 async def _roll_out(
+    box: Context, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    """An app's rollouts all go to one box, where they take turns."""
+    caller.remarks.append(f"to {release.version}")
+    return await _lead(box, min(ids_of(box, app), default=""), caller, app, release, command)
+
+
+@at_its_owner
+async def _lead(
+    box: Context, _: str, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    async with box.shelf.turn(f"rollouts of {app.id}"):
+        return await _one_and_then_all(box, caller, app, release, command)
+
+
+async def _one_and_then_all(
     box: Context, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """One instance goes first, and the release is promoted only once it has answered there."""
     promote = partial(
         releases.point_at, box, caller, app, release, going_back=command == "rollback"
     )
-    caller.remarks.append(f"to {release.version}")
-    everyone = await instances_of(box, app)
-    first = min(everyone, key=_unsuited_to_go_first, default=None)
+    everyone = ids_of(box, app)
+    first = min(here(box, everyone), key=_unsuited_to_go_first, default=None)
     if first:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     if first is None or first.declared.release in (None, release):
@@ -136,13 +164,14 @@ async def _roll_out(
                 raise
             app = await promote()
 
-    others = [one for one in everyone if not (one is first or one.is_down)]
+    others = [id for id in everyone if not (first and id == first.record.id)]
     try:
-        await see_through(box, others, command)
-    except WakeFailed as error:
+        rows = await see_through(box, await running(box, others, False), command)
+    except CarlosError as error:
         error.hint += f", but version {release.version} is promoted and serves on the rest"
         raise
-    rows = [instances.row(box, one) for one in (first, *others) if one and not one.closed]
+    if first and not first.closed:
+        rows.insert(0, instances.row(box, first))
     if any(row.version != release.version for row in rows):
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
     shipped = releases.row(app, release)

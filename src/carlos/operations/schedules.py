@@ -11,7 +11,16 @@ from carlos.core.records import App, InstanceRecord, Schedule
 from carlos.core.schedules import MAX_SCHEDULES
 from carlos.core.timers import Kind, Timer
 from carlos.core.times import format_optional_time
-from carlos.operations.context import Caller, Context, Listing, amend, find_app, find_instance
+from carlos.operations.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    find_app,
+    find_instance,
+    ids_of,
+)
+from carlos.operations.errands import at_their_owners
 
 
 class ScheduleSettings(BaseModel, extra="forbid"):
@@ -59,12 +68,7 @@ async def set_schedule(
         return app.but(schedules=app.schedules | {name: merged})
 
     app = await amend(box, await find_app(box, caller, app_name), with_schedule)
-    rows = [
-        _row(box, app, timer)
-        for instance in await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
-        for timer in await _statuses(box, instance.record.id, f"schedule/{name}")
-        if timer.name == name
-    ]
+    rows = await _rows(box, ids_of(box, app), app.name, name)
     return RecordedSchedule(
         name=name, when=str(schedule.rhythm("")), path=schedule.path, timers=rows
     )
@@ -91,8 +95,7 @@ async def request_run(
     living = [stored.record for stored in instances if not stored.record.deletion]
     if not living:
         raise Conflict(f"{app.name} has no instance to run it on", "see `carlos instances create`")
-    for instance in living:
-        await box.timers.request_run(instance.id, name)
+    await _request_runs(box, [instance.id for instance in living], name)
     return Listing(items=[instance.host for instance in living])
 
 
@@ -103,20 +106,16 @@ async def list_timers(
     app = (await find_app(box, caller, app_name)).record
     prefix = keys.instance(app.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
-    rows = [
-        _row(box, app, timer)
-        for entry in page.entries
-        for timer in await _statuses(box, entry.key.removeprefix(prefix))
-    ]
+    rows = await _rows(box, [e.key.removeprefix(prefix) for e in page.entries], app.name, None)
     return Listing(items=rows, next=page.cursor(prefix))
 
 
 async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
     """Its schedules, and the first of its one-shots."""
     app, instance = await find_instance(box, caller, host)
-    timers = await _statuses(box, instance.record.id)
-    timers.sort(key=lambda timer: (timer.kind == "once", timer.once.at if timer.once else 0))
-    return [_row(box, app, timer) for timer in timers[: 2 * MAX_SCHEDULES]]
+    rows = await _rows(box, [instance.record.id], app.name, None)
+    rows.sort(key=lambda row: (row.kind == "once", row.kind == "once" and row.next_at))
+    return rows[: 2 * MAX_SCHEDULES]
 
 
 def parse_schedule(settings: ScheduleSettings, now: float) -> Schedule:
@@ -138,16 +137,28 @@ async def _app_with_schedule(box: Context, caller: Caller, app_name: str, name: 
     return stored
 
 
-async def _statuses(box: Context, instance_id: str, within: str = "") -> list[Timer]:
-    prefix = keys.timer_statuses(instance_id) + within
-    return [stored.record for stored in await load_all(box.catalog, prefix, Timer)]
+@at_their_owners
+async def _request_runs(box: Context, instance_ids: list[str], name: str) -> list[str]:
+    for instance_id in instance_ids:
+        await box.timers.request_run(instance_id, name)
+    return instance_ids
 
 
-def _row(box: Context, app: App, timer: Timer) -> TimerRow:
+@at_their_owners
+async def _rows(
+    box: Context, instance_ids: list[str], app: str, schedule: str | None
+) -> list[TimerRow]:
+    """From the owner, as in a fleet the catalog's status may be a minute old."""
+    timers = await box.registry.timers_of(*instance_ids)
+    wanted = (t for t in timers if schedule is None or (t.kind, t.name) == ("schedule", schedule))
+    return [_row(box, app, timer) for timer in wanted]
+
+
+def _row(box: Context, app: str, timer: Timer) -> TimerRow:
     return TimerRow(
         name=timer.name,
         host=timer.host,
-        app=app.name,
+        app=app,
         kind=timer.kind,
         when=str(timer.schedule.rhythm(timer.host)) if timer.schedule else "once",
         path=timer.path,

@@ -11,7 +11,8 @@ from carlos.core.prices import GB, Month, usd_for
 from carlos.core.records import App, Name, Tenure
 from carlos.core.times import parse_moment
 from carlos.meter import Usage
-from carlos.operations.context import Caller, Context, Listing, chosen_instances, instances_of
+from carlos.operations.context import Caller, Context, Listing, chosen_instances
+from carlos.operations.errands import on_every_box
 
 
 class UsageRow(BaseModel):
@@ -55,14 +56,26 @@ async def usage_rows(
         apps = await living_apps(box, caller)
         names = {app.id: app.name for app in await deleted_apps(box, caller)}
         names |= {app.id: app.name for app in apps}
-        records = [one.record for app in apps for one in await instances_of(box, app)]
+        records = [record for app in apps for record in box.declared.living(app.id)]
     else:
         app, records = await chosen_instances(box, caller, app_name, host)
         names = {app.id: app.name}
     usages = {record.id: Usage(record.app_id, record.host) for record in records}
-    usages |= await box.meter.usage(names, start, end, records[0].id if host else None)
+    asked = list(names), start, min(end, box.clock.utc() + HOUR), records[0].id if host else None
+    heard = dict(await _metered(box, *asked))
+    unheard = await box.meters.usage_of_others(heard, *asked) if box.meters else []
+    for metered in (*heard.values(), *unheard):
+        for instance_id, usage in metered.items():
+            usages.setdefault(instance_id, Usage(usage.app_id, usage.host)).add(usage)
     rows = (_row(box, names[usage.app_id], id, usage) for id, usage in usages.items())
     return sorted(rows, key=lambda row: (row.app, row.host))
+
+
+@on_every_box
+async def _metered(
+    box: Context, app_ids: list[str], start: float, end: float, only: str | None
+) -> tuple[str, dict[str, Usage]]:
+    return box.fleet.me.disk if box.fleet else "", await box.meter.usage(app_ids, start, end, only)
 
 
 def period(since: str | None, until: str | None, now: float) -> tuple[float, float]:
@@ -95,7 +108,7 @@ def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
         host=usage.host,
         app=app,
         id=instance_id,
-        deleted=instance_id not in box.activator.instances,
+        deleted=instance_id not in box.declared.instances,
         awake_seconds=usage.awake_seconds,
         by_cause=dict(sorted(usage.by_cause.items(), key=lambda item: -item[1])),
         wakes=usage.wakes,

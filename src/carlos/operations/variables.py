@@ -17,7 +17,7 @@ from carlos.operations.context import (
     find_app,
     find_instance,
 )
-from carlos.operations.rollouts import see_through
+from carlos.operations.rollouts import running, see_through
 
 Kind = Literal["env", "secrets"]
 
@@ -75,6 +75,5 @@ async def change_variables(
 
     scope, chosen = await find_scope(box, caller, app_name, host)
     await amend(box, scope, lambda old: with_variables(box, old, kind, change.set, change.unset))
-    awake = [instance for instance in chosen if not instance.is_down]
-    await see_through(box, awake, "recorded change")
-    return Changed(app_created=created, restarted=[instance.record.host for instance in awake])
+    rows = await see_through(box, await running(box, chosen, False), "recorded change")
+    return Changed(app_created=created, restarted=[row.host for row in rows])

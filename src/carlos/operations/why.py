@@ -9,6 +9,7 @@ from carlos.core.sleep import Facts, in_words, verdict
 from carlos.core.times import format_time
 from carlos.journal import EventKind
 from carlos.operations.context import Caller, Context, find_instance
+from carlos.operations.errands import at_its_owner
 
 _EARLY = {
     Ending.MAX_AWAKE: "the box had reached --max-awake",
@@ -42,7 +43,12 @@ class Explanation(BaseModel):
 
 async def why(box: Context, caller: Caller, host: str) -> Explanation:
     _, stored = await find_instance(box, caller, host)
-    instance = box.activator.find(stored.record.id)
+    return await _explain(box, stored.record.id)
+
+
+@at_its_owner
+async def _explain(box: Context, instance_id: str) -> Explanation:
+    instance = box.activator.find(instance_id)
     last_wake, last_visit = await _last_wake(box, instance), await _last_visit(box, instance)
     next_due = await box.registry.open_next_due(instance.record.id)
     early = await _if_it_slept_early(box, instance)

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -35,19 +35,23 @@ class Child:
         self.spawner = spawner
         self.on_stopped: Callable[[], object] = lambda: None
         self._ledger = ledger
+        self._patience = 0 if family.is_template else ledger.patience
         self._line = spawner.fork()
         self._output: Output | None = None
         self._breach: str | None = None
+        self._is_in_cgroup = False
         self._stopping: asyncio.Task[None] | None = None
         self._born = asyncio.create_task(self._learn_pid())
         self.exited = asyncio.create_task(self._exit_status())
 
-    def begin(self, order: Order, stdio: Stdio, output: Output) -> None:
+    def begin(
+        self, order: Order, stdio: Stdio, output: Output, prepared: Awaitable[None] | None
+    ) -> None:
         self._output = output
         self._line.send(order, stdio)
         if self.spawner.is_trusted:
             self._line.release()
-        self._born.add_done_callback(lambda _: self._line.close())
+        asyncio.gather(self._born, *filter(None, [prepared])).add_done_callback(self._let_go)
 
     async def pid(self) -> int:
         await asyncio.shield(self._born)
@@ -67,6 +71,15 @@ class Child:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         await asyncio.shield(self._stopping)
 
+    async def kill(self) -> None:
+        self._patience = 0
+        await self.stop()
+
+    def _let_go(self, _: object) -> None:
+        if self._is_in_cgroup and not self._stopping:
+            self._line.release()
+        self._line.close()
+
     async def _learn_pid(self) -> None:
         with suppress(OSError):
             patience = None if self.spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
@@ -76,7 +89,7 @@ class Child:
             self.family = self.family.led_by(pid, stat.started if stat else 0)
             if not self.spawner.is_trusted:  # the means to enter a cgroup could put the box there
                 await asyncio.to_thread(self.cgroup.take_in, pid)
-                self._line.release()
+                self._is_in_cgroup = True
             self._ledger.note(self.family)  # without this, the marker still finds nearly all
 
     async def _exit_status(self) -> int:
@@ -114,7 +127,7 @@ class Child:
     async def _stop(self) -> None:
         await self._born
         self._line.close()
-        await self._end(0 if self.family.is_template else self._ledger.patience)
+        await self._end(self._patience)
         await self.exited
         if self.family.leader:
             self.spawner.reap(self.family.leader)

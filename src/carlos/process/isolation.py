@@ -31,6 +31,7 @@ class Access:
     # Directories that hold all of `write`. A rename works only within one of them.
     areas: Sequence[Path] = ()
     ports: Sequence[int] | None = ()  # to listen on; None: any
+    frozen: Sequence[Path] = ()  # it may write only to what the box later thaws below these
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,10 @@ class Isolation:
         thawed = [*self.writable, *map(str, access.areas)]
         return Sandbox(
             read=[*self.readable, *map(str, access.read)],
-            write=[*self.writable, *map(str, access.write)],
+            write=[*self.writable, *map(str, (*access.write, *access.frozen))],
             ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
             covered=list(self.covered),
+            shown=list(map(str, access.frozen)),
             thawed=thawed if self.has_own_mounts and may_mount else None,
         )
 

@@ -2,15 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
 from carlos.process.child import Child
-from carlos.process.family import Family
+from carlos.process.family import Family, until_readable
 from carlos.process.interface import StartFailed
 from carlos.process.isolation import Access, Isolation
 from carlos.process.ledger import Ledger
@@ -43,6 +43,8 @@ class Launch:
     template: Spawner | None = None  # to fork it from
     spare: Child | None = None  # one that has been forked from it already
     is_template: bool = False
+    is_limited: bool = True
+    prepared: Awaitable[None] | None = None  # a child of a template waits for this
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,34 @@ class Launcher:
                 reading, writing = os.pipe()
                 theirs.callback(os.close, writing)
                 output = Output(reading, spec.output, spec.environment.secrets)
-                child.begin(order, spec.stdio or (spec.stdin or nothing, writing, writing), output)
+                stdio = spec.stdio or (spec.stdin or nothing, writing, writing)
+                child.begin(order, stdio, output, spec.prepared)
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise StartFailed(f"the release could not be started: {error}") from error
         self._owners[child], child.on_stopped = spec.owner, partial(self._owners.pop, child)
         return child
 
+    async def thaw_for(self, pid: int, paths: Sequence[Path]) -> None:
+        """Make these writable in a confined process's view. A failure shows in its writes."""
+        spawner, names = self._living_spawner(), list(map(str, paths))
+        order = Order(
+            command=names, directory="/", environment={}, cgroups=[], sandbox=None, thaw_for=pid
+        )
+        with suppress(OSError), closing(spawner.fork()) as line:
+            line.send(order, (0, 2, 2))
+            line.release()
+            if helper := await line.pid():
+                with os.fdopen(os.pidfd_open(helper)) as handle:
+                    await until_readable(handle.fileno())
+                spawner.reap(helper)
+
     def limits_for(self, spec: Launch) -> Limits:
-        return self.confinement.limits.at_most(spec.limits) if spec.access else NO_LIMITS
+        return (
+            self.confinement.limits.at_most(spec.limits)
+            if spec.access and spec.is_limited
+            else NO_LIMITS
+        )
 
     def busy_spawners(self) -> set[Spawner]:
         return {child.spawner for child in self._owners}

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from carlos.process.family import Family
 from carlos.system.files import make_directory, remove_if_empty
+from carlos.system.machine import place_of
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +20,7 @@ class Ledger:
         self._directory = directory
         self.patience = patience  # between SIGTERM and SIGKILL
         # A ledger from before a reboot, or in a copy of the directory, names others' processes.
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._owner = f"{boot}:{directory.stat().st_dev}:{directory.stat().st_ino}"
+        self._owner = place_of(directory)
 
     def note(self, family: Family) -> None:
         with (self._directory / family.marker).open("a") as file:
@@ -34,7 +35,9 @@ class Ledger:
         await asyncio.gather(*map(self._stop_leftover, self._directory.iterdir()))
 
     async def _stop_leftover(self, entry: Path) -> None:
-        notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
+        notes = []
+        with suppress(FileNotFoundError):  # the box or its watchdog has struck it meanwhile
+            notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
         if notes and notes[-1]["owner"] == self._owner:
             log.warning("stopping what the last box left running (launch %s)", entry.name)
             await (family := Family(**notes[-1]["family"])).end(self.patience)

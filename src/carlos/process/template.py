@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import socket
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
@@ -35,7 +37,7 @@ class Template(Spawner):
         ours.setblocking(False)
         self._launcher = launcher
         self._spare: Child | None = None
-        self._unwanted = Tasks()
+        self._chores = Tasks()
         with theirs:
             self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
 
@@ -57,7 +59,7 @@ class Template(Spawner):
 
     def drop_spare(self) -> None:
         if self._spare:
-            self._unwanted.spawn(self._spare.stop(), "ending a spare process")
+            self._chores.spawn(self._spare.stop(), "ending a spare process")
         self._spare = None
 
     def warm(self, spec: Launch, line: str) -> Launch:
@@ -65,11 +67,20 @@ class Template(Spawner):
         if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
             self.drop_spare()
         spare, self._spare = self._spare, None
-        return replace(spec, command=[line], template=self, spare=spare)
+        pid, thawing = self.process.family.leader, None
+        if frozen := [p for p in (spec.access.write if spec.access else ()) if _is_frozen(pid, p)]:
+            thawing = self._chores.spawn(self._launcher.thaw_for(pid, frozen), "thawing")
+        return replace(spec, command=[line], template=self, spare=spare, prepared=thawing)
 
     async def stop(self) -> None:
         """Its instances live on."""
         self.drop_spare()
-        await self._unwanted.join()
+        await self._chores.join()
         self.close()
         await self.process.stop()
+
+
+def _is_frozen(pid: int, path: Path) -> bool:
+    with suppress(OSError):
+        return bool(os.statvfs(f"/proc/{pid}/root{path}").f_flag & os.ST_RDONLY)
+    return False

@@ -86,9 +86,11 @@ class Registry:
             )
         )
 
-    async def timers_of(self, instance_id: str) -> list[Timer]:
+    async def timers_of(self, *instance_ids: str) -> list[Timer]:
         rows = await self._database.rows(
-            "SELECT timer FROM timers WHERE instance_id = ?", instance_id
+            """SELECT timer FROM timers WHERE instance_id IN (SELECT value FROM json_each(?))
+            ORDER BY instance_id, kind, name""",
+            json.dumps(instance_ids),
         )
         return [Timer.model_validate_json(document) for (document,) in rows]
 
@@ -164,6 +166,14 @@ class Registry:
         def delete(db: sqlite3.Connection) -> None:
             db.execute("DELETE FROM timers WHERE instance_id = ?", (instance_id,))
             db.execute("DELETE FROM next_due WHERE instance_id = ?", (instance_id,))
+
+        await self._database.transact(delete)
+
+    async def keep_only(self, instance_ids: Collection[str]) -> None:
+        def delete(db: sqlite3.Connection) -> None:
+            others = "instance_id NOT IN (SELECT value FROM json_each(?))"
+            for table in ("timers", "next_due"):
+                db.execute(f"DELETE FROM {table} WHERE {others}", (json.dumps([*instance_ids]),))
 
         await self._database.transact(delete)
 

@@ -1,14 +1,19 @@
 """Gives a release's bytes their lasting place, and removes what is no longer wanted."""
 
+import asyncio
 import hashlib
 import tarfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+from carlos.blobs import Store
 from carlos.core.records import Release
+from carlos.releases.depot import fetch_release, send_release
 from carlos.releases.executable import check_startable
 from carlos.system import files
+from carlos.system.helpers import Helpers, Lane
 from carlos.system.layout import Layout
 from carlos.system.tasks import in_thread
 
@@ -36,8 +41,32 @@ class Upload:
 
 
 class Shelf:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, helpers: Helpers, shared: Store | None = None) -> None:
+        """In a fleet, releases go from box to box through the `shared` store."""
         self._layout = layout
+        self._helpers = helpers
+        self._shared = shared
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def turn(self, name: str) -> asyncio.Lock:
+        """An app's ships, deploys and prunings happen one at a time, under its id."""
+        return self._turns.setdefault(name, asyncio.Lock())
+
+    async def share(self, release: Release) -> None:
+        if self._shared:
+            ids, layout = (release.app_id, release.id), self._layout
+            await self._helpers.run(
+                Lane.URGENT, send_release, layout, layout.release(*ids), self._shared, *ids
+            )
+
+    async def provide(self, release: Release) -> None:
+        ids = release.app_id, release.id
+        if self._shared:
+            async with self.turn(release.id):
+                if not self._layout.release(*ids).exists():
+                    await self._helpers.run(
+                        Lane.URGENT, fetch_release, self._layout, self._shared, *ids
+                    )
 
     async def keep(self, upload: Upload, release: Release) -> None:
         upload.path.chmod(0o400 if upload.is_directory else 0o500)

@@ -20,8 +20,11 @@ class Runtime(Protocol):
     async def build(self, app: App, release: Release) -> dict[str, str]:
         """Make a directory release ready to run, if it is not. Returns its Procfile."""
 
+    async def provide(self, app: App, release: Release) -> None:
+        """Fetch and build it, if this machine has yet to or has lost that."""
+
     async def prepare(self, blueprint: Blueprint) -> None:
-        """Build its release again if this machine has lost that."""
+        """Provide its release."""
 
     async def open(self, blueprint: Blueprint) -> None:
         """Make ready what the instance needs for as long as it has a process."""

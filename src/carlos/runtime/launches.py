@@ -48,14 +48,17 @@ class Launches:
         )
 
     def of_template(self, app: App, release: Release, command: list[str | Path]) -> Launch:
-        """A child can only narrow what its template may reach, so that is all its app's."""
+        """A child can only narrow what its template may reach, so that is all its app's.
+
+        But the box trusts the names in these directories, so they are frozen.
+        """
         of_the_app = [self.layout.instances(app.id), self.sockets / app.id]
         return Launch(
             command,
             self._code(release),
             self.environments.of_template(app, release),
             lambda _: None,
-            Access(self._program(release), of_the_app, of_the_app, ports=None),
+            Access(self._program(release), ports=None, frozen=of_the_app),
             owner=release.id,
         )
 

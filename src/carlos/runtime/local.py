@@ -22,7 +22,7 @@ from carlos.process import (
     SocketServer,
     in_shell,
 )
-from carlos.releases import Builder
+from carlos.releases import Builder, Shelf
 from carlos.runtime import examination
 from carlos.runtime.launches import Launches, release_of
 from carlos.runtime.ports import Ports
@@ -37,6 +37,7 @@ class LocalRuntime:
     launches: Launches
     launcher: Launcher
     templates: Templates
+    shelf: Shelf
     builder: Builder
     control: ControlSockets
     _ports: Ports = field(default_factory=Ports)
@@ -54,9 +55,12 @@ class LocalRuntime:
         return await self.builder.build(release, environment)
 
     async def prepare(self, blueprint: Blueprint) -> None:
-        release = release_of(blueprint)
+        await self.provide(blueprint.app, release_of(blueprint))
+
+    async def provide(self, app: App, release: Release) -> None:
+        await self.shelf.provide(release)
         if release.is_directory and not await self.builder.is_built(release):
-            await self.build(blueprint.app, release)
+            await self.build(app, release)
 
     async def open(self, blueprint: Blueprint) -> None:
         launches = self.launches
@@ -130,7 +134,9 @@ class LocalRuntime:
 
     async def close(self, blueprint: Blueprint) -> None:
         self.control.close(blueprint.instance)
-        await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(blueprint))
+        # A directory that stays need not be thawed for its template again.
+        clear = files.make_empty if blueprint.app.warm else files.remove_tree
+        await asyncio.to_thread(clear, self.launches.socket_directory(blueprint))
 
     def _for_template(self, blueprint: Blueprint) -> Launch:
         release = release_of(blueprint)

@@ -169,6 +169,10 @@ class Templates:
         command = warmth.one_command((release.procfile or {}).get("web", ""))
         if known.status.state == "unsuited":
             return None
+        isolation = self._launcher.confinement.isolation
+        if isolation and not isolation.has_own_mounts:
+            self.give_up(release, "a template cannot be confined without user namespaces")
+            return None
         if command and (known.modules or _is_python(self._programs(release) / command[0])):
             return command[1]
         expected = "one command, with no shell operator or leading variable"

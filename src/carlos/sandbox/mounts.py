@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .kernel import call
 
@@ -23,20 +23,29 @@ def freeze_all() -> None:
     call("mount", b"tmpfs", SHARED_MEMORY.encode(), b"tmpfs", 0, b"size=64m")
 
 
-def arrange(covered: Iterable[str], thawed: Iterable[str]) -> None:
+def arrange(covered: Iterable[str], thawed: Collection[str], shown: Iterable[str] = ()) -> None:
     """Make some directories look empty, and others writable again, even below those.
 
     An older Landlock lets a process connect to any unix socket, so those are put out of sight.
+    What is `shown` stays in sight, and read-only.
     """
-    originals = {path: os.open(path, os.O_PATH) for path in thawed if os.path.isdir(path)}
+    wanted = filter(os.path.isdir, (*shown, *thawed))
+    originals = {path: os.open(path, os.O_PATH) for path in wanted}
     for path in covered:
         call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", 0, b"size=4k")
     for path, original in originals.items():
         os.makedirs(path, exist_ok=True)
         source, target = b"/proc/self/fd/%d" % original, os.fsencode(path)
         call("mount", source, target, None, _BIND | _RECURSIVE, None)
-        _change(target, 0, remove=_READ_ONLY)
+        if path in thawed:
+            _change(target, 0, remove=_READ_ONLY)
         os.close(original)
+
+
+def thaw_for(pid: int, paths: Collection[str]) -> None:
+    """In the view of another process, which this one then shares."""
+    call("setns", os.pidfd_open(pid), _NEW_USERS | _NEW_MOUNTS)
+    arrange((), paths)
 
 
 def write(path: str, content: str) -> None:

@@ -10,7 +10,7 @@ import os
 import signal
 import socket
 from contextlib import suppress
-from typing import NoReturn, TypedDict
+from typing import NoReturn, NotRequired, TypedDict
 
 from . import kernel, landlock, mounts, seccomp
 
@@ -25,6 +25,7 @@ class Sandbox(TypedDict):
     write: list[str]
     ports: list[int] | None
     covered: list[str]
+    shown: list[str]
     thawed: list[str] | None  # None: the mounts stay as they are
 
 
@@ -34,6 +35,7 @@ class Order(TypedDict):
     environment: dict[str, str]
     cgroups: list[str]  # the files by which to enter them
     sandbox: Sandbox | None
+    thaw_for: NotRequired[int]  # a pid; `command` is then the paths, and nothing is run
 
 
 def serve(orders: socket.socket) -> Order:
@@ -79,6 +81,9 @@ def _settle_in(line: socket.socket) -> Order:
         os.dup2(descriptor, place)
     for descriptor in received[ORDER]:
         os.close(descriptor)
+    if "thaw_for" in order:
+        mounts.thaw_for(order["thaw_for"], order["command"])
+        os._exit(0)
     for entrance in order["cgroups"]:
         mounts.write(entrance, "0")
     if order["sandbox"]:
@@ -91,7 +96,7 @@ def _confine(sandbox: Sandbox) -> None:
     writable = sandbox["write"]
     if sandbox["thawed"] is not None:
         mounts.freeze_all()
-        mounts.arrange(sandbox["covered"], sandbox["thawed"])
+        mounts.arrange(sandbox["covered"], sandbox["thawed"], sandbox["shown"])
         writable = [*writable, mounts.SHARED_MEMORY]
     landlock.restrict(sandbox["read"], writable, sandbox["ports"])
     kernel.drop_capabilities()

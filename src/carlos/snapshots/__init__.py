@@ -11,6 +11,14 @@ from carlos.snapshots.exchange import (
     export_directory,
 )
 from carlos.snapshots.manifest import MANIFEST, Contents
+from carlos.snapshots.replicas import (
+    Litestream,
+    erase_replicas,
+    newest_replica,
+    note_replica,
+    prefix_of,
+    restore_latest,
+)
 from carlos.snapshots.restore import Restored, rehearse, restore, restore_newest, verify
 from carlos.snapshots.series import Series, series_below
 from carlos.snapshots.transfer import THIN_EVERY, mend_manifest, mirror, thin, upload
@@ -23,6 +31,7 @@ __all__ = [
     "Contents",
     "Damaged",
     "Difference",
+    "Litestream",
     "Order",
     "Restored",
     "Series",
@@ -31,14 +40,19 @@ __all__ = [
     "capture",
     "compare",
     "copy_tree",
+    "erase_replicas",
     "examine",
     "export_database",
     "export_directory",
     "marker",
     "mend_manifest",
     "mirror",
+    "newest_replica",
+    "note_replica",
+    "prefix_of",
     "rehearse",
     "restore",
+    "restore_latest",
     "restore_newest",
     "series_below",
     "settle",

@@ -20,6 +20,8 @@ class Restored:
     snapshot: Snapshot
     contents: Contents
     about: dict[str, str]
+    has_replica: bool = False  # its database is a replica's
+    passed_over: str | None = None  # why it is not
 
 
 def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:

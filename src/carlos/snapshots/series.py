@@ -1,6 +1,7 @@
 """The snapshots of one thing: below a prefix of the store, or still in a local outbox."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ class Series:
     store: Store
     prefix: str
     outbox: Path | None = None
+    cutoffs: Sequence[tuple[int, int]] = ()  # as in DataStatus
 
     @classmethod
     def of_instance(cls, store: Store, instance_id: str, outbox: Path | None = None) -> "Series":
@@ -33,7 +35,14 @@ class Series:
         return {f"{top}/{key}" for key in self.store.keys(top)}
 
     def stored(self) -> list[Snapshot]:
-        """Newest first."""
+        """Newest first, without those that a lost box uploaded late."""
+        return [
+            snapshot
+            for snapshot in self.listed()
+            if not any(snapshot.epoch <= e and snapshot.number > last for e, last in self.cutoffs)
+        ]
+
+    def listed(self) -> list[Snapshot]:
         return _parsed(self.store.keys(f"{self.prefix}/snapshots"))
 
     def waiting(self) -> list[Snapshot]:

@@ -1,5 +1,6 @@
 """Putting snapshots into the store, and taking old ones out."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -41,10 +42,10 @@ def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
     series.store.put(series.manifest_key(snapshot), (source / MANIFEST).read_bytes())
 
 
-def thin(series: Series) -> None:
-    """Apply retention. No upload to this series may be under way."""
-    stored = series.stored()
-    kept = retained(stored)
+def thin(series: Series, epoch: int = sys.maxsize) -> None:
+    """Apply retention up to this epoch, in which no upload to the series may be under way."""
+    stored = [snapshot for snapshot in series.listed() if snapshot.epoch <= epoch]
+    kept = retained({*stored} & {*series.stored()})
     needed: set[str] = set()
     unreadable = False
     for snapshot in (*kept, *series.waiting()):
@@ -56,7 +57,13 @@ def thin(series: Series) -> None:
             needed.update(series.chunk_key(snapshot.epoch, name) for name in names)
     series.store.delete([series.manifest_key(old) for old in stored if old not in kept])
     if not unreadable:
-        series.store.delete(series.chunk_keys() - needed)
+        unused = series.chunk_keys() - needed
+        series.store.delete([key for key in unused if _epoch_of(key) <= epoch])
+
+
+def _epoch_of(chunk_key: str) -> int:
+    directory = chunk_key.split("/")[-2]
+    return int(directory) if directory.isdecimal() else 0
 
 
 def mend_manifest(series: Series, snapshot: Snapshot, local: Path) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from carlos.core.errors import Unavailable
 from carlos.core.times import format_time
 from carlos.journal import DATA_RESTORED, EventKind
-from carlos.snapshots import Damaged, Restored, examine, restore_newest
+from carlos.snapshots import Damaged, Restored, examine, restore_latest, restore_newest
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label, Look, Plan
 from carlos.system import files
@@ -83,9 +83,7 @@ class Custody:
         with self._services.workspace() as built:
             try:
                 # No turn is taken at the store: nothing removes the newest snapshot.
-                restored = await self._services.helpers.run(
-                    Lane.URGENT, restore_newest, holding.series, built / "data"
-                )
+                restored = await self._restore(holding, built / "data")
             except (Damaged, Unavailable) as error:
                 fault = finding.fault or "the data is in the store alone"
                 message = f"{fault}, and {error.message}"
@@ -97,22 +95,38 @@ class Custody:
             newest = holding.status.number
             skipped = f"snapshot {newest} is missing from the store or damaged"
             is_older = restored.snapshot.number < newest
-            if finding.dropped and not is_older:
+            faults = [finding.fault, skipped if is_older else None, restored.passed_over]
+            if not any(faults):
                 await self._fetched(holding, built, restored)
             else:
-                fault = " and ".join(filter(None, [finding.fault, skipped if is_older else None]))
                 moment = format_time(restored.snapshot.taken_at)
-                notice = f"{fault}, so the data went back to {moment}"
-                notice += f" (snapshot {restored.snapshot.number})"
+                notice = f"{' and '.join(filter(None, faults))}, so the data went back to"
+                if restored.has_replica:
+                    notice += " what Litestream had shipped, with other files as of"
+                notice += f" {moment} (snapshot {restored.snapshot.number})"
                 label = Label(contents=restored.contents, about=restored.about)
                 await self.replace(holding, built, label, notice, DATA_RESTORED)
+
+    async def _restore(self, holding: Holding, target: Path) -> Restored:
+        run, shipping, status = self._services.helpers.run, self._services.shipping, holding.status
+        if (replica := status.replica) is None:
+            return await run(Lane.URGENT, restore_newest, holding.series, target)
+        litestream = shipping.litestream if shipping else None
+        highest = max(status.number, replica.after)
+        return await run(
+            Lane.URGENT, restore_latest, holding.series, litestream, replica, highest, target
+        )
 
     async def _fetched(self, holding: Holding, built: Path, restored: Restored) -> None:
         label = Label(epoch=holding.status.epoch, contents=restored.contents, about=restored.about)
         await self._commit(holding, built, Plan(label=label, at=self._services.clock.utc()))
-        await holding.update(stored=restored.snapshot.name)
-        message = f"fetched {restored.snapshot} from the store"
-        self._services.journal.record(holding.record, EventKind.DATA, message=message)
+        fetched = ["what Litestream had shipped"] if restored.has_replica else []
+        if restored.snapshot.number:
+            await holding.update(stored=restored.snapshot.name)
+            fetched.insert(0, str(restored.snapshot))
+        message = f"fetched {' and '.join(fetched)} from the store"
+        news = DATA_RESTORED if restored.has_replica else None
+        self._services.journal.record(holding.record, EventKind.DATA, message=message, news=news)
 
     async def replace(
         self,
@@ -149,7 +163,10 @@ class Custody:
             plan = await in_thread(holding.local.install, trash)
         epoch, status = plan.label.epoch, holding.status
         drill = status.drill if epoch == status.epoch and status.dropped else None
-        await holding.note_contents(plan.label.contents, epoch=epoch, dropped=False, drill=drill)
+        replica = status.replica if epoch == status.epoch else None
+        await holding.note_contents(
+            plan.label.contents, epoch=epoch, dropped=False, drill=drill, replica=replica
+        )
         if plan.notice:
             await holding.notify(plan.notice, plan.at, plan.news)
         await in_thread(holding.local.unstage)

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from carlos.blobs import Store
 from carlos.catalog import Catalog, keys
@@ -14,17 +14,35 @@ from carlos.core.records import DataStatus, InstanceRecord, Notice
 from carlos.core.snapshots import Snapshot
 from carlos.journal import EventKind, Journal
 from carlos.meter import Meter
-from carlos.snapshots import Contents, Series
+from carlos.process import Launcher
+from carlos.snapshots import Contents, Litestream, Series, erase_replicas
 from carlos.storage.local import Label, LocalCopy
 from carlos.system import files
 from carlos.system.clock import Clock
-from carlos.system.helpers import Helpers
+from carlos.system.helpers import Helpers, Lane
 from carlos.system.layout import Layout
 from carlos.system.tasks import Tasks, cancel, in_thread
 
 T = TypeVar("T")
 
-_NOTICES_KEPT = 10
+
+class Shipment(Protocol):
+    """The shipping of an awake instance's database."""
+
+    name: str | None
+    behind_since: float | None
+    problem: str | None
+
+    async def catch_up(self) -> bool: ...
+
+    async def stop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Shipping:
+    litestream: Litestream
+    launcher: Launcher
+    sockets: Path
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Services:
     meter: Meter
     helpers: Helpers
     clock: Clock
+    shipping: Shipping | None = None
     tasks: Tasks = field(default_factory=Tasks)  # parks, and tidying up
 
     @contextmanager
@@ -66,7 +85,8 @@ class Holding:
         self.running = False
         self.migrating = False
         self.migrated: list[str] = []  # as of the last wake
-        self.purged = False
+        self.purged = False  # or handed to another box
+        self.shipment: Shipment | None = None
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
         self.size = 0
@@ -80,7 +100,8 @@ class Holding:
 
     @property
     def series(self) -> Series:
-        return Series.of_instance(self._services.store, self.record.id, self.local.paths.outbox)
+        series = Series.of_instance(self._services.store, self.record.id, self.local.paths.outbox)
+        return replace(series, cutoffs=self.status.cutoffs)
 
     @property
     def assumed_label(self) -> Label:
@@ -92,6 +113,25 @@ class Holding:
     @property
     def stored(self) -> Snapshot | None:
         return Snapshot.named(self.status.stored)
+
+    @property
+    def behind_since(self) -> float | None:
+        """The oldest snapshot or write that the store is not known to have."""
+        unshipped = self.shipment.behind_since if self.shipment else None
+        return min(filter(None, [self.lagging_since, unshipped]), default=None)
+
+    async def last_number(self) -> int:
+        # In this order: an upload raises the status's number before it leaves the outbox.
+        waiting = await in_thread(self.series.waiting)
+        return max([self.status.number, *(snapshot.number for snapshot in waiting)])
+
+    def new_replica_name(self) -> str:
+        return f"{self.status.epoch:06}_{int(self._services.clock.utc() * 1000):015}"
+
+    async def erase_unused_replicas(self) -> None:
+        keep = [each.name for each in (self.status.replica, self.shipment) if each and each.name]
+        run, before = self._services.helpers.run, self.new_replica_name()
+        await run(Lane.TRANSFER, erase_replicas, self.series, before, keep)
 
     async def read_label(self) -> Label:
         return await in_thread(self.local.label) or self.assumed_label
@@ -146,14 +186,19 @@ class Holding:
     async def notify(self, text: str, at: float, news: str | None = None) -> None:
         """A line in the log, and a notice that stays until a member dismisses it."""
         if (notice := Notice(at=at, text=text)) not in self.status.notices:
-            await self.update(notices=[*self.status.notices, notice][-_NOTICES_KEPT:])
+            await self.update(notices=self.status.with_notice(notice).notices)
             self._services.journal.record(self.record, EventKind.TROUBLE, message=text, news=news)
 
     def complain(self, problem: str) -> None:
         if problem != self.problem:
-            self._services.journal.record(self.record, EventKind.TROUBLE, message=problem)
+            self.tell(problem)
         self.problem = problem
+
+    def tell(self, trouble: str) -> None:
+        self._services.journal.record(self.record, EventKind.TROUBLE, message=trouble)
 
     def _refuse_if_purged(self) -> None:
         if self.purged:
-            raise NotFound(f"{self.record.host} has been deleted with its data")
+            raise NotFound(
+                f"{self.record.host} has been deleted with its data, or has left this box"
+            )

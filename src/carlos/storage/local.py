@@ -61,6 +61,10 @@ class Look:
     staged: bool
     rot: str | None
 
+    def is_all_in(self, snapshot: str | None) -> bool:
+        label, saved = self.label, (self.survey.fingerprint, snapshot, None)
+        return label is not None and (label.fingerprint, label.snapshot, label.rot) == saved
+
 
 class LocalCopy:
     def __init__(self, paths: InstancePaths) -> None:
@@ -160,6 +164,17 @@ class LocalCopy:
         """In one step, so that no part of a copy is ever taken for the whole."""
         with suppress(FileNotFoundError):
             self.paths.data.rename(trash / "data")
+
+    def disown(self, set_aside_as: str | None) -> bool:
+        """Leave only its logs and what is set aside. Returns whether data was added to that."""
+        paths = self.paths
+        if kept := bool(set_aside_as and survey(paths.data).has_files):
+            files.publish(paths.data, paths.set_aside / (set_aside_as or ""))
+        notes = (paths.staged, paths.undo, paths.outbox, paths.basis, paths.awake)
+        for path in (*notes, paths.data, paths.scratch, paths.label):
+            files.remove_tree(path)
+        files.sync(paths.root)
+        return kept
 
     def _modified(self, path: str) -> int:
         with suppress(OSError):

@@ -72,9 +72,7 @@ class Saver:
     async def _capture(
         self, holding: Holding, label: Label, occasion: Occasion, at_rest: str | None
     ) -> Snapshot:
-        # In this order: an upload raises the status's number before it leaves the outbox.
-        waiting = await in_thread(holding.series.waiting)
-        number = max([holding.status.number, *(snapshot.number for snapshot in waiting)]) + 1
+        number = await holding.last_number() + 1
         if holding.version:
             label = label.but(about=label.about | {"version": holding.version})
         order = Order(

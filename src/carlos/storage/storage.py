@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from carlos.catalog import entries_below, keys, load_all
+from carlos.catalog import entries_below, keys
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, NotFound
@@ -15,13 +15,15 @@ from carlos.storage.custody import Custody, Finding
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import sizes_if_saved
 from carlos.storage.migrations import Migrations, migrated
+from carlos.storage.moves import Moves
 from carlos.storage.replacer import Replacer
 from carlos.storage.saver import Saver
+from carlos.storage.shipper import Shipper
 from carlos.storage.uploader import CARRIERS, Uploader
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import Bell, Tasks, cancel, in_thread, repeat
+from carlos.system.tasks import Bell, Tasks, cancel, finishing, in_thread, repeat
 
 _NO_DATA_YET = DataStatus()
 UNSAVED_AT_MOST = 5 * MINUTE
@@ -38,6 +40,7 @@ class Storage:
         self.replacer = Replacer(services, self.custody, self.saver, self.uploader)
         self.migrations = Migrations(services, self.custody, self.saver)
         self.holdings: dict[str, Holding] = {}
+        self.moves = Moves(services, self.holdings, self.custody, self.saver, self.uploader)
         self._statuses: dict[str, DataStatus] = {}
         self._loops = Tasks()
         self._go_round = Bell()
@@ -51,15 +54,15 @@ class Storage:
 
     @asynccontextmanager
     async def running(
-        self, living: Iterable[InstanceRecord], patience: float
+        self, records: Iterable[InstanceRecord], patience: float
     ) -> AsyncIterator[None]:
         """Leaving gives parks and uploads `patience` seconds. The next start does the rest."""
         catalog = self.services.catalog
         async for key, value, _ in entries_below(catalog, keys.data()):
             self._statuses[key.removeprefix(keys.data())] = DataStatus.model_validate_json(value)
-        kept = await load_all(catalog, keys.kept(), InstanceRecord)
-        for record in (*living, *(stored.record for stored in kept)):
+        for record in records:
             self.holding(record).report_size()
+        self._statuses = {}
         self._loops.spawn(repeat(self._resume, self._go_round, "catching up"), "catching up")
         for _ in range(CARRIERS):
             self._loops.spawn(self.uploader.carry(), "uploading")
@@ -89,6 +92,8 @@ class Storage:
             await in_thread(holding.local.mark_awake)
             holding.running, holding.migrating = True, self.must_migrate(blueprint)
             holding.sealed, holding.version = None, blueprint.version
+            if (shipping := self.services.shipping) and not holding.shipment:
+                holding.shipment = Shipper(self.services, shipping, holding)
         self._keep_reminding(holding)
 
     def must_migrate(self, blueprint: Blueprint) -> bool:
@@ -115,10 +120,13 @@ class Storage:
         holding = self.holding(record)
         if holding.running:
             try:
+                if shipment := holding.shipment:
+                    await finishing(shipment.stop())
                 if clean and not holding.migrating:
                     await self._reported(holding, self._seal(holding))
             finally:
                 holding.running = holding.migrating = False
+                holding.shipment = None
                 self._park_soon(holding)
 
     async def keep(self, record: InstanceRecord) -> None:
@@ -135,15 +143,19 @@ class Storage:
             await asyncio.to_thread(files.remove_tree, holding.local.paths.root)
             await self.services.catalog.commit(
                 puts={keys.purged(record.id): Record()},
-                deletes=[keys.data(record.id), keys.kept(record.id)],
+                deletes=[of(record.id) for of in (keys.data, keys.kept, keys.owner)],
             )
             del self.holdings[record.id]
             self.services.meter.note_size(record, 0)
 
+    @property
+    def is_all_stored(self) -> bool:
+        return not any(h.running or h.reminder or h.lagging_since for h in self.holdings.values())
+
     async def save_all_anew(self) -> None:
         """The store has been emptied."""
         for holding in list(self.holdings.values()):
-            await holding.update(stored=None)
+            await holding.update(stored=None, replica=None)
         self._go_round.ring()
 
     async def _finish_saving(self, holding: Holding, finding: Finding) -> None:

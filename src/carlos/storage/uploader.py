@@ -86,7 +86,7 @@ class Uploader:
             await run(Lane.TRANSFER, upload, series, snapshot, source)
             await finishing(self._note_stored(holding, snapshot))
             if snapshot.number // THIN_EVERY > holding.thinned_at // THIN_EVERY:
-                await run(Lane.TRANSFER, thin, series)
+                await run(Lane.TRANSFER, thin, series, holding.status.epoch)
                 holding.thinned_at = snapshot.number
         except StoreDown as error:
             self.note(error)
@@ -101,12 +101,19 @@ class Uploader:
 
     async def _note_stored(self, holding: Holding, snapshot: Snapshot) -> None:
         await in_thread(holding.local.note_stored, snapshot)
+        replica, shipment = holding.status.replica, holding.shipment
+        is_outdated = replica and snapshot.number > replica.after
+        is_outdated = is_outdated and not (shipment and await shipment.catch_up())
+        is_outdated = is_outdated and holding.status.replica is replica
         await holding.update(
+            **({"replica": None} if is_outdated else {}),
             stored=snapshot.name,
             number=max(snapshot.number, holding.status.number),
             drill_due=holding.status.drill_due or self._services.clock.utc() + DAY,
         )
         await self._dequeue(holding, [snapshot])
+        if self._services.shipping and (is_outdated or not holding.running):
+            await holding.erase_unused_replicas()  # also one that a short wake left unfinished
 
     async def _newest_alone(self, holding: Holding) -> Snapshot | None:
         waiting = await in_thread(holding.series.waiting)

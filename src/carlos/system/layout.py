@@ -106,6 +106,10 @@ class Layout:
         self.incoming = self.box / "incoming"
         self.library = self.box / "library"
         self.reserve = self.box / "reserve"
+        self.disk = self.box / "disk"  # only in a fleet: its id there
+        self.link = self.box / "link.pem"
+        self.meters = self.box / "meters"
+        self.imported = self.box / "imported"
         self.attachment = self.box / "store"
         self.default_store = self.root / "store"
         self.apps = self.root / "apps"

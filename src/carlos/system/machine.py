@@ -1,7 +1,8 @@
-"""What the machine has left."""
+"""What the machine is, and has left."""
 
 import os
 import re
+import time
 from pathlib import Path
 
 
@@ -19,3 +20,18 @@ def has_spare_descriptor() -> bool:
     except OSError:
         return False
     return True
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def place_of(directory: Path) -> str:
+    """It differs after a reboot, and for a copy of the directory."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}:{directory.stat().st_dev}:{directory.stat().st_ino}"
+
+
+def since_boot() -> float:
+    """Unlike the monotonic clock, this counts a suspend."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

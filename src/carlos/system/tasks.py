@@ -38,7 +38,8 @@ class Tasks:
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.error("%s failed", task.get_name(), exc_info=error)
+            bug = None if isinstance(error, CarlosError) else error
+            log.error("%s failed: %s", task.get_name(), error, exc_info=bug)
 
 
 class Bell:
@@ -91,6 +92,32 @@ async def finishing(work: Awaitable[T]) -> T:
         while not task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
+
+
+async def first_of(*works: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others have been cancelled by then."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Signal:
+    """Wakes all who wait, and is forgotten if nobody does."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def send(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self) -> None:
+        await self._event.wait()
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

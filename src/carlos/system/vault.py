@@ -40,6 +40,12 @@ class Vault:
         """Sealing is random, so an unchanged secret keeps its seal and restarts nothing."""
         return sealed if sealed and self._try(sealed) == secret else self.seal(secret)
 
+    def seals_like(self, sealed: str) -> bool:
+        return Vault(self._key).opens(sealed)
+
+    def derive(self, purpose: str) -> bytes:
+        return hmac.digest(self._key, f"derived for {purpose}".encode(), "sha256")
+
     def size_of(self, sealed: str) -> int:
         return len(b64decode(sealed)) - SecretBox.NONCE_SIZE - SecretBox.MACBYTES
 

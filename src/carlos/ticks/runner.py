@@ -24,12 +24,14 @@ class Runner:
         journal: Journal,
         clock: Clock,
         timeouts: Timeouts,
+        holds_lease: Callable[[], bool] = lambda: True,
     ) -> None:
         self._timers = timers
         self._activator = activator
         self._journal = journal
         self._clock = clock
         self._timeouts = timeouts
+        self._holds_lease = holds_lease
         self._busy: set[TimerKey] = set()
         self._skew = clock.utc() - clock.monotonic()
         self.deliveries = Tasks()
@@ -57,6 +59,8 @@ class Runner:
         sent = [began]  # and once more after any wake
         try:
             outcome = await self._send(timer, lambda: sent.append(self._clock.monotonic()))
+            if not self._holds_lease():
+                raise Closed
             ended = self._clock.monotonic()
             self._record(timer, outcome, ended - began, ended - sent[-1])
             await self._timers.finish(timer, outcome, began_at)

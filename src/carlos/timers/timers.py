@@ -6,24 +6,37 @@ from contextlib import AsyncExitStack
 from functools import partial
 from weakref import WeakValueDictionary
 
-from carlos.catalog import Catalog, commit_all, delete_all, keys, list_all, load_all
+from carlos.catalog import Catalog, delete_all, keys, list_all, load_all
 from carlos.core.blueprint import Blueprint
+from carlos.core.durations import MINUTE
 from carlos.core.errors import Conflict, NotFound, TooMany
-from carlos.core.records import InstanceRecord, OneShot
-from carlos.core.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey
+from carlos.core.records import InstanceRecord, NextDue, OneShot
+from carlos.core.timers import CLOCK_CORRECTION, Outcome, Status, Timer, TimerKey, status_of
 from carlos.registry import Registry, TimerChange
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
+from carlos.timers.publisher import Publisher
 
 MAX_ONE_SHOTS = 1000
+_LATE_LOOKED_FOR_EVERY = 5
 
 
 class Timers:
-    def __init__(self, registry: Registry, catalog: Catalog, clock: Clock, window: float) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        catalog: Catalog,
+        clock: Clock,
+        window: float,
+        *,
+        in_fleet: bool = False,
+    ) -> None:
         self._registry = registry
         self._catalog = catalog
         self._clock = clock
         self._window = window
+        self._in_fleet = in_fleet
+        self._publisher = Publisher(catalog, clock, MINUTE if in_fleet else 0)
         # A change spans the registry and the catalog, so an instance's changes take turns.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.listeners: list[Callable[[], None]] = []
@@ -126,19 +139,57 @@ class Timers:
             return timer
 
         async with self._turn(claimed.instance_id):
-            left = await self._change({claimed.key: delivered})
+            assert claimed.pending is not None
+            is_routine = claimed.schedule and not claimed.pending.failures
+            is_routine = is_routine and status_of(claimed.pending, outcome) is not Status.RETRYING
+            later = bool(is_routine) and self._publisher.puts_off(claimed.instance_id)
+            left = await self._change({claimed.key: delivered}, publish=not later)
             if claimed.once and not left:
                 spent = keys.one_shot(claimed.instance_id, claimed.name)
                 await self._catalog.commit(deletes=[spent])
 
+    async def record_next_due(self, instance_id: str, due_at: float) -> None:
+        before = await self._registry.open_next_due(instance_id) if self._in_fleet else None
+        await self._registry.record_next_due(instance_id, due_at)
+        if self._in_fleet and (await self._registry.open_next_due(instance_id)) != before:
+            await self._publish_next_due(instance_id)
+
+    async def publish_late(self, *, everything: bool = False) -> float:
+        """Writes the status that was put off, and returns when to look again."""
+        for instance_id in list(self._publisher.behind):
+            if everything or self._publisher.wait_for(instance_id) <= 0:
+                async with self._turn(instance_id):
+                    await self._publish_rows(instance_id)
+                    self._publisher.note_written(instance_id)
+        return _LATE_LOOKED_FOR_EVERY
+
+    async def hand_over(self, instance_id: str) -> None:
+        """Leave in the catalog all that the next owner needs."""
+        async with self._turn(instance_id):
+            await self._publish_rows(instance_id)
+            await self._publish_next_due(instance_id)
+            self._publisher.forget(instance_id)
+            await self._registry.forget(instance_id)
+
+    async def expect(self, instance_id: str, next_due: float) -> None:
+        """Of an instance that has been elsewhere. `restore` brings the rest."""
+        await self._registry.forget(instance_id)
+        if next_due:
+            await self._registry.record_next_due(instance_id, next_due)
+
     async def forget(self, instance_id: str) -> None:
         async with self._turn(instance_id):
+            self._publisher.forget(instance_id)
             await self._registry.forget(instance_id)
             await delete_all(self._catalog, keys.one_shot(instance_id))
             await delete_all(self._catalog, keys.timer_statuses(instance_id))
 
     async def _change(
-        self, changes: Mapping[TimerKey, TimerChange], *, publish_unchanged: bool = True
+        self,
+        changes: Mapping[TimerKey, TimerChange],
+        *,
+        publish: bool = True,
+        publish_unchanged: bool = True,
     ) -> list[Timer]:
         """Returns the timers that are left."""
         if not changes:
@@ -147,12 +198,21 @@ class Timers:
         for listener in self.listeners:
             listener()
         statuses = {
-            keys.timer_status(key): after
+            key: after
             for key, (before, after) in results.items()
             if publish_unchanged or after != before
         }
-        await commit_all(self._catalog, statuses)
+        if publish:
+            await self._publisher.publish(statuses)
         return [after for _, after in results.values() if after]
+
+    async def _publish_rows(self, instance_id: str) -> None:
+        rows = await self._registry.timers_of(instance_id)
+        await self._publisher.publish({timer.key: timer for timer in rows})
+
+    async def _publish_next_due(self, instance_id: str) -> None:
+        due = NextDue(at=await self._registry.open_next_due(instance_id) or 0)
+        await self._catalog.commit(puts={keys.next_due(instance_id): due})
 
     async def _refuse_declared(self, key: TimerKey) -> None:
         if await self._registry.timer(key._replace(kind="schedule")):

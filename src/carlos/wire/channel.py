@@ -15,6 +15,7 @@ class Channel(asyncio.Protocol):
     """
 
     transport: asyncio.Transport
+    is_encrypted = False  # TLS has no half-close
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -31,6 +32,7 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.is_encrypted = not self.transport.can_write_eof()
 
     def data_received(self, data: bytes) -> None:
         if self.closing:
@@ -46,7 +48,7 @@ class Channel(asyncio.Protocol):
     def eof_received(self) -> bool:
         self.ended = True
         _wake(self._readable)
-        return True  # the peer may still be listening
+        return not self.is_encrypted  # the peer may still be listening
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended = True
@@ -92,7 +94,9 @@ class Channel(asyncio.Protocol):
 
     def write_eof(self) -> None:
         self.flush()
-        if not self.transport.is_closing():
+        if self.is_encrypted:
+            self.transport.close()
+        elif not self.transport.is_closing():
             with suppress(OSError):  # reset by the peer, which its reader is about to learn
                 self.transport.write_eof()
 
@@ -102,10 +106,14 @@ class Channel(asyncio.Protocol):
             await self._writable
 
     def fileno(self) -> int:
-        return cast(int, self.transport.get_extra_info("socket").fileno())
+        """-1 once it has closed, which under TLS we may hear of a turn later."""
+        sock = self.transport.get_extra_info("socket")
+        return cast(int, sock.fileno()) if sock else -1
 
     def poll(self, events: int) -> int:
         """Ask the kernel for what the loop has not reported. Errors and hang-ups always count."""
+        if self.fileno() < 0:
+            return select.POLLHUP
         poller = select.poll()
         poller.register(self.fileno(), events)
         return sum(found for _, found in poller.poll(0))

@@ -19,14 +19,15 @@ async def fetch(
     method: str,
     target: str,
     headers: Mapping[str, str],
+    content: bytes = b"",
     *,
     head_only: bool = False,
 ) -> Reply:
-    """Send one request without a body, once, on a new connection. The caller sets the timeout.
+    """Send one request, once, on a new connection. The caller sets the timeout.
 
     The response is read to its end and its first 64 KiB are kept, unless `head_only` is set.
     """
-    request = _encode(method, target, headers)
+    request = _encode(method, target, headers, len(content)) + content
     link, linger = await upstream.connect(), False
     try:
         link.write(request)
@@ -45,13 +46,13 @@ async def fetch(
     return Reply(response.status, response.text_headers(), body)
 
 
-def _encode(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+def _encode(method: str, target: str, headers: Mapping[str, str], length: int) -> bytes:
     lines = [f"{method} {target} HTTP/1.1"]
     if not any(name.lower() == "host" for name in headers):
         lines.append("Host: localhost")
     lines += [f"{name}: {value}" for name, value in headers.items()]
     if method in ("POST", "PUT", "PATCH"):
-        lines.append("Content-Length: 0")
+        lines.append(f"Content-Length: {length}")
     if any(_CONTROL_CHARACTER.search(line) for line in lines):
         raise UpstreamError(f"the request for {target!r} contains a control character")
     return "\r\n".join([*lines, "Connection: close", "", ""]).encode()

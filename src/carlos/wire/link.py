@@ -6,6 +6,7 @@ import socket
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from ssl import SSLContext
 
 from carlos.wire.channel import READ_AHEAD, Channel
 from carlos.wire.errors import UpstreamError
@@ -28,7 +29,7 @@ class Link(Channel):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.on_closed:
             self.on_closed(self)
-        elif exc is not None:
+        elif exc is not None and not self.is_encrypted:
             self._salvage()
         super().connection_lost(exc)
 
@@ -44,7 +45,7 @@ class Link(Channel):
                 self.buffer += data
 
 
-async def dial(address: Address, backlog_wait: float) -> Link:
+async def dial(address: Address, backlog_wait: float, tls: SSLContext | None = None) -> Link:
     loop = asyncio.get_running_loop()
     try:
         if isinstance(address, str):
@@ -52,7 +53,7 @@ async def dial(address: Address, backlog_wait: float) -> Link:
             _, link = await loop.create_unix_connection(Link, sock=sock)
         else:
             async with asyncio.timeout(backlog_wait):
-                _, link = await loop.create_connection(Link, *address)
+                _, link = await loop.create_connection(Link, *address, ssl=tls)
     except OSError as error:
         raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
     return link

@@ -7,6 +7,7 @@ an app that has been seen to keep its connections open and never to drop one in 
 
 import asyncio
 import select
+from ssl import SSLContext
 from time import monotonic
 
 from carlos.wire.link import Address, Link, dial
@@ -19,23 +20,26 @@ class Upstream:
         self,
         address: Address,
         *,
+        tls: SSLContext | None = None,
+        keeps_alive: bool = False,
         backlog_wait: float = 30.0,
         moment: float = 0.5,
         idle_life: float = 4.0,
     ) -> None:
         self._address = address
+        self._tls = tls
         self._backlog_wait = backlog_wait
         self._moment = moment
         self._idle_life = idle_life
         self._idle: list[Link] = []  # oldest first
         self._expiry: asyncio.TimerHandle | None = None
-        self._keeps_alive = False
+        self._keeps_alive = keeps_alive
         self._hasty = False
         self._closed = False
 
     async def connect(self) -> Link:
         """A new connection. Raises UpstreamError, in which case nothing was sent."""
-        return await dial(self._address, self._backlog_wait)
+        return await dial(self._address, self._backlog_wait, self._tls)
 
     def reuse(self, repeatable: bool) -> Link | None:
         """An idle connection that is safe for such a request, if there is one."""

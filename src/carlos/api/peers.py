@@ -1,0 +1,133 @@
+"""Between the APIs of a fleet's boxes: errands, and requests about another box's instance."""
+
+import asyncio
+import json
+import logging
+import re
+from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from hmac import compare_digest
+
+import httpx
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from carlos.api.errors import as_body, explained, respond
+from carlos.api.live import until_gone
+from carlos.core.errors import CarlosError
+from carlos.core.records import Token
+from carlos.fleet import PEER_HEADER, Fleet, Peer, Router
+from carlos.operations.context import Context
+from carlos.operations.errands import ERRANDS, find_errand
+from carlos.system import progress
+from carlos.system.tasks import first_of
+
+log = logging.getLogger(__name__)
+
+_TOKEN_HEADER = "x-carlos-token"
+_OF_A_HOST = re.compile(r"/v1/accounts/[^/]+/hosts/([^/]+)/.+")
+_PASSED_ON = ("accept", "content-type", "content-length")
+_MOST_UNSENT = 1000  # past this a slow box misses news, but never the outcome
+
+
+class FromPeers:
+    def __init__(self, app: ASGIApp, box: Context, fleet: Fleet) -> None:
+        self._app = app
+        self._box = box
+        self._password = fleet.link.password.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        if compare_digest(headers.get(PEER_HEADER, "").encode(), self._password):
+            if scope["path"].startswith(ERRANDS):
+                with suppress(ClientDisconnect):
+                    await self._run_errand(scope, receive, send)
+                return
+            scope["state"]["token"] = Token.model_validate_json(b64decode(headers[_TOKEN_HEADER]))
+        await self._app(scope, receive, send)
+
+    async def _run_errand(self, scope: Scope, receive: Receive, send: Send) -> None:
+        content = await Request(scope, receive).body()
+        unsent: asyncio.Queue[progress.News] = asyncio.Queue()
+
+        def hear(news: progress.News) -> None:
+            if unsent.qsize() < _MOST_UNSENT:
+                unsent.put_nowait(news)
+
+        async def say(news: progress.News) -> None:
+            body = json.dumps(news).encode() + b"\n"
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async def pass_news_on() -> None:
+            while True:
+                await say(await unsent.get())
+
+        async def work() -> None:
+            progress.listener.set(hear)
+            try:
+                errand = find_errand(scope["path"].removeprefix(ERRANDS))
+                await say({"result": await errand.do(self._box, content)})
+            except Exception as failure:
+                if not isinstance(failure, CarlosError | OSError):
+                    log.exception("an errand failed")
+                error = explained(failure)
+                await say({"error": {**as_body(error), "status": error.http_status}})
+
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        with suppress(asyncio.CancelledError):  # the box is shutting down
+            await first_of(work(), pass_news_on(), until_gone(receive))
+        await send({"type": "http.response.body"})
+
+
+class ToOwners:
+    """Inside the guard. The owner checks what the token may do, and keeps the audit."""
+
+    def __init__(self, app: ASGIApp, box: Context, fleet: Fleet, router: Router) -> None:
+        self._app = app
+        self._hosts = box.declared.hosts
+        self._fleet = fleet
+        self._router = router
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        match = _OF_A_HOST.fullmatch(scope["path"])
+        record = self._hosts.get(match[1].lower().removesuffix(".")) if match else None
+        try:
+            if record and (peer := await self._router.locate(record.id)):
+                return await self._forward(peer, Request(scope, receive), send)
+        except (CarlosError, ClientDisconnect) as error:
+            with suppress(RuntimeError):  # if the response has begun, it just breaks off
+                await respond(explained(error))(scope, receive, send)
+            return None
+        return await self._app(scope, receive, send)
+
+    async def _forward(self, peer: Peer, request: Request, send: Send) -> None:
+        request.state.streams_upload, body_read = True, asyncio.Event()
+        headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+        headers[_TOKEN_HEADER] = b64encode(request.state.token.model_dump_json().encode()).decode()
+        headers["x-forwarded-for"] = ascii(request.state.client)[1:-1]
+        target = b"%b?%b" % (request.scope["raw_path"], request.scope["query_string"])
+
+        async def body() -> AsyncIterator[bytes]:
+            async for piece in request.stream():
+                yield piece
+            body_read.set()
+
+        async def relay(answer: httpx.Response) -> None:
+            kept = [pair for pair in answer.headers.raw if pair[0].lower().decode() in _PASSED_ON]
+            await send(
+                {"type": "http.response.start", "status": answer.status_code, "headers": kept}
+            )
+            async for piece in answer.aiter_raw():
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})
+
+        async def until_client_leaves() -> None:
+            await body_read.wait()
+            await until_gone(request.receive)
+
+        call = self._fleet.calls.call(
+            peer, request.method, target.decode("latin-1"), headers, body(), relay
+        )
+        await first_of(call, until_client_leaves())

@@ -1,0 +1,54 @@
+"""What a box of a fleet keeps in the store besides data. The catalog is etcd's to keep."""
+
+import asyncio
+from contextlib import suppress
+
+from carlos.backup.attachment import hold_claim
+from carlos.backup.box_copy import StoreCopy, erase_purged
+from carlos.backup.meters import Meters
+from carlos.catalog import ListAgain, keys, list_all
+from carlos.core.durations import HOUR, MINUTE
+from carlos.core.records import Identity
+from carlos.releases import RELEASES
+from carlos.snapshots import Series, series_below
+from carlos.storage import Storage
+from carlos.system.helpers import Lane
+from carlos.system.home import keep_reserve
+from carlos.system.tasks import in_thread
+
+_SAVED_EVERY = 2 * MINUTE
+
+
+class FleetCopy(StoreCopy):
+    def __init__(self, storage: Storage, identity: Identity, meters: Meters) -> None:
+        super().__init__(storage, identity)
+        self._meters = meters
+        self._revision = 0
+        self._unwanted: set[str] = set()
+        self._tidied_at = self._services.clock.monotonic()
+
+    async def _until_due(self) -> None:
+        with suppress(ListAgain, TimeoutError):
+            async with asyncio.timeout(_SAVED_EVERY):
+                await self._services.catalog.watch(keys.purged(), self._revision)
+        await asyncio.sleep(1)
+
+    async def _save(self) -> None:
+        await in_thread(keep_reserve, self._services.layout)
+        await hold_claim(self._services, self._identity, self._storage.save_all_anew)
+        await self._meters.save()
+        self._revision = (await self._services.catalog.page(keys.purged(), limit=1)).revision
+        await erase_purged(self._services)
+        if self._services.clock.monotonic() - self._tidied_at >= HOUR:
+            self._tidied_at = self._services.clock.monotonic()
+            await self._erase_old_releases()
+
+    async def _erase_old_releases(self) -> None:
+        """A release is in the store before it is in the catalog, so one look does not settle it."""
+        store, run = self._services.store, self._services.helpers.run
+        stored = await run(Lane.TRANSFER, series_below, store, RELEASES)
+        declared = (await list_all(self._services.catalog, keys.RELEASES)).entries
+        unwanted = stored - {entry.key.removeprefix(keys.RELEASES) for entry in declared}
+        for release in unwanted & self._unwanted:
+            await run(Lane.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
+        self._unwanted = unwanted

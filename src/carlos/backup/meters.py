@@ -1,0 +1,65 @@
+"""Each box saves its meter, so that bills include the boxes that are down or gone."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import closing
+from pathlib import Path
+
+from carlos.backup.box_copy import mirror_to_store
+from carlos.catalog import keys
+from carlos.core.fleet import SavedMeter
+from carlos.fleet import Fleet
+from carlos.meter import Meter, Usage
+from carlos.snapshots import Series, restore_newest
+from carlos.storage import Services
+from carlos.system import files
+from carlos.system.clock import Clock
+from carlos.system.helpers import Lane
+from carlos.system.tasks import in_thread
+
+_METERS = "meters"
+
+
+class Meters:
+    def __init__(self, services: Services, fleet: Fleet) -> None:
+        self._services = services
+        self._fleet = fleet
+        self._turn = asyncio.Lock()
+
+    async def save(self) -> None:
+        await self._services.meter.catch_up()
+        await self.save_as(self._fleet.me.disk, self._services.meter.path)
+
+    async def save_as(self, disk: str, path: Path) -> None:
+        saved = SavedMeter(at=self._services.clock.utc())
+        await mirror_to_store(self._services, path.parent, f"{_METERS}/{disk}", only=(path.name,))
+        await self._services.catalog.commit(puts={keys.saved_meter(disk): saved})
+
+    async def usage_of_others(
+        self,
+        heard: Collection[str],
+        app_ids: Collection[str],
+        since: float,
+        until: float,
+        only: str | None,
+    ) -> list[dict[str, Usage]]:
+        """Of each disk that has not been `heard` from, up to when its meter was saved."""
+        found = []
+        async with self._turn:
+            for disk, saved in list(self._fleet.roster.saved_meters.items()):
+                if disk not in heard and saved.at > since:
+                    path = await self._fetched(disk, saved)
+                    with closing(Meter(path, Clock(utc=saved.at.__float__))) as meter:
+                        found.append(await meter.usage(app_ids, since, until, only))
+        return found
+
+    async def _fetched(self, disk: str, saved: SavedMeter) -> Path:
+        layout = self._services.layout
+        place = layout.meters / disk / str(saved.at)
+        if not place.exists():
+            series = Series(self._services.store, f"{_METERS}/{disk}")
+            with self._services.workspace() as work:
+                await self._services.helpers.run(Lane.URGENT, restore_newest, series, work / "copy")
+                await in_thread(files.remove_tree, place.parent)
+                await in_thread(files.publish, work / "copy", place)
+        return place / layout.meter.name

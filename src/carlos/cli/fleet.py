@@ -1,0 +1,79 @@
+"""carlos fleet"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from carlos.cli.client import Client
+from carlos.cli.options import Json
+from carlos.cli.output import say, say_json, say_table
+from carlos.core import names
+from carlos.core.durations import format_duration
+
+cli = typer.Typer(name="fleet", help="Several boxes, on etcd and an object store.")
+
+
+@cli.command("ls", hidden=True)
+@cli.command("list")
+def list_boxes(json: Json = False) -> None:
+    """List the boxes."""
+    rows = Client().items("/v1/fleet/boxes")
+    if json:
+        return say_json(rows)
+    say_table(
+        ["BOX", "STATE", "INSTANCES", "AWAKE", "CAPACITY", "WINDOW", "VERSION", "ADDRESS"],
+        map(_cells, rows),
+    )
+    for warning in [line for row in rows for line in row["warnings"]][:1]:
+        say(f"warning: {warning}")
+    for row in rows:
+        if row["store_error"]:
+            say(f"warning: {row['name']}: {row['store_error']}")
+    return None
+
+
+@cli.command()
+def drain(box: str) -> None:
+    """Move a box's instances to the others, with nothing lost. It takes none until it restarts."""
+    done = Client().follow("POST", f"/v1/fleet/boxes/{names.box_name(box)}/drain", _say_step)
+    say(f"{box} is drained and can be stopped; instances moved: {done['moved']}")
+
+
+@cli.command()
+def remove(box: str) -> None:
+    """Forget a box that is down for good."""
+    Client().send("DELETE", f"/v1/fleet/boxes/{names.box_name(box)}")
+    say(f"removed {box}")
+
+
+@cli.command("import")
+def import_box(
+    directory: Annotated[
+        Path, typer.Argument(help="Its --data, on the machine of the box that you ask.")
+    ],
+) -> None:
+    """Move a stopped single box's accounts, apps and data into the fleet."""
+    query = {"directory": str(directory.absolute())}
+    done = Client().follow("POST", "/v1/fleet/import", _say_step, query=query)
+    say(f"imported apps: {len(done['apps'])}; instances: {len(done['hosts'])}")
+    for host in done["left_behind"]:
+        say(f"the kept data of {host}, which was deleted, stays in {directory}")
+
+
+def _say_step(news: dict[str, Any]) -> None:
+    if "step" in news:
+        say(news["step"])
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    state = "! lost" if row["state"] == "lost" else row["state"]
+    counts = row["instances"], row["awake"], row["capacity"]
+    return [
+        row["name"],
+        state,
+        *counts,
+        format_duration(row["window_seconds"]),
+        row["version"],
+        row["address"],
+    ]

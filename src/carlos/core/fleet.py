@@ -1,0 +1,81 @@
+"""What a fleet keeps in its catalog, where an instance goes, and what a takeover makes of data.
+
+- A box is present for as long as its lease lasts, and can commit nothing once it has ended.
+- An instance's owner is the box that its `Owner` names, while that is present with that disk.
+- Only the new owner writes an `Owner`, and only over one that is released or names no such box.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from carlos.core.records import DataStatus, Notice, Record
+from carlos.core.snapshots import Snapshot
+
+LEASE = 15
+LEASE_MARGIN = 3  # a box stops this long before its lease could run out
+_CUTOFFS_KEPT = 10
+
+
+class Charter(Record):
+    """What all boxes must have in common."""
+
+    sealed_check: str
+    store: str | None = None  # once a box has reached it
+
+
+class Member(Record):
+    name: str
+    disk: str  # the id of its data directory
+    address: str
+    window: float
+    capacity: int  # how many instances it could have awake
+    version: str
+    draining: bool = False
+    stopped_cleanly: bool = False  # with all its data in the store
+
+
+class Presence(Record):
+    disk: str
+    place: str  # the boot of its machine, and the inode of its directory
+    lease: int
+
+
+class Owner(Record):
+    box: str
+    disk: str
+    epoch: int
+    released: bool = False
+
+
+class SavedMeter(Record):
+    at: float
+
+
+def place(
+    orphans: Iterable[str], boxes: Iterable[Member], owned: Mapping[str, int]
+) -> Iterator[tuple[str, str]]:
+    """Each instance, and the box with the most free capacity. Every box works out the same."""
+    load, candidates = Counter(owned), [box for box in boxes if not box.draining]
+    for instance_id in sorted(orphans) if candidates else ():
+        best = min(candidates, key=lambda box: ((load[box.name] + 1) / box.capacity, box.name))
+        load[best.name] += 1
+        yield instance_id, best.name
+
+
+def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStatus:
+    """The data is from here on what the catalog knows to be in the store, and nothing later."""
+    replica = status.replica
+    status = status.but(
+        epoch=status.epoch + 1,
+        dropped=bool(status.stored or replica),
+        replica=replica and replica.but(after=status.number, until=replica.until or now),
+    )
+    if lost_box is None:
+        return status
+    status = status.but(
+        cutoffs=[*status.cutoffs, (status.epoch - 1, status.number)][-_CUTOFFS_KEPT:]
+    )
+    if not (status.holds_data or replica):
+        return status
+    held = "what Litestream had shipped" if replica else Snapshot.named(status.stored) or "missing"
+    return status.with_notice(Notice(at=now, text=f"box {lost_box} was lost; the data is {held}"))

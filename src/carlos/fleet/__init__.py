@@ -1,0 +1,21 @@
+"""This box as one of several: its lease, who owns what, and the link to the others."""
+
+from carlos.fleet.calls import PEER_HEADER, Calls, Gone
+from carlos.fleet.link import BOX_ITSELF
+from carlos.fleet.membership import Fleet, Joining, joined
+from carlos.fleet.roster import Peer, Roster
+from carlos.fleet.router import LinkDoors, Router
+
+__all__ = [
+    "BOX_ITSELF",
+    "PEER_HEADER",
+    "Calls",
+    "Fleet",
+    "Gone",
+    "Joining",
+    "LinkDoors",
+    "Peer",
+    "Roster",
+    "Router",
+    "joined",
+]

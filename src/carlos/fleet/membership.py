@@ -1,0 +1,185 @@
+"""Joining the fleet, and leaving it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from carlos import __version__
+from carlos.blobs import Store
+from carlos.catalog import ABSENT, keys, load
+from carlos.catalog.etcd import EtcdCatalog, Fenced
+from carlos.catalog.gateway import Etcd, EtcdDown
+from carlos.core.addresses import Address
+from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.fleet import LEASE, Charter, Member, Presence
+from carlos.core.names import box_name
+from carlos.core.records import Record
+from carlos.fleet.calls import Calls
+from carlos.fleet.lease import Lease, revoke
+from carlos.fleet.link import Link
+from carlos.fleet.roster import Roster
+from carlos.process.watchdog import Watchdog
+from carlos.system import files
+from carlos.system.layout import Layout
+from carlos.system.machine import place_of, total_memory
+from carlos.system.tasks import Bell, Tasks, first_of, repeat
+from carlos.system.vault import Vault
+
+_MEMORY_OF_AN_INSTANCE = 100 * 10**6
+
+
+@dataclass(frozen=True)
+class Joining:
+    etcd: Etcd
+    name: str
+    address: Address
+    listen: Address
+    capacity: int
+    key: Path | None
+
+    @classmethod
+    def of(
+        cls,
+        etcd: Etcd,
+        name: str,
+        advertise: str,
+        listen: str | None,
+        max_awake: int | None,
+        key: Path | None,
+    ) -> "Joining":
+        address = Address.parse(advertise)
+        if not address.port or address.from_this_machine() != address:
+            raise BadInput(
+                f"no other box could reach {address}", "--advertise a real address and port"
+            )
+        capacity = max_awake or max(1, total_memory() // _MEMORY_OF_AN_INSTANCE)
+        return cls(etcd, box_name(name), address, Address.parse(listen or advertise), capacity, key)
+
+
+@dataclass
+class Fleet:
+    me: Member
+    catalog: EtcdCatalog
+    roster: Roster
+    lease: Lease
+    link: Link
+    calls: Calls
+    held: set[str] = field(default_factory=set)  # the instances that this box may act on
+    lost: asyncio.Event = field(default_factory=asyncio.Event)  # the lease
+    on_lost: list[Callable[[], None]] = field(default_factory=list)
+
+    async def commit_surely(self, conditions: dict[str, int], puts: dict[str, Record]) -> bool:
+        """For a change of owner, whose outcome must be known: tries for as long as the lease."""
+        is_repeat = False
+        while True:
+            try:
+                if await self.catalog.commit(conditions=conditions, puts=puts):
+                    return True
+                key, record = next(iter(puts.items()))
+                now = await self.catalog.get(key) if is_repeat else None
+                return now is not None and now.value == record.model_dump_json()
+            except EtcdDown:
+                is_repeat = True
+
+    async def note_store(self, store: Store) -> None:
+        charter = await load(self.catalog, keys.CHARTER, Charter)
+        if charter and charter.record.store is None:
+            await self.catalog.commit(puts={keys.CHARTER: charter.record.but(store=str(store))})
+
+    async def note_clean_stop(self) -> None:
+        with suppress(CarlosError):
+            member = self.me.but(stopped_cleanly=True)
+            await self.catalog.commit(puts={keys.member(member.name): member})
+
+
+@asynccontextmanager
+async def joined(
+    joining: Joining, layout: Layout, store: Store, window: float
+) -> AsyncIterator[Fleet]:
+    """Leave the block only once no instance has a process: others then take over at once."""
+    async with AsyncExitStack() as stack:
+        catalog = await stack.enter_async_context(EtcdCatalog.open(joining.etcd))
+        vault = await _agree_with_charter(catalog, layout, store, joining.key)
+        if not layout.disk.exists():
+            files.write(layout.disk, files.new_id().encode())
+        me = Member(
+            name=joining.name,
+            disk=layout.disk.read_text(),
+            address=str(joining.address),
+            window=window,
+            capacity=joining.capacity,
+            version=__version__,
+        )
+        lease = Lease(catalog.gateway, stack.enter_context(closing(Watchdog(layout.running))))
+        await lease.take()
+        stack.push_async_callback(revoke, catalog.gateway, lease.id)
+        await _take_name(
+            catalog, me, Presence(disk=me.disk, place=place_of(layout.box), lease=lease.id)
+        )
+
+        roster, link, tasks = Roster(catalog, me), Link(vault, layout.link), Tasks()
+        fleet = Fleet(me, catalog, roster, lease, link, Calls(roster, link))
+        stack.push_async_callback(fleet.calls.close)
+        stack.push_async_callback(tasks.cancel)
+        tasks.spawn(_hold_on(fleet), "the lease")
+        tasks.spawn(repeat(roster.run, Bell(), "the roster"), "the roster")
+        await first_of(roster.loaded.wait(), fleet.lost.wait())
+        owners = ((id, stored.record) for id, stored in roster.owners.items())
+        fleet.held |= {
+            id for id, o in owners if (o.box, o.disk, o.released) == (me.name, me.disk, False)
+        }
+        yield fleet
+
+
+async def _hold_on(fleet: Fleet) -> None:
+    await fleet.lease.keep()
+    fleet.catalog.gateway.barred = Fenced()
+    fleet.lost.set()
+    for listener in fleet.on_lost:
+        listener()
+
+
+async def _agree_with_charter(
+    catalog: EtcdCatalog, layout: Layout, store: Store, key: Path | None
+) -> Vault:
+    """The first box writes it."""
+    path, hint = key or layout.secret_key, "pass --key with a copy of another box's box/secret.key"
+    if await catalog.get(keys.CHARTER) is None:
+        charter = Charter(sealed_check=Vault.open(path, create=key is None).seal("carlos"))
+        await catalog.commit(conditions={keys.CHARTER: ABSENT}, puts={keys.CHARTER: charter})
+    stored = await load(catalog, keys.CHARTER, Charter)
+    assert stored is not None
+    if not path.exists():
+        raise BadInput("this box lacks the fleet's secrets key", hint)
+    if not (vault := Vault.open(path, create=False)).seals_like(stored.record.sealed_check):
+        raise BadInput(f"{path} is not the fleet's secrets key", hint)
+    if stored.record.store not in (None, str(store)):
+        raise BadInput(f"the fleet's store is {stored.record.store}, not {store}", "see --store")
+    if key:
+        files.write(layout.secret_key, key.read_bytes())
+    if stored.record.store:  # so that one which has been emptied is not taken for a new one
+        files.write(layout.attachment, stored.record.store.encode())
+    return vault
+
+
+async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> None:
+    """The lock on its directory proves that whoever had the same place has died."""
+    key = keys.presence(me.name)
+    earlier = await load(catalog, key, Presence)
+    is_free = earlier is None or earlier.record.place == presence.place
+    if not is_free or not await catalog.commit(
+        conditions={key: earlier.revision if earlier else ABSENT},
+        puts={key: presence, keys.member(me.name): me},
+        leases={key: presence.lease},
+    ):
+        raise Conflict(
+            f"the name {me.name!r} is in use by another box of the fleet",
+            f"choose another --box or, if that box has just died, wait {LEASE}s",
+        )
+    if earlier:
+        await revoke(catalog.gateway, earlier.record.lease)
+    if (entry := await catalog.get(key)) is None:
+        raise Fenced
+    catalog.fence = {key: entry.revision}

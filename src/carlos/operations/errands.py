@@ -1,0 +1,146 @@
+"""Work that must be done on a certain box. Without a fleet, an errand is a plain call.
+
+An errand's arguments and result cross the link as JSON, by their annotations. Boxes of two
+versions meet in an upgrade, so its name and shapes may only gain what has a default.
+"""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
+
+from pydantic import TypeAdapter
+
+from carlos.core.errors import CarlosError, NotFound
+from carlos.fleet import Gone, Peer
+from carlos.system import progress
+
+if TYPE_CHECKING:
+    import httpx
+
+    from carlos.operations.context import Context
+
+T = TypeVar("T")
+Work = Callable[..., Coroutine[Any, Any, Any]]
+W = TypeVar("W", bound=Work)
+
+ERRANDS = "/errands/"
+
+
+class Errand:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.name = f"{work.__module__.rpartition('.')[2]}.{work.__name__.lstrip('_')}"
+
+    @cached_property
+    def _shapes(self) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
+        _, *arguments, result = get_type_hints(self.work).values()
+        return TypeAdapter(tuple[*arguments]), TypeAdapter(result)  # type: ignore[valid-type]
+
+    async def send(self, box: "Context", peer: Peer, *arguments: object) -> Any:
+        """Raises Gone, or what the work raised there. Its news is passed on."""
+
+        async def read(answer: "httpx.Response") -> Any:
+            if not answer.is_success:
+                raise ConnectionError(f"it answered {answer.status_code}")
+            async for line in answer.aiter_lines():
+                news = json.loads(line)
+                if "result" in news:
+                    return self._shapes[1].validate_python(news["result"])
+                if "error" in news:
+                    raise CarlosError.rebuilt(news["error"])
+                progress.tell(news)
+            raise ConnectionError("its answer broke off")
+
+        assert box.fleet is not None
+        content = self._shapes[0].dump_json(arguments)
+        return await box.fleet.calls.call(peer, "POST", ERRANDS + self.name, {}, content, read)
+
+    async def do(self, box: "Context", content: bytes) -> Any:
+        result = await self.work(box, *self._shapes[0].validate_json(content))
+        return self._shapes[1].dump_python(result, mode="json")
+
+
+_KNOWN: dict[str, Errand] = {}
+
+
+def find_errand(name: str) -> Errand:
+    if name not in _KNOWN:
+        raise NotFound(f"another box does not know the errand {name}", "finish the upgrade")
+    return _KNOWN[name]
+
+
+def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., Awaitable[list[T]]]:
+    """This box's result comes first. One that leaves the fleet meanwhile gives none."""
+    errand = _register(work)
+
+    async def ask(box: "Context", peer: Peer, *arguments: object) -> list[T]:
+        with suppress(Gone):
+            return [await errand.send(box, peer, *arguments)]
+        return []
+
+    async def everywhere(box: "Context", *arguments: object) -> list[T]:
+        if box.fleet is None:
+            return [await work(box, *arguments)]
+        asked = (ask(box, peer, *arguments) for peer in box.fleet.roster.others)
+        own, *others = await _all([work(box, *arguments), *asked])
+        return [own, *(result for results in others for result in results)]
+
+    return everywhere
+
+
+def at_its_owner(work: W) -> W:
+    """For work on the instance whose id follows `box`. It may be repeated on a new owner."""
+
+    @wraps(work)
+    async def routed(box: "Context", instance_id: str, *arguments: object) -> Any:
+        while box.router and (peer := await box.router.locate(instance_id)):
+            with suppress(Gone):
+                return await errand.send(box, peer, instance_id, *arguments)
+        return await work(box, instance_id, *arguments)
+
+    errand = _register(routed)
+    return cast(W, routed)
+
+
+def at_their_owners(work: W) -> W:
+    """Likewise for a list of ids. Each owner's list of results is joined to the others'."""
+
+    async def ask(box: "Context", peer: Peer | None, ids: list[str], *arguments: object) -> Any:
+        if peer is None:
+            return await work(box, ids, *arguments)
+        with suppress(Gone):
+            return await errand.send(box, peer, ids, *arguments)
+        return await routed(box, ids, *arguments)
+
+    @wraps(work)
+    async def routed(box: "Context", instance_ids: list[str], *arguments: object) -> Any:
+        if box.router is None:
+            return await work(box, instance_ids, *arguments)
+        shares: dict[Peer | None, list[str]] = defaultdict(list)
+        for instance_id in instance_ids:
+            shares[await box.router.locate(instance_id)].append(instance_id)
+        each = await _all(ask(box, peer, ids, *arguments) for peer, ids in shares.items())
+        return [result for results in each for result in results]
+
+    errand = _register(routed)
+    return cast(W, routed)
+
+
+def _register(work: Work) -> Errand:
+    errand = Errand(work)
+    assert errand.name not in _KNOWN
+    _KNOWN[errand.name] = errand
+    return errand
+
+
+async def _all(works: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Raises the first failure, once all have ended."""
+    outcomes = await asyncio.gather(*works, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes

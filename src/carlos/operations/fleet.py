@@ -1,0 +1,163 @@
+"""The fleet: list, drain, remove and import."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from carlos.backup import Imported, import_box
+from carlos.catalog import ABSENT, Stored, keys, load
+from carlos.core import names
+from carlos.core.checks import Check
+from carlos.core.durations import format_duration
+from carlos.core.errors import BadInput, Conflict, NotFound
+from carlos.core.fleet import LEASE, Member
+from carlos.core.records import InstanceRecord
+from carlos.fleet import Fleet
+from carlos.operations.context import Caller, Context, Listing, named, until_observed
+from carlos.operations.errands import on_every_box
+from carlos.system import progress
+from carlos.system.layout import Layout
+
+
+class BoxRow(BaseModel):
+    name: str
+    state: Literal["up", "draining", "drained", "stopped", "lost"]
+    address: str
+    version: str
+    window_seconds: float
+    capacity: int
+    instances: int
+    awake: int
+    store_error: str | None
+    warnings: list[str]
+
+
+class Drained(BaseModel):
+    name: str
+    moved: int
+
+
+async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
+    roster = _fleet(box, caller).roster
+    reports = {name: (awake, outage) for name, awake, outage in await _report(box)}
+    shares = roster.shares(box.declared.instances)
+
+    def row(member: Member) -> BoxRow:
+        awake, outage = reports.get(member.name, (0, None))
+        is_up = member.name in roster.present
+        when_up = ("draining" if shares[member.name] else "drained") if member.draining else "up"
+        when_down = "stopped" if member.stopped_cleanly else "lost"
+        return BoxRow(
+            name=member.name,
+            state=when_up if is_up else when_down,
+            address=member.address,
+            version=member.version,
+            window_seconds=member.window,
+            capacity=member.capacity,
+            instances=shares[member.name],
+            awake=awake,
+            store_error=outage,
+            warnings=_other_windows(box, member) if is_up else [],
+        )
+
+    return Listing(items=[row(roster.members[name]) for name in sorted(roster.members)])
+
+
+async def drain(box: Context, caller: Caller, name: str) -> Drained:
+    """Returns once another box has each of its instances. It takes none until it is restarted."""
+    roster, stored = _fleet(box, caller).roster, await _find(box, name)
+    if (peer := roster.present.get(name)) is None:
+        raise Conflict(f"box {name} is down", "the others take its instances by themselves")
+    if not any(member.name != name for member in roster.takers):
+        raise Conflict(f"no other box could take the instances of {name}", "start one first")
+    draining = {stored.key: stored.record.but(draining=True)}
+    if not await box.catalog.commit(conditions=peer.presence.unchanged, puts=draining):
+        raise Conflict(f"box {name} has just left the fleet")
+
+    seen: set[str] = set()
+    told = None
+    while True:
+        seen.update(id for id in box.declared.instances if roster.owner_of(id) is peer)
+        left = [
+            id for id in filter(box.declared.is_living, seen) if roster.owner_of(id) in (peer, None)
+        ]
+        if not left and roster.members[name].draining:
+            return Drained(name=name, moved=len(seen))
+        if peer.gone.is_set():
+            raise Conflict(f"box {name} left the fleet with {len(left)} instances still to move")
+        outage = box.storage.uploader.outage
+        if told != (told := f"{len(left)} to move" + (f"; {outage}" if outage else "")):
+            progress.tell({"step": told})
+        with suppress(TimeoutError):
+            await asyncio.wait_for(roster.changed.wait(), 1)
+        await asyncio.sleep(0.05)
+
+
+async def remove(box: Context, caller: Caller, name: str) -> None:
+    """Forgets a box that is down. Its usage stays in the bills."""
+    _fleet(box, caller)
+    stored, presence = await _find(box, name), keys.presence(name)
+    if not await box.catalog.commit(conditions={presence: ABSENT}, deletes=[stored.key]):
+        hint = f"drain it and stop it first; one that has died shows as up for {LEASE}s"
+        raise Conflict(f"box {name} is up", hint)
+
+
+async def import_from(box: Context, caller: Caller, directory: str) -> Imported:
+    _fleet(box, caller)
+    assert box.meters is not None
+    if not directory.startswith("/") or "\0" in directory:
+        raise BadInput(f"bad directory {directory!r}", "expected a full path on the box")
+    async with box.shelf.turn("imports"):
+        imported = await import_box(
+            Layout(Path(directory)), box.storage.services, box.vault, box.meters
+        )
+    for host in imported.hosts:
+        if stored := await named(box, keys.host_name(host), InstanceRecord):
+            await until_observed(box, stored.key, stored.record)
+    return imported
+
+
+async def check(box: Context) -> Check:
+    """For `doctor`."""
+    assert box.fleet is not None
+    roster, etcd = box.fleet.roster, box.fleet.catalog.gateway.etcd
+    lost = [n for n, m in roster.members.items() if not (n in roster.present or m.stopped_cleanly)]
+    warnings = [*_other_windows(box, box.fleet.me), *(f"box {name} is lost" for name in lost)]
+    if not (etcd.user or etcd.certificate):
+        warnings.append("etcd asks for no credentials, so any app could change the catalog")
+    detail = "; ".join(warnings) or f"{len(await _report(box))} boxes answer, on {etcd}"
+    return Check("fleet", "warning" if warnings else "ok", detail)
+
+
+@on_every_box
+async def _report(box: Context) -> tuple[str, int, str | None]:
+    assert box.fleet is not None
+    awake = sum(not instance.is_down for instance in box.activator.instances.values())
+    return box.fleet.me.name, awake, box.storage.uploader.outage
+
+
+def _other_windows(box: Context, member: Member) -> list[str]:
+    assert box.fleet is not None
+    roster = box.fleet.roster
+    return [
+        f"{member.name} has a {format_duration(member.window)} window and {other.name} has "
+        f"{format_duration(other.window)}, so an instance's cost depends on its box"
+        for other in map(roster.members.__getitem__, sorted(roster.present))
+        if other.window != member.window
+    ][:1]
+
+
+def _fleet(box: Context, caller: Caller) -> Fleet:
+    caller.require_operator()
+    if box.fleet is None:
+        raise Conflict("this box is not part of a fleet", "see docs/fleet.md")
+    return box.fleet
+
+
+async def _find(box: Context, name: str) -> Stored[Member]:
+    if stored := await load(box.catalog, keys.member(names.box_name(name)), Member):
+        return stored
+    raise NotFound(f"no box named {name!r}", "see `carlos fleet list`")

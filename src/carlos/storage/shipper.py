@@ -1,0 +1,162 @@
+"""Has Litestream ship an awake instance's database, from the first write of its wake.
+
+Each has a Litestream of its own, confined like its app: that could make the database a link.
+The status names a replica only once it is whole, and only while no stored snapshot is newer.
+"""
+
+import asyncio
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from carlos.core.durations import back_off
+from carlos.core.errors import CarlosError
+from carlos.core.records import Replica
+from carlos.process import Access, Environment, Launch
+from carlos.snapshots import note_replica, prefix_of
+from carlos.storage.holding import Holding, Services, Shipping
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.tasks import cancel, first_of
+from carlos.wire import Upstream, UpstreamError, fetch
+
+_LOOK_EVERY = 0.25
+_CONFIRM_EVERY = 1
+_PATIENCE = 2  # of a stop or an upload, for Litestream to catch up
+_NO_TIME_LIMIT = 24 * 3600  # Litestream abandons an upload that outlasts the request
+
+Stamp = list[tuple[int, int]]
+
+
+class Shipper:
+    def __init__(self, services: Services, shipping: Shipping, holding: Holding) -> None:
+        self._services = services
+        self._shipping = shipping
+        self._holding = holding
+        self._database = holding.local.paths.database
+        self._shipped = self._stamp()
+        self._socket = shipping.sockets / "litestream" / holding.record.id / "control.sock"
+        self.name: str | None = None  # of the replica that is being written
+        self.behind_since: float | None = None
+        self.problem: str | None = None
+        self._task = asyncio.create_task(self._run())
+
+    async def catch_up(self) -> bool:
+        """Whether the replica that the status names has every write made so far."""
+        replica = self._holding.status.replica
+        if not (replica and replica.name == self.name):
+            return False
+        with suppress(CarlosError, TimeoutError):
+            await asyncio.wait_for(self._sync(), _PATIENCE)
+            return True
+        return False
+
+    async def stop(self) -> None:
+        """The app has gone."""
+        try:
+            after = await self._holding.last_number()
+            if not self.problem and await self.catch_up():
+                replica = self._holding.status.replica
+                with suppress(CarlosError):
+                    await self._holding.update(replica=replica and replica.but(after=after))
+        finally:
+            await cancel(self._task)
+
+    async def _run(self) -> NoReturn:
+        while self._holding.migrating or self._stamp() == self._shipped:
+            await asyncio.sleep(_LOOK_EVERY)
+        failures = 0
+        while True:
+            self.behind_since = self.behind_since or self._services.clock.utc()
+            try:
+                await self._ship()
+            except (CarlosError, OSError) as error:
+                self._complain(error)
+            failures += 1
+            await asyncio.sleep(back_off(failures))
+
+    async def _ship(self) -> NoReturn:
+        """Into a new replica, until Litestream dies."""
+        holding, litestream = self._holding, self._shipping.litestream
+        name = holding.new_replica_name()
+        with self._services.workspace() as work:
+            self._socket.parent.mkdir(parents=True, exist_ok=True)
+            prefix = prefix_of(holding.series, name)
+            own = [self._database.parent, work, self._socket.parent]
+            trusted = map(Path, filter(None, [litestream.environment.get("SSL_CERT_FILE")]))
+            process = self._shipping.launcher.launch(
+                Launch(
+                    litestream.command("replicate", work, self._database, prefix, self._socket),
+                    work,
+                    Environment(litestream.environment, [*litestream.keys.values()]),
+                    lambda _: None,
+                    Access([litestream.program, *trusted], own, own),
+                    is_limited=False,
+                )
+            )
+            try:
+                self.name = name
+                await first_of(self._keep_confirming(name), asyncio.shield(process.exited))
+                last_line = process.last_output().rpartition("\n")[2][:200]
+                raise CarlosError(f"Litestream {process.ending()}: {last_line}")
+            finally:
+                self.name = None
+                await process.kill()  # its own stop would wait for a store that is down
+                files.remove_tree(self._socket.parent)
+
+    async def _keep_confirming(self, name: str) -> NoReturn:
+        while not self._socket.exists():
+            await asyncio.sleep(0.02)
+        while True:
+            replica = self._holding.status.replica
+            is_named = replica is not None and replica.name == name
+            if not is_named or self._stamp() != self._shipped:
+                self.behind_since = self.behind_since or self._services.clock.utc()
+                try:
+                    await (self._sync() if is_named else self._publish(name))
+                    self.behind_since = self.problem = None
+                except CarlosError as error:
+                    self._complain(error)
+            await asyncio.sleep(_CONFIRM_EVERY)
+
+    async def _publish(self, name: str) -> None:
+        holding, run = self._holding, self._services.helpers.run
+        about = (await holding.read_label()).about | {"version": holding.version or ""}
+        replica = Replica(name=name, after=await holding.last_number(), about=about)
+        await self._sync()
+        if holding.status.number <= replica.after:  # or a newer snapshot was stored meanwhile
+            await holding.update(replica=replica)
+            await run(Lane.TRANSFER, note_replica, holding.series, replica)
+            await holding.erase_unused_replicas()
+
+    async def _sync(self) -> None:
+        stamp, wish = (
+            self._stamp(),
+            {"path": str(self._database), "wait": True, "timeout": _NO_TIME_LIMIT},
+        )
+        try:
+            reply = await fetch(
+                Upstream(str(self._socket)), "POST", "/sync", {}, json.dumps(wish).encode()
+            )
+        except UpstreamError:
+            raise CarlosError("Litestream does not answer") from None
+        if reply.status != 200:
+            raise CarlosError(
+                reply.body.decode(errors="replace").rpartition(": ")[2].strip('"}\n')[:200]
+            )
+        self._shipped = stamp
+
+    def _complain(self, error: Exception) -> None:
+        if not self.problem:
+            self._holding.tell(f"its writes are not reaching the store: {error}")
+        self.problem = f"its writes are not reaching the store: {error}"
+
+    def _stamp(self) -> Stamp:
+        """It changes with every write. A reader leaves at most an empty log."""
+        stamp = []
+        for path in (self._database, f"{self._database}-wal"):
+            with suppress(OSError):
+                if (found := Path(path).lstat()).st_size:
+                    stamp.append((found.st_size, found.st_mtime_ns))
+        return stamp

@@ -1,0 +1,94 @@
+"""Litestream on a single box with an S3 store."""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from carlos.process import Ledger
+from carlos.process.family import all_processes
+from tests.support.etcd import require
+from tests.support.minio import Minio
+from tests.support.waiting import until
+
+STORE = "--store", "s3://bucket"
+
+
+@pytest.fixture
+def minio(tmp_path):
+    require("litestream")
+    server = Minio(tmp_path / "minio").start()
+    yield server
+    server.stop()
+
+
+def replicas(minio):
+    return list(minio.directory.glob("bucket/instances/*/replicas/*/replica.json"))
+
+
+def litestreams(box):
+    found = []
+    for process in all_processes():
+        with suppress(OSError):
+            if (
+                bytes(box.data / "box/incoming")
+                in Path(f"/proc/{process.pid}/cmdline").read_bytes()
+            ):
+                found.append(process.pid)
+    return found
+
+
+def until_shipped(box, minio, value):
+    box.sql(f"INSERT INTO notes VALUES ({value})")
+    until(lambda: replicas(minio) and box.instance()["upload_lag_seconds"] is None, "the replica")
+
+
+def test_a_lost_box_comes_back_with_writes_that_no_snapshot_has(minio, start_box):
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    until_shipped(box, minio, 1)
+    box.cli("db", "backup")
+    shipped = len(list(minio.directory.glob("bucket/instances/*/replicas/*/0000/*")))
+    box.sql("INSERT INTO notes VALUES (2)")
+    until(lambda: len(list(minio.directory.glob("bucket/instances/*/replicas/*/0000/*"))) > shipped)
+    until(
+        lambda: (
+            any(minio.directory.glob("bucket/releases/*"))
+            and box.instance()["upload_lag_seconds"] is None
+        )
+    )
+    box.stop(9)
+    asyncio.run(Ledger(box.data / "box/running", 0).stop_leftovers())
+    shutil.rmtree(box.data)
+
+    box = start_box("1s", *STORE, "--recover", env=minio.env)
+    assert box.sql("SELECT * FROM notes") == [[1], [2]]
+    box.until_parked()
+    until(lambda: not replicas(minio), "the replica to give way to the snapshot")
+    assert litestreams(box) == []
+
+
+def test_a_wake_that_only_reads_ships_nothing(minio, start_box):
+    box = start_box("2s", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    until(lambda: litestreams(box), "Litestream")
+    parked = box.until_parked()
+    while box.sql("SELECT * FROM notes") is not None and len(box.events("request")) < 60:
+        assert litestreams(box) == []
+    assert box.until_parked() == parked
+
+
+def test_a_link_in_place_of_the_database_ships_nothing_of_anothers(minio, start_box):
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy("neighbour")
+    box.sql("CREATE TABLE secrets (text)", "neighbour.localhost")
+    until(lambda: replicas(minio), "the neighbour's replica")
+    box.deploy()
+    theirs = Path(box.instance("neighbour.localhost")["data_dir"], "app.db")
+    box.cli("run", "--host", "app.localhost", "--", "sh", "-c", f"ln -s {theirs} $CARLOS_DB")
+    until(lambda: "not reaching the store" in str(box.instance()["data_problems"]), "the refusal")
+    assert not any(minio.directory.glob(f"bucket/instances/{box.instance()['id']}/replicas/*"))

@@ -1,0 +1,171 @@
+"""What each failure costs, under a writing client and a schedule."""
+
+import http.client
+import json
+import shutil
+import signal
+import socket
+import time
+from itertools import groupby, pairwise
+
+import pytest
+
+from carlos.core.times import format_time
+from tests.support.fleet import Writer
+from tests.support.relay import Relay
+from tests.support.waiting import is_running, until
+
+EVERY = 6
+OUTAGE = 60
+
+
+def deploy(box, **config):
+    box.deploy(**config)
+    box.schedule(every=f"{EVERY}s")
+
+
+def occurrences(box, host="app.localhost"):
+    ticks = (event["headers"] for event in box.events("tick", host=host))
+    return sorted(
+        {int(h["x-carlos-schedule-at"]) for h in ticks if h["x-carlos-schedule"] == "job"}
+    )
+
+
+def assert_no_tick_missed(box, since):
+    now = time.time()
+    until(lambda: occurrences(box) and occurrences(box)[-1] > now, "the next tick")
+    assert max(b - a for a, b in pairwise([since, *occurrences(box)])) <= EVERY
+
+
+def set_once(box, host, name, at):
+    env = box.get("/env", host=host).json()["env"]
+    connection = http.client.HTTPConnection("box")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    connection.sock.connect(env["CARLOS_CONTROL_SOCKET"])
+    body = json.dumps({"at": format_time(at), "path": f"/{name}"})
+    token = {"Authorization": f"Bearer {env['CARLOS_ADMIN_TOKEN']}"}
+    connection.request("PUT", f"/schedule/{name}", body, token)
+    assert connection.getresponse().status == 200
+    connection.close()
+
+
+def owners_in_turn(*writers):
+    acks = sorted((ack for writer in writers for ack in writer.acks), key=lambda ack: ack.at)
+    return [box for box, _ in groupby(ack.box for ack in acks)]
+
+
+def test_draining_and_restarting_each_box_in_turn_loses_nothing(make_fleet):
+    fleet = make_fleet(members=3)
+    a, *_ = fleet.start_all("abc")
+    deploy(a)
+    began = time.time()
+    with Writer(fleet.boxes.values()) as writer:
+        for name in "abcab":
+            assert f"{name} is drained" in fleet.any.cli("fleet", "drain", name)
+            assert (fleet.rows()[name]["state"], fleet.rows()[name]["instances"]) == ("drained", 0)
+            writer.until_more(6)
+            writer.go_through(box for box in fleet.boxes.values() if box.name != name)
+            fleet.stop(name)
+            fleet.start(name)
+            writer.go_through(fleet.boxes.values())
+    assert (writer.failures, writer.lost(fleet.any)) == ([], [])
+    visited = owners_in_turn(writer)
+    assert len(visited) > len(set(visited)) > 1  # so it has been away and come back
+    assert_no_tick_missed(fleet.any, began)
+    assert fleet.any.instance()["notices"] == []
+
+
+def test_a_box_that_dies_with_its_disk(make_fleet):
+    fleet = make_fleet(members=3)
+    a = fleet.start("a", "3s")
+    deploy(a)
+    a.deploy("sleeper", next_due=(due := time.time() + 25))
+    a.sql("CREATE TABLE kept AS SELECT 42", sleeper := "sleeper.localhost")
+    a.deploy("once")
+    set_once(a, "once.localhost", "reminder", due)
+    b, c = (fleet.start(name, "3s") for name in "bc")
+    with Writer([b, c]) as writer:
+        a.until_parked(sleeper)
+        until(lambda: writer.acks[-1].at - writer.acks[0].at > 3, "a few seconds of writes")
+        fleet.kill("a")
+        died_at = time.monotonic()
+        shutil.rmtree(a.data)
+        until(lambda: writer.acks[-1].box != "a", "another box to serve", timeout=30)
+        writer.until_more()
+    assert [ack for ack in writer.lost(b) if ack.at < died_at - 2 or ack.box != "a"] == []
+    assert "box a was lost" in b.instance()["notices"][0]["text"]
+
+    b.until_events("tick", host="once.localhost", target="/reminder")
+    until(lambda: "waking (next-due)" in b.cli("logs", "--host", sleeper), "the next-due wake")
+    assert c.sql("SELECT * FROM kept", sleeper) == [[42]]
+    until(lambda: occurrences(b)[-1] > due, "the schedule to carry on")
+    assert fleet.rows()["a"]["state"] == "lost"
+    b.cli("fleet", "remove", "a")
+    until(lambda: list(fleet.rows(c)) == ["b", "c"])
+
+
+@pytest.mark.parametrize("fault", ["frozen", "cut off"])
+def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, fault):
+    relay = Relay(int(fleet.etcd.urls[0].rpartition(":")[2]))
+    a = fleet.start("a", etcd=f"http://127.0.0.1:{relay.port}")
+    deploy(a)
+    app, b = a.get().json()["pid"], fleet.start("b")
+    (held := a.connect()).request("GET", "/?gate=late", headers={"Host": "app.localhost"})
+    a.until_events("request", target="/?gate=late")
+    with Writer([a]) as at_a, Writer([b]) as at_b:
+        until(lambda: a.instance()["upload_lag_seconds"] is None, "the first shipment")
+        if fault == "frozen":
+            a.process.send_signal(signal.SIGSTOP)
+            a.open_gate("late")  # its answer now waits in the frozen box
+        else:
+            relay.carries = False
+        until(lambda: at_b.acks[-1].box == "b", "b to take over", timeout=60)
+        assert not is_running(app)
+        a.process.send_signal(signal.SIGCONT)
+        relay.carries = True
+        until(lambda: at_a.acks[-1].box == "b", "a to rejoin and forward", timeout=60)
+    relay.close()
+    assert owners_in_turn(at_a, at_b) == ["a", "b"]
+    last_on_a = max(ack.at for ack in (*at_a.acks, *at_b.acks) if ack.box == "a")
+    assert [
+        ack for ack in (*at_a.lost(b), *at_b.lost(b)) if not last_on_a - 2 < ack.at <= last_on_a
+    ] == []
+    with pytest.raises(ConnectionError):
+        held.getresponse()
+
+    b.cli("fleet", "drain", "b")  # back to the box that still has its old copy
+    assert a.instance()["box"] == "a"
+    assert [ack for ack in at_b.lost(a) if ack.box == "b"] == []
+    assert "this box's old copy is in" in a.cli("logs")
+
+
+def test_the_death_of_etcds_leader_fails_nothing(make_fleet):
+    fleet = make_fleet(members=3)
+    leader = fleet.etcd.leader()
+    fleet.etcd.urls.insert(0, fleet.etcd.urls.pop(leader))  # so that every box is using it
+    a, b, c = fleet.start_all("abc")
+    deploy(a)
+    began = time.time()
+    with Writer([a, b, c]) as writer:
+        fleet.etcd.processes[leader].kill()
+        b.cli("instances", "create", "--host", "new.localhost")
+        assert c.get(host="new.localhost").status == 200
+        until(lambda: time.time() - began > 16 and writer.acks, "a whole lease to pass")
+    assert (writer.failures, writer.lost(c), len(owners_in_turn(writer))) == ([], [], 1)
+    assert_no_tick_missed(a, began)
+    assert not any("lost its lease" in box.log for box in (a, b, c))
+
+
+def test_apps_serve_while_the_store_is_down_and_it_catches_up(fleet):
+    a = fleet.start("a")
+    deploy(a)
+    b = fleet.start("b")
+    with Writer([a, b]) as writer:
+        fleet.minio.stop()
+        until(lambda: (b.instance()["upload_lag_seconds"] or 0) > OUTAGE, "the lag", OUTAGE + 30)
+        assert "behind" in b.cli("instances", "list")
+        fleet.minio.start()
+    until(lambda: b.instance()["upload_lag_seconds"] is None, "it to catch up", timeout=60)
+    assert writer.failures == []
+    fleet.kill("a")
+    assert writer.lost(b) == []

@@ -1,0 +1,79 @@
+"""What stops a box from joining, and a single box's way in."""
+
+import os
+import shutil
+import time
+
+from tests.support.box import Box, refusal, run_cli
+from tests.support.ports import free_port
+from tests.support.waiting import until
+
+
+def test_a_box_that_cannot_join_says_why(fleet, tmp_path):
+    a = fleet.start("a")
+
+    def refused(name="b", data=tmp_path / "new", env=None, **changes):
+        addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
+        options = [*addresses, "--data", data, *fleet.options(name, **changes)]
+        result = run_cli("serve", *options, env=fleet.minio.env | (env or {}))
+        assert (result.returncode in (1, 2), "Traceback" in result.stderr) == (True, False)
+        return result.stderr.splitlines()[-1]
+
+    (other_key := tmp_path / "other.key").write_text("ab" * 32)
+    assert "lacks the fleet's secrets key" in refused(key=None)
+    assert "other.key is not the fleet's secrets key" in refused(key=other_key)
+    assert "the name 'a' is in use" in refused("a")
+    assert "is a local directory" in refused(store=tmp_path / "store")
+    assert "the fleet's store is s3://bucket/fleet" in refused(store="s3://bucket/other")
+    assert "needs Litestream" in refused(env={"PATH": os.defpath})
+    assert "bad etcd URL" in refused(etcd="127.0.0.1:2379")
+    assert "no other box could reach" in refused(advertise="0.0.0.0:7000")
+    assert f"cannot reach etcd at {(url := f'http://127.0.0.1:{free_port()}')}" in refused(etcd=url)
+    assert list(fleet.rows()) == ["a"]
+
+    fleet.stop("a")
+    alone = refused(data=a.data, etcd=None, box=None, advertise=None, key=None)
+    assert "belongs to a fleet" in alone
+
+
+def test_a_single_box_moves_in(fleet, tmp_path):
+    (home := tmp_path / "single").mkdir()
+    a, b = fleet.start_all("ab")
+    single = Box(home, shared=a.shared).start()
+    try:
+        single.cli("secrets", "set", "--app", "app", "KEY=hunter2")
+        single.cli("deploy", single.project("release: echo ran >> $CARLOS_DATA_DIR/migrations"))
+        single.cli("instances", "create", "--host", "two.localhost")
+        single.sql("CREATE TABLE kept AS SELECT 42")
+        single.schedule(every="2s")
+        before = single.get("/env").json()["env"]
+        single.cli("accounts", "create", "alice")
+        token = single.cli("tokens", "create", "--account", "alice").strip()
+        single.cli("--account", "alice", "deploy", single.release(), "--app", "shop")
+        assert "another box is running" in refusal(a.try_cli("fleet", "import", single.data))
+    finally:
+        single.stop()
+
+    a.deploy("shop")
+    assert "already has 'shop.localhost'" in refusal(a.try_cli("fleet", "import", single.data))
+    assert [app["name"] for app in a.json("apps", "list")] == ["shop"]
+    a.cli("apps", "delete", "shop")
+    for _ in range(2):
+        assert "apps: 2; instances: 3" in a.cli("fleet", "import", single.data)
+    assert "imported into a fleet" in refusal(single.try_cli("serve"))
+    shutil.rmtree(single.data)
+
+    assert b.sql("SELECT * FROM kept") == [[42]]
+    env = b.get("/env").json()["env"]
+    assert (env["KEY"], env["CARLOS_INSTANCE_KEY"]) == ("hunter2", before["CARLOS_INSTANCE_KEY"])
+    assert (
+        b.cli("run", "--host", "app.localhost", "--", "sh", "-c", "cat $CARLOS_DATA_DIR/m*")
+        == "ran\n"
+    )
+    now = time.time()
+    until(lambda: any(e["time"] > now for e in b.events("tick", host="two.localhost")), "a tick")
+    alices = run_cli("apps", "list", env={"CARLOS_CONSOLE": b.console, "CARLOS_TOKEN": token})
+    assert "shop" in alices.stdout
+    assert {row["host"]: row["requests"] for row in b.json("usage", "-a", "app")}[
+        "app.localhost"
+    ] == 4

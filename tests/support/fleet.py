@@ -1,0 +1,153 @@
+"""Real boxes, etcd members and MinIO on loopback, and a client that writes through them."""
+
+import http.client
+import json
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.process.family import all_processes
+from tests.support.box import Box
+from tests.support.etcd import Cluster, require
+from tests.support.minio import Minio
+from tests.support.ports import free_port
+from tests.support.waiting import until
+
+HOST = "app.localhost"
+
+
+class Fleet:
+    def __init__(self, directory, members=1):
+        require("litestream")
+        self.directory, self.boxes, self.started = directory, {}, []
+        self.key = directory / "fleet.key"
+        self.key.write_text(os.urandom(32).hex())
+        with ExitStack() as stack:
+            self.etcd = Cluster(directory / "etcd", members)
+            stack.callback(self.etcd.stop)
+            self.minio = Minio(directory / "minio").start()
+            stack.callback(self.minio.stop)
+            self.etcd.until_ready()
+            self._stack = stack.pop_all()
+
+    def options(self, name, **changes):
+        options = {"etcd": ",".join(self.etcd.urls), "store": "s3://bucket/fleet", "key": self.key}
+        options |= {"box": name, "advertise": f"127.0.0.1:{free_port()}"} | changes
+        return [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
+
+    def start(self, name, idle="15m", **changes):
+        (home := self.directory / name).mkdir(exist_ok=True)
+        options, shared = self.options(name, **changes), self.directory / "shared"
+        box = Box(home, idle, *options, env=self.minio.env, shared=shared)
+        box.name = name
+        self.started.append(box)
+        self.boxes[name] = box.start()
+        return box
+
+    def start_all(self, names, idle="15m"):
+        with ThreadPoolExecutor() as pool:
+            boxes = list(pool.map(lambda name: self.start(name, idle), names))
+        for box in boxes:
+            until(lambda: len(self.rows(box)) >= len(names), "the boxes to meet")  # noqa: B023
+        return boxes
+
+    def stop(self, name):
+        assert self.boxes.pop(name).stop() == 0
+
+    def kill(self, name):
+        """The box and all that it has started, at one moment."""
+        box, processes = self.boxes.pop(name), list(all_processes())
+        doomed = {box.process.pid}
+        while more := {one.pid for one in processes if one.parent in doomed} - doomed:
+            doomed |= more
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in doomed:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        box.process.wait()
+
+    def close(self):
+        with self._stack, ThreadPoolExecutor() as pool:
+            for box in self.started:
+                box.process.send_signal(signal.SIGCONT)
+            list(pool.map(Box.stop, self.started))
+
+    def rows(self, box=None):
+        box = box or self.any
+        return {r["name"]: r for r in box.call("GET", f"{box.console}/v1/fleet/boxes")["items"]}
+
+    @property
+    def any(self):
+        return next(iter(self.boxes.values()))
+
+    def owner(self, host=HOST):
+        return self.boxes[self.any.instance(host)["box"]]
+
+    def others(self, host=HOST):
+        owner = self.owner(host)
+        return [box for box in self.boxes.values() if box is not owner]
+
+
+class Ack(NamedTuple):
+    number: int
+    at: float
+    box: str  # whose disk it went to
+
+
+class Writer:
+    """Inserts rising numbers, one at a time, through each of the boxes in `through` in turn."""
+
+    _numbers = count(1)
+
+    def __init__(self, through, host=HOST):
+        self.through, self._host = list(through), host
+        self.acks, self.failures = [], []
+        self._turn, self._stop = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._write, daemon=True)
+        self.through[0].sql("CREATE TABLE IF NOT EXISTS writes (number PRIMARY KEY)", host)
+
+    def __enter__(self):
+        self._thread.start()
+        self.until_more()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()
+
+    def go_through(self, boxes):
+        """Returns once no request is open on any other, as a load balancer would see to."""
+        self.through = list(boxes)
+        self.until_more(2)
+
+    def until_more(self, how_many=20, timeout=60):
+        wanted = len(self.acks) + how_many
+        until(lambda: len(self.acks) >= wanted, "more acknowledged writes", timeout)
+
+    def lost(self, box):
+        stored = {number for (number,) in box.sql("SELECT number FROM writes", self._host)}
+        return [ack for ack in self.acks if ack.number not in stored]
+
+    def _write(self):
+        while not self._stop.wait(0.02):
+            number, through = next(self._numbers), self.through
+            where = "SELECT file FROM pragma_database_list"
+            statement = f"INSERT INTO writes VALUES ({number}) RETURNING ({where})"
+            try:
+                response = through[number % len(through)].request(
+                    "POST", "/sql", statement, host=self._host
+                )
+            except (OSError, http.client.HTTPException) as error:
+                self.failures.append((time.monotonic(), repr(error)))
+                continue
+            if response.status == 200:
+                box = Path(json.loads(response.body)[0][0]).parents[6].name
+                self.acks.append(Ack(number, time.monotonic(), box))
+            else:
+                self.failures.append((time.monotonic(), response.status, response.body))

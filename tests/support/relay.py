@@ -1,0 +1,41 @@
+"""A stretch of network between two loopback ports, which a test can cut."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Relay:
+    def __init__(self, port):
+        self._to = "127.0.0.1", port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.carries = True  # otherwise bytes vanish, as they do behind a firewall
+        self.carries_back = True
+        self.seen = bytearray()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        while self._listener.fileno() >= 0:
+            with suppress(OSError):
+                near = self._listener.accept()[0]
+                far = socket.create_connection(self._to)
+                for ends in ((near, far, False), (far, near, True)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink, is_back):
+        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with source, suppress(OSError):
+            while data := source.recv(65536):
+                if not (self.carries and (self.carries_back or not is_back)):
+                    while source.recv(65536):  # a stream with a hole in it is of no more use
+                        pass
+                    break
+                self.seen += data[: 2**20 - len(self.seen)]
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
