@@ -99,7 +99,7 @@ def proxies(
         serve += ["--allow-write", str(root / "backend")]
         start("carlos", [*_CARLOS, *serve], console)
         poll((root / "data/box/address").exists, "the box's start")
-        socket = _deploy_backend(root / "backend", root / "data", tools, backend_core)
+        socket = deploy_backend(root / "backend", root / "data", tools, backend_core)
 
         http = _NGINX_PROXY.format(socket=socket, port=ports["nginx"])
         (root / "proxy.conf").write_text(_NGINX.format(name="proxy", user=getuser(), http=http))
@@ -111,7 +111,7 @@ def proxies(
         yield ports
 
 
-def _deploy_backend(root: Path, data: Path, tools: Mapping[str, str], core: int) -> str:
+def deploy_backend(root: Path, data: Path, tools: Mapping[str, str], core: int) -> str:
     """Deploy nginx as an app, and return the socket that the box gave it."""
     (root / "large").write_bytes(os.urandom(LARGE_SIZE))
     http = _BACKEND.format(small=SMALL_BODY, root=root)

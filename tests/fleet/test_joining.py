@@ -77,3 +77,16 @@ def test_a_single_box_moves_in(fleet, tmp_path):
     assert {row["host"]: row["requests"] for row in b.json("usage", "-a", "app")}[
         "app.localhost"
     ] == 4
+
+
+def test_a_new_box_is_given_its_share_of_the_sleepers(fleet):
+    a = fleet.start("a", "1s", max_awake=10)
+    a.deploy()
+    hosts = [f"{number}.localhost" for number in range(8)]
+    for number, host in enumerate(hosts):
+        a.call("PUT", f"/apps/app/instances/{host}")
+        a.sql(f"CREATE TABLE own AS SELECT {number}", host)
+    b = fleet.start("b", "1s", max_awake=20)
+    until(lambda: [row["instances"] for row in fleet.rows().values()] == [4, 5], "the moves", 90)
+    assert [b.sql("SELECT * FROM own", host) for host in hosts] == [[[n]] for n in range(8)]
+    assert "BOX" in a.cli("instances", "list")

@@ -9,7 +9,7 @@ from carlos.activator import Standings
 from carlos.backup import Stock
 from carlos.blobs import S3Store, Store, StoreDown
 from carlos.box.options import Options
-from carlos.converge import Mover
+from carlos.converge import Claims, Handovers, Mover
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.fleet import Fleet
 from carlos.operations import fleet as fleet_operations
@@ -53,7 +53,9 @@ def check_standing(options: Options, store: Store) -> None:
 @asynccontextmanager
 async def taking_part(box: Context, fleet: Fleet, standings: Standings) -> AsyncIterator[None]:
     converger, loops = box.converger, Tasks()
-    mover = Mover(fleet, converger, box.activator, standings, box.timers, box.storage, box.clock)
+    claims = Claims(fleet, converger, standings, box.timers, box.storage, box.clock)
+    handovers = Handovers(fleet, converger, box.activator, standings, box.timers, box.storage)
+    mover = Mover(fleet, box.declared, claims, handovers, box.clock)
     stock = Stock(box.declared, box.catalog, box.shelf, box.runtime, box.layout)
     fleet.roster.listeners.append(mover.bell.ring)
     converger.listeners += [fleet.roster.changed.send, mover.bell.ring, stock.bell.ring]

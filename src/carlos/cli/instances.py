@@ -23,7 +23,10 @@ def list_instances(app: AppFilter = None, json: Json = False) -> None:
     if json:
         say_json(rows)
     elif rows:
-        say_table(["HOST", "APP", "STATE", "VERSION", "SAVED", "REASON"], map(_cells, rows))
+        in_fleet = ["BOX"] if rows[0].get("box") else []
+        say_table(
+            ["HOST", "APP", *in_fleet, "STATE", "VERSION", "SAVED", "REASON"], map(_cells, rows)
+        )
         _say_data_news(rows)
     else:
         say("no instances; add one with `carlos instances create --host HOST`")
@@ -76,11 +79,19 @@ def _cells(row: dict[str, Any]) -> list[object]:
     saved = relative(row["saved_at"])
     if (lag := row["upload_lag_seconds"]) is not None:
         saved = f"{'! ' if row['store_error'] else ''}upload {roughly(lag)} behind"
-    return [row["host"], row["app"], state, row["version"], saved, row["reason"]]
+    return [
+        row["host"],
+        row["app"],
+        *filter(None, [row.get("box")]),
+        state,
+        row["version"],
+        saved,
+        row["reason"],
+    ]
 
 
 def _say_data_news(rows: list[dict[str, Any]]) -> None:
-    if outage := rows[0]["store_error"]:
+    for outage in {row["store_error"] for row in rows} - {None}:
         say(f"warning: {outage}")
     for row in rows:
         for problem in row["data_problems"]:

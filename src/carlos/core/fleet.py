@@ -6,7 +6,8 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from math import ceil
 
 from carlos.core.records import DataStatus, Notice, Record
 from carlos.core.snapshots import Snapshot
@@ -14,6 +15,7 @@ from carlos.core.snapshots import Snapshot
 LEASE = 15
 LEASE_MARGIN = 3  # a box stops this long before its lease could run out
 _CUTOFFS_KEPT = 10
+_SLACK = 1.1
 
 
 class Charter(Record):
@@ -60,6 +62,12 @@ def place(
         best = min(candidates, key=lambda box: ((load[box.name] + 1) / box.capacity, box.name))
         load[best.name] += 1
         yield instance_id, best.name
+
+
+def surplus(box: Member, owned: int, takers: Collection[Member], total: int) -> int:
+    """How many more it has than its share. The slack keeps instances from going to and fro."""
+    share = total * box.capacity / max(box.capacity, sum(taker.capacity for taker in takers))
+    return max(0, owned - ceil(share * _SLACK))
 
 
 def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStatus:

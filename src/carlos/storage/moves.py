@@ -9,13 +9,14 @@ from carlos.core.records import DataStatus, InstanceRecord
 from carlos.core.snapshots import Occasion
 from carlos.core.times import format_time
 from carlos.journal import EventKind
-from carlos.snapshots import Damaged
+from carlos.snapshots import Damaged, verify
 from carlos.storage.custody import Custody
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import LocalCopy
 from carlos.storage.saver import Saver
 from carlos.storage.uploader import Uploader
 from carlos.system import files
+from carlos.system.helpers import Lane
 from carlos.system.tasks import cancel, in_thread
 
 
@@ -48,12 +49,19 @@ class Moves:
         if status.replica:  # it was awake, and no snapshot holds its latest writes yet
             self._services.tasks.spawn(self._secure(holding), f"fetching {record.host}")
 
-    async def save(self, record: InstanceRecord) -> None:
+    async def save(self, record: InstanceRecord, *, read_back: bool) -> None:
         """Return once the store has all that is sound."""
         holding = self._holdings[record.id]
         with suppress(Damaged):
             await self._saver.save(holding, Occasion.ONLINE if holding.running else Occasion.PARK)
         await self._uploader.send(holding)
+        if read_back and (stored := holding.stored):  # the local copy is about to go
+            try:
+                async with holding.transferring:
+                    await self._services.helpers.run(Lane.TRANSFER, verify, holding.series, stored)
+            except Damaged:
+                with suppress(Damaged):
+                    await self._saver.repair(holding)
 
     async def give_up(self, record: InstanceRecord, release: Callable[[], Awaitable[bool]]) -> None:
         """The local copy goes only if the store has it all. Nothing raises after `release`."""
