@@ -6,16 +6,16 @@ TOOLS := .tools
 HOSTED := $(wildcard examples/*/requirements.txt tests/projects/*/requirements.txt)
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: run fleet test lint soak bench tools lock clean
+.PHONY: run fleet test lint soak bench compiled tools lock clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/tour.py $(ARGS)
 
-fleet: tools
+fleet: tools compiled
 	@$(BIN)/python -m tests.fleet
 
-test: lint
-	$(BIN)/pytest -n 3
+test: lint compiled
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -23,11 +23,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: $(INSTALLED)
+soak: compiled
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: $(INSTALLED)
+bench: compiled
 	$(BIN)/python -m bench $(ONLY)
+
+# As an installed package is, even where PYTHONDONTWRITEBYTECODE is set.
+compiled: $(INSTALLED)
+	@$(BIN)/python -m compileall -q src
 
 # The outside programs, and the hosted apps' packages, without which some tests skip.
 tools: $(TOOLS)/installed

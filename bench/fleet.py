@@ -129,8 +129,7 @@ def crowd(fleet: Fleet) -> None:
     fleet.start("a", "1s")
     began = time.monotonic()
     b.cli("fleet", "drain", "b")
+    drained = time.monotonic() - began
     print(f"\nA box with {SLEEPERS:,} sleepers that have no data")
-    print(
-        f"  all served by another {taken:.1f} s after its death; drained in {time.monotonic() - began:.1f} s"
-    )
+    print(f"  all served by another {taken:.1f} s after its death; drained in {drained:.1f} s")
     print(f"In etcd: {size:,} bytes for an instance, and {commits} commits for a wake that writes")

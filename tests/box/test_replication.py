@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from carlos.blobs import parse_store
 from carlos.process import Ledger
 from carlos.process.family import all_processes
 from tests.support.etcd import require
@@ -77,8 +78,8 @@ def test_a_wake_that_only_reads_ships_nothing(minio, start_box):
     box.sql("CREATE TABLE notes (value)")
     until(lambda: litestreams(box), "Litestream")
     parked = box.until_parked()
-    while box.sql("SELECT * FROM notes") is not None and len(box.events("request")) < 60:
-        assert litestreams(box) == []
+    assert box.request("POST", "/sql?takes=1", "SELECT * FROM notes").json() == []
+    assert litestreams(box) == []
     assert box.until_parked() == parked
 
 
@@ -92,3 +93,38 @@ def test_a_link_in_place_of_the_database_ships_nothing_of_anothers(minio, start_
     box.cli("run", "--host", "app.localhost", "--", "sh", "-c", f"ln -s {theirs} $CARLOS_DB")
     until(lambda: "not reaching the store" in str(box.instance()["data_problems"]), "the refusal")
     assert not any(minio.directory.glob(f"bucket/instances/{box.instance()['id']}/replicas/*"))
+
+
+def test_a_damaged_replica_gives_way_to_the_snapshot_and_stays_in_the_store(minio, start_box):
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    box.cli("db", "backup")
+    until_shipped(box, minio, 1)
+    data = Path(box.instance()["data_dir"])
+    box.stop(9)
+    asyncio.run(Ledger(box.data / "box/running", 0).stop_leftovers())
+    shutil.rmtree(data)
+    store = parse_store(STORE[1], minio.env)
+    for key in store.keys("instances"):
+        if key.endswith(".ltx"):
+            content = store.get(f"instances/{key}")
+            store.put(f"instances/{key}", content[:150] + bytes(8) + content[158:])
+
+    box = start_box("1s", *STORE, env=minio.env)
+    assert box.sql("SELECT * FROM notes") == []
+    assert "cannot be restored" in box.instance()["notices"][0]["text"]
+    box.until_parked()
+    assert replicas(minio)
+
+
+def test_an_app_can_do_without(minio, start_box):
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    until(lambda: litestreams(box), "Litestream")
+    box.cli("apps", "set", "--no-replicate")
+    box.until_events("listening", 2)
+    assert box.sql("PRAGMA journal_mode = DELETE") == [["delete"]]
+    assert box.request("POST", "/sql?takes=1", "SELECT 1").json() == [[1]]
+    assert litestreams(box) == []

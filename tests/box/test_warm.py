@@ -55,6 +55,8 @@ app["web"]()
 @pytest.fixture
 def start(start_box, tmp_path):
     def start(*options, web='python main.py "$CUSTOMER" $PORT'):
+        (real := tmp_path / "real").mkdir()
+        (tmp_path / "data").symlink_to(real)  # as a data directory on another disk often is
         wheels = tmp_path / "wheels"
         make_wheel(wheels, "libs", {name: NOTE_PID + code for name, code in LIBRARIES.items()})
         box = start_box("15m", *options, env={"UV_OFFLINE": "1", "UV_FIND_LINKS": str(wheels)})
@@ -202,7 +204,7 @@ def test_a_template_cannot_change_the_names_that_the_box_trusts(start):
     assert customer(box, "a")["shared"]
     env, template = box.get("/env", host="a.localhost").json()["env"], parent_of(box, "a.localhost")
     for own in (Path(env["CARLOS_DATA_DIR"]), Path(env["CARLOS_SOCKET"]).parent):
-        seen = Path(f"/proc/{template}/root{own}")
+        seen = Path(f"/proc/{template}/root{own.resolve()}")
         (seen / "allowed").touch()
         with pytest.raises(OSError, match="Read-only"):
             seen.with_name("link").symlink_to("/")

@@ -125,6 +125,11 @@ def test_data_logs_usage_and_the_console_from_another_box(fleet, tmp_path):
         "back_up",
         "127.0.0.1",
     )
+    climbing = b"/v1/accounts/-/hosts/app.localhost/../../../../../errands/accounts.acts"
+    assert member.post("/", json=[None, 0, 5], extensions={"target": climbing}).status_code == 404
+    assert member.get(
+        "/v1/accounts/-/hosts/app.localhost/why", headers={"Accept": b"caf\xe9"}
+    ).is_success
     with member.stream("GET", "/v1/accounts/-/apps/app/logs?follow=true&grep=ping") as following:
         lines = following.iter_lines()
         b.request("POST", "/say", "ping")
@@ -175,3 +180,18 @@ def test_a_restart_after_a_crash_keeps_the_local_copy_and_the_watchdog_ends_the_
     a = fleet.start("a")
     assert (a.sql("SELECT * FROM kept"), a.instance()["notices"]) == ([[42]], [])
     assert "fetched" not in a.cli("logs")
+
+
+def test_a_healthy_instance_goes_first_and_a_follower_hears_a_box_that_joins_later(fleet):
+    a = fleet.start("a")
+    a.cli("deploy", a.project(web='test -z "$BROKEN" && exec ./app'), "--app", "app")
+    with a.api.stream("GET", "/apps/app/logs?follow=true&grep=ping") as following:
+        fleet.start("b")
+        a.call("PUT", "/apps/app/instances/two.localhost", json={"wait": True})
+        a.request("POST", "/say", "ping", host="two.localhost")
+        assert "two.localhost" in next(following.iter_lines())
+    lead, other = sorted(a.json("instances", "list"), key=lambda row: row["id"])
+    assert lead["box"] != other["box"]
+    a.try_cli("env", "set", "--host", lead["host"], "BROKEN=1")
+    a.try_cli("deploy", a.project(web='test -z "$BROKEN" && exec ./app', version="v2"))
+    assert a.get(host=other["host"]).json()["version"] == "v2"

@@ -6,11 +6,16 @@ import shutil
 import signal
 import socket
 import time
+from base64 import b64encode
 from itertools import groupby, pairwise
 
 import pytest
 
+from carlos.blobs import parse_store
+from carlos.core.snapshots import Snapshot
 from carlos.core.times import format_time
+from carlos.snapshots import Order, Series, mirror
+from tests.support import data
 from tests.support.fleet import Writer
 from tests.support.relay import Relay
 from tests.support.waiting import is_running, until
@@ -169,3 +174,53 @@ def test_apps_serve_while_the_store_is_down_and_it_catches_up(fleet):
     assert writer.failures == []
     fleet.kill("a")
     assert writer.lost(b) == []
+
+
+def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fleet):
+    relay = Relay(int(fleet.etcd.urls[0].rpartition(":")[2]))
+    a = fleet.start("a", "1s", etcd=f"http://127.0.0.1:{relay.port}")
+    for app in ("app", "late"):
+        a.deploy(app)
+        a.sql("CREATE TABLE writes (number PRIMARY KEY)", f"{app}.localhost")
+        a.until_parked(f"{app}.localhost")
+    b, late = fleet.start("b"), a.instance("late.localhost")["id"]
+    relay.carries = False
+    with Writer([a]) as writer:
+        until(lambda: writer.failures, "a's deadline")
+    assert len(writer.acks) > 20
+    assert [ack for ack in writer.lost(b) if ack.at < writer.acks[-1].at - 2] == []
+    relay.carries = True
+
+    series = Series.of_instance(parse_store("s3://bucket/fleet", fleet.minio.env), late)
+    (stale := fleet.directory / "stale").mkdir()
+    data.write(stale / "app.db", "from the old owner")
+    mirror(Order(stale, Snapshot(1, 0, int(time.time()), "park"), series), fleet.directory)
+    assert b.sql("SELECT * FROM writes", "late.localhost") == []
+    assert len(series.listed()) == len(b.json("db", "snapshots", "--host", "late.localhost")) + 1
+    relay.close()
+
+
+def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
+    a = fleet.start("a")
+    a.deploy()
+    b = fleet.start("b")
+    fleet.minio.stop()
+    a.sql("CREATE TABLE kept AS SELECT 42")
+    assert (fleet.boxes.pop("a").stop(), "is not in the store" in a.log) == (1, True)
+    fleet.minio.start()
+    assert ("they wait for it" in b.cli("fleet", "list"), b.get().status) == (True, 503)
+    fleet.start("a")
+    assert b.sql("SELECT * FROM kept") == [[42]]
+
+
+def test_a_catalog_that_has_gone_back_is_recovered_from_the_store(fleet):
+    a = fleet.start("a", "1s")
+    a.deploy()
+    a.sql("CREATE TABLE writes (number)")
+    a.until_parked()
+    key = b64encode(f"/carlos/status/data/{a.instance()['id']}".encode()).decode()
+    (old,) = fleet.etcd.call("kv/range", key=key)["kvs"]
+    a.sql("INSERT INTO writes VALUES (1)")
+    fleet.stop("a")
+    fleet.etcd.call("kv/put", key=key, value=old["value"])
+    assert fleet.start("b", "1s", "--recover").sql("SELECT * FROM writes") == [[1]]

@@ -20,6 +20,7 @@ ROWS = [
 @pytest.mark.parametrize(("window", "schedules", "share", "wakes", "holds"), ROWS, ids=str)
 def test_a_day_without_visitors(make_world, window, schedules, share, wakes, holds):
     world = make_world(window)
+    world.copy_the_box_hourly()
     world.add()
     for number, when in enumerate(schedules):
         world.schedule(f"job-{number}", **when)

@@ -68,6 +68,7 @@ def test_the_simulation_agrees_with_the_box(schedules, window):
     with tempfile.TemporaryDirectory() as directory:
         world = World(Path(directory), f"{window}s")
         try:
+            world.copy_the_box_hourly()
             world.release()
             world.add()
             world.runtime.handler = handler

@@ -18,6 +18,7 @@ APPS = {
 
 def live_a_day(world):
     runtime, chance = world.runtime, random.Random(5)
+    world.copy_the_box_hourly()
     runtime.start_takes, runtime.stop_takes = 0.7, 1.3
 
     async def handler(tick):

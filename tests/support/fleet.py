@@ -41,10 +41,10 @@ class Fleet:
         options |= {"box": name, "advertise": f"127.0.0.1:{free_port()}"} | changes
         return [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
 
-    def start(self, name, idle="15m", **changes):
+    def start(self, name, idle="15m", *flags, **changes):
         (home := self.directory / name).mkdir(exist_ok=True)
         options, shared = self.options(name, **changes), self.directory / "shared"
-        box = Box(home, idle, *options, env=self.minio.env, shared=shared)
+        box = Box(home, idle, *options, *flags, env=self.minio.env, shared=shared)
         box.name = name
         self.started.append(box)
         self.boxes[name] = box.start()

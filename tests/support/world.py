@@ -120,6 +120,10 @@ class World:
         assert self.runtime.violations == []
         assert self._errors.seen == []
 
+    def copy_the_box_hourly(self):
+        """Each minute, as it does by itself, that would be most of a long test's work."""
+        self.helpers.takes["mirror"] = 3600
+
     def take_errors(self):
         errors, self._errors.seen = self._errors.seen, []
         assert errors

@@ -153,6 +153,9 @@ class Lifecycle:
 
     def _must_run_alone(self, instance: Instance) -> bool:
         blueprint = instance.blueprint
+        served = instance.last_served
+        if served and served.app.replicate != blueprint.app.replicate:
+            return True  # shipping starts and stops with the data's opening
         return blueprint.app.swap == "hold" or self.crew.storage.must_migrate(blueprint)
 
     async def _overlap(self, instance: Instance) -> None:

@@ -8,8 +8,8 @@ from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from hmac import compare_digest
+from typing import TYPE_CHECKING
 
-import httpx
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,18 +17,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from carlos.api.errors import as_body, explained, respond
 from carlos.api.live import until_gone
 from carlos.core.errors import CarlosError
-from carlos.core.records import Token
+from carlos.core.records import InstanceRecord, Token
 from carlos.fleet import PEER_HEADER, Fleet, Peer, Router
 from carlos.operations.context import Context
 from carlos.operations.errands import ERRANDS, find_errand
 from carlos.system import progress
 from carlos.system.tasks import first_of
 
+if TYPE_CHECKING:
+    import httpx
+
 log = logging.getLogger(__name__)
 
 _TOKEN_HEADER = "x-carlos-token"
 _OF_A_HOST = re.compile(r"/v1/accounts/[^/]+/hosts/([^/]+)/.+")
-_PASSED_ON = ("accept", "content-type", "content-length")
+_PASSED_ON = (b"accept", b"content-type", b"content-length")
 _MOST_UNSENT = 1000  # past this a slow box misses news, but never the outcome
 
 
@@ -41,7 +44,7 @@ class FromPeers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         if compare_digest(headers.get(PEER_HEADER, "").encode(), self._password):
-            if scope["path"].startswith(ERRANDS):
+            if _TOKEN_HEADER not in headers:  # so that no member's request can be an errand
                 with suppress(ClientDisconnect):
                     await self._run_errand(scope, receive, send)
                 return
@@ -82,19 +85,23 @@ class FromPeers:
 
 
 class ToOwners:
-    """Inside the guard. The owner checks what the token may do, and keeps the audit."""
+    """Inside the guard. The owner checks in full what the token may do, and keeps the audit."""
 
     def __init__(self, app: ASGIApp, box: Context, fleet: Fleet, router: Router) -> None:
         self._app = app
-        self._hosts = box.declared.hosts
+        self._declared = box.declared
         self._fleet = fleet
         self._router = router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         match = _OF_A_HOST.fullmatch(scope["path"])
-        record = self._hosts.get(match[1].lower().removesuffix(".")) if match else None
+        record = self._declared.hosts.get(match[1].lower().removesuffix(".")) if match else None
         try:
-            if record and (peer := await self._router.locate(record.id)):
+            if (
+                record
+                and self._may_see(scope["state"]["token"], record)
+                and (peer := await self._router.locate(record.id))
+            ):
                 return await self._forward(peer, Request(scope, receive), send)
         except (CarlosError, ClientDisconnect) as error:
             with suppress(RuntimeError):  # if the response has begun, it just breaks off
@@ -102,11 +109,20 @@ class ToOwners:
             return None
         return await self._app(scope, receive, send)
 
+    def _may_see(self, token: Token, record: InstanceRecord) -> bool:
+        """To any other, this box says itself that there is no such instance."""
+        app = self._declared.apps.get(record.app_id)
+        is_theirs = app and token.account_id == app.account_id and token.app_id in (None, app.id)
+        return token.scope == "operator" or bool(is_theirs)
+
     async def _forward(self, peer: Peer, request: Request, send: Send) -> None:
         request.state.streams_upload, body_read = True, asyncio.Event()
-        headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
-        headers[_TOKEN_HEADER] = b64encode(request.state.token.model_dump_json().encode()).decode()
-        headers["x-forwarded-for"] = ascii(request.state.client)[1:-1]
+        headers = [(name, value) for name, value in request.headers.raw if name in _PASSED_ON]
+        token = b64encode(request.state.token.model_dump_json().encode())
+        headers += [
+            (_TOKEN_HEADER.encode(), token),
+            (b"x-forwarded-for", request.state.client.encode("latin-1")),
+        ]
         target = b"%b?%b" % (request.scope["raw_path"], request.scope["query_string"])
 
         async def body() -> AsyncIterator[bytes]:
@@ -114,8 +130,8 @@ class ToOwners:
                 yield piece
             body_read.set()
 
-        async def relay(answer: httpx.Response) -> None:
-            kept = [pair for pair in answer.headers.raw if pair[0].lower().decode() in _PASSED_ON]
+        async def relay(answer: "httpx.Response") -> None:
+            kept = [pair for pair in answer.headers.raw if pair[0].lower() in _PASSED_ON]
             await send(
                 {"type": "http.response.start", "status": answer.status_code, "headers": kept}
             )
@@ -127,7 +143,5 @@ class ToOwners:
             await body_read.wait()
             await until_gone(request.receive)
 
-        call = self._fleet.calls.call(
-            peer, request.method, target.decode("latin-1"), headers, body(), relay
-        )
+        call = self._fleet.calls.call(peer, request.method, target, headers, body(), relay)
         await first_of(call, until_client_leaves())

@@ -7,7 +7,7 @@ from carlos.backup.drill import Drills
 from carlos.backup.fleet_copy import FleetCopy
 from carlos.backup.importing import Imported, import_box
 from carlos.backup.meters import Meters
-from carlos.backup.recovery import recover
+from carlos.backup.recovery import recover, recover_fleet
 from carlos.backup.stock import Stock
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "chosen_store",
     "import_box",
     "recover",
+    "recover_fleet",
     "refuse_anothers_store",
 ]

@@ -39,6 +39,7 @@ class FleetCopy(StoreCopy):
         await self._meters.save()
         self._revision = (await self._services.catalog.page(keys.purged(), limit=1)).revision
         await erase_purged(self._services)
+        await self._meters.fetch_ahead()
         if self._services.clock.monotonic() - self._tidied_at >= HOUR:
             self._tidied_at = self._services.clock.monotonic()
             await self._erase_old_releases()

@@ -53,6 +53,14 @@ class Meters:
                         found.append(await meter.usage(app_ids, since, until, only))
         return found
 
+    async def fetch_ahead(self) -> None:
+        """So that bills do not wait for the store, or fail with it."""
+        roster = self._fleet.roster
+        present = {peer.presence.record.disk for peer in roster.present.values()}
+        async with self._turn:
+            for disk in roster.saved_meters.keys() - present:
+                await self._fetched(disk, roster.saved_meters[disk])
+
     async def _fetched(self, disk: str, saved: SavedMeter) -> Path:
         layout = self._services.layout
         place = layout.meters / disk / str(saved.at)

@@ -5,12 +5,23 @@ Instances' data is not fetched here. Each is marked as dropped, and its first wa
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from carlos.backup.box_copy import BOX_SERIES
 from carlos.blobs import Store
-from carlos.catalog import Catalog, SqliteCatalog, commit_all, keys, list_all, load, load_all
+from carlos.catalog import (
+    Catalog,
+    SqliteCatalog,
+    commit_all,
+    delete_all,
+    keys,
+    list_all,
+    load,
+    load_all,
+)
 from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.fleet import LEASE
 from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record
 from carlos.core.times import format_time
 from carlos.releases import fetch_release
@@ -56,6 +67,21 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
     log.info("recovered the box as of %s from %s, with %d instances", moment, store, instances)
 
 
+async def recover_fleet(store: Store, now: float, catalog: Catalog) -> None:
+    """After etcd has gone back to a backup: the store is newer, and so is trusted over it."""
+    if (await catalog.page(keys.presence(), limit=1)).entries:
+        raise Conflict(
+            "--recover needs every other box to be down", f"stop them, and wait {LEASE}s"
+        )
+    await delete_all(catalog, keys.owner())
+    records = await load_all(catalog, keys.INSTANCES, InstanceRecord)
+    for record in (stored.record for stored in records):
+        known = await load(catalog, keys.data(record.id), DataStatus)
+        status = _recovered(known.record if known else DataStatus(), store, record, now)
+        await catalog.commit(puts={keys.data(record.id): status})
+    log.info("recovered the data of %d instances from %s", len(records), store)
+
+
 async def _take_over(
     catalog: Catalog, store: Store, vault: Vault, now: float, *, key_given: bool
 ) -> int:
@@ -78,12 +104,14 @@ async def _take_over(
 
 
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
-    series = Series.of_instance(store, record.id)
+    series = replace(Series.of_instance(store, record.id), cutoffs=status.cutoffs)
     snapshots, replica = series.stored(), newest_replica(series)
     epoch = max([status.epoch, *(snapshot.epoch for snapshot in snapshots)])
     if replica and replica.epoch < epoch:
         replica = None  # of data that a restore or an import has replaced
-    status = status.but(epoch=max(epoch, replica.epoch if replica else 0) + 1, replica=None)
+    status = status.but(
+        epoch=max(epoch, replica.epoch if replica else 0) + 1, replica=None, unsearched=None
+    )
     if not (snapshots or replica):
         return status.but(stored=None)
     number = max([status.number, *(snapshot.number for snapshot in snapshots)])

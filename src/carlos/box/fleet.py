@@ -68,7 +68,7 @@ async def taking_part(box: Context, fleet: Fleet, standings: Standings) -> Async
     await fleet.note_store(box.storage.services.store)
     loops.spawn(mover.run(), "the mover")
     loops.spawn(stock.run(), "the stock of releases")
-    loops.spawn(repeat(box.keyring.heed_other_boxes, Bell(), "watching tokens"), "watching tokens")
+    loops.spawn(box.keyring.heed_other_boxes(), "watching tokens")
     loops.spawn(repeat(box.timers.publish_late, Bell(), "timers' status"), "timers' status")
     try:
         yield

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from math import inf
 from pathlib import Path
 from ssl import SSLContext
 
@@ -14,12 +15,15 @@ from carlos.box.listening import listen_at, serving_api
 from carlos.box.options import Options
 from carlos.console import WithConsole
 from carlos.core.timeouts import Timeouts
-from carlos.edge import Edge
+from carlos.edge import Edge, EdgeLimits
 from carlos.fleet import LinkDoors
 from carlos.operations.context import Context
 from carlos.process import Launcher
 
 log = logging.getLogger(__name__)
+
+# The first edge judges a visitor's pace. Behind its buffers a slow one would look stalled.
+_OF_THE_LINK = EdgeLimits(stall_timeout=inf)
 
 
 class Front:
@@ -59,7 +63,11 @@ class Front:
             stack.push_async_callback(self._close_edges)
             if link and box.fleet and box.router:
                 self._of_api.append(listen_at(to_api := self._directory / "api.sock"))
-                inner = Edge(LinkDoors(box.router, str(to_api)), holds_lease=box.fleet.lease.holds)
+                inner = Edge(
+                    LinkDoors(box.router, str(to_api)),
+                    limits=_OF_THE_LINK,
+                    holds_lease=box.fleet.lease.holds,
+                )
                 self._of_edges.append((inner, link, box.fleet.link.server))
                 await stack.enter_async_context(box.router.running(Timeouts().drain))
             yield

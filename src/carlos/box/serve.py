@@ -17,7 +17,7 @@ from typing import NamedTuple
 import uvloop
 
 from carlos.activator import Admission
-from carlos.backup import chosen_store, recover, refuse_anothers_store
+from carlos.backup import chosen_store, recover, recover_fleet, refuse_anothers_store
 from carlos.blobs import DirectoryStore, Store
 from carlos.box.caddy import find_caddy
 from carlos.box.engine import Engine, EngineSettings
@@ -27,7 +27,7 @@ from carlos.box.listening import bound_address, listen, tell_systemd_ready
 from carlos.box.options import Options
 from carlos.catalog.gateway import until_etcd_answers
 from carlos.core.durations import format_duration
-from carlos.core.errors import Unavailable
+from carlos.core.errors import CarlosError, Unavailable
 from carlos.core.site import Site
 from carlos.edge import keep_buffers_on_the_heap, return_free_memory
 from carlos.fleet import Fleet, Joining, joined
@@ -77,7 +77,7 @@ def serve(options: Options) -> None:
         stack.enter_context(home.occupy(layout))
         directory = stack.enter_context(home.socket_directory(layout))
         confinement = _confinement(options, store, directory)
-        if options.recover:
+        if options.recover and not options.fleet:
             asyncio.run(recover(layout, store, options.key, time.time()))
         elif not options.fleet:
             refuse_anothers_store(layout, store)
@@ -164,12 +164,21 @@ class _Box:
             await asyncio.sleep(1)
 
     async def _serve_in_fleet(self, joining: Joining, sockets: _Sockets) -> None:
-        settings = self.settings
-        async with joined(joining, settings.layout, settings.store, settings.window) as fleet:
+        settings, recovery = self.settings, None
+        if self.options.recover:
+            recovery = partial(recover_fleet, settings.store, time.time())
+            self.options = replace(self.options, recover=False)
+        async with joined(
+            joining, settings.layout, settings.store, settings.window, recovery
+        ) as fleet:
             log.info("joined the fleet as %s, at %s", joining.name, joining.address)
             box = await self._serve(sockets, fleet)
-            if box.storage.is_all_stored:
-                await fleet.note_clean_stop()
+            await fleet.note_stop(unsaved := box.storage.unsaved())
+            if unsaved and not fleet.lost.is_set():
+                raise CarlosError(
+                    f"the data of {len(unsaved)} instances is not in the store",
+                    "they wait for this box, so start it again",
+                )
 
     async def _serve(self, sockets: _Sockets, fleet: Fleet | None) -> Context:
         """Until it is stopped, or has lost its lease."""
@@ -219,7 +228,9 @@ class _Box:
 
 async def _slim_down(engine: Engine) -> None:
     await engine.converger.caught_up.wait()
-    return_free_memory()
+    while True:
+        return_free_memory()
+        await asyncio.sleep(30)
 
 
 async def _watch_descriptors() -> None:

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from carlos.core.errors import BadInput, CarlosError, Unavailable
 
 Json = dict[str, Any]
@@ -78,11 +76,15 @@ class Etcd:
 
 class Gateway:
     def __init__(self, etcd: Etcd) -> None:
+        import httpx  # here, so that a single box never pays for it
+
         self.etcd = etcd
         self._urls = list(etcd.urls)  # the first is in use
         # Or a member that is cut off from the others would keep a watch open, and silent.
         headers = {"Grpc-Metadata-Hasleader": "true"}
         self._http = httpx.AsyncClient(verify=etcd.tls(), trust_env=False, headers=headers)
+        self._http.timeout = httpx.Timeout(_ONE_ATTEMPT, read=None)
+        self._no_answer = httpx.TransportError, OSError
         self.turned_away = asyncio.Event()  # from the member in use; a new one follows
         self.barred: CarlosError | None = None
 
@@ -95,7 +97,7 @@ class Gateway:
             try:
                 async with asyncio.timeout(_ONE_ATTEMPT):
                     return await self._signed_in(url, path, request) | {REPEATED: repeated}
-            except (httpx.TransportError, OSError, EtcdDown) as error:
+            except (*self._no_answer, EtcdDown) as error:
                 self._turn_from(url)
                 if loop.time() > give_up_at:
                     reason = str(error) or "no answer"
@@ -106,12 +108,12 @@ class Gateway:
 
     async def stream(self, path: str, request: Json) -> AsyncIterator[Json]:
         """Raises EtcdDown or EtcdRefused."""
-        url, timeout = f"{self._urls[0]}/v3/{path}", httpx.Timeout(_ONE_ATTEMPT, read=None)
+        url = f"{self._urls[0]}/v3/{path}"
         try:
-            async with self._http.stream("POST", url, json=request, timeout=timeout) as response:
+            async with self._http.stream("POST", url, json=request) as response:
                 async for line in response.aiter_lines():
                     yield self._checked(line)
-        except (httpx.TransportError, OSError) as error:
+        except self._no_answer as error:
             raise EtcdDown(str(error)) from None
 
     async def close(self) -> None:

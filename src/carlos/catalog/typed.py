@@ -1,11 +1,13 @@
 """Records in and out of any catalog."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from carlos.catalog.interface import MAX_OPERATIONS, Catalog, Change, Entry, ListAgain, Page
+from carlos.core.errors import CarlosError
 from carlos.core.records import Record
 
 R = TypeVar("R", bound=Record)
@@ -89,7 +91,11 @@ async def follow(catalog: Catalog, prefix: str) -> AsyncIterator[list[Change]]:
     """All that is there, and then each change. Lost history is made up for by comparing."""
     known: dict[str, int] = {}
     while True:
-        page = await list_all(catalog, prefix)
+        try:
+            page = await list_all(catalog, prefix)
+        except CarlosError:
+            await asyncio.sleep(1)
+            continue
         gone = known.keys() - {entry.key for entry in page.entries}
         changes = [Change(*one) for one in page.entries if known.get(one.key) != one.revision]
         changes += (Change(key, None, page.revision) for key in gone)
@@ -97,9 +103,10 @@ async def follow(catalog: Catalog, prefix: str) -> AsyncIterator[list[Change]]:
         with suppress(ListAgain):
             while True:
                 for key, value, changed_at in changes:
-                    known[key] = changed_at
                     if value is None:
-                        del known[key]
+                        known.pop(key, None)
+                    else:
+                        known[key] = changed_at
                 yield changes
                 changes = await catalog.watch(prefix, revision)
                 revision = changes[-1].revision

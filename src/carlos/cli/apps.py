@@ -65,6 +65,9 @@ def set_app(
         bool | None,
         typer.Option(help="Fork Python instances from a template with their libraries."),
     ] = None,
+    replicate: Annotated[
+        bool | None, typer.Option(help="Have Litestream ship its database, where the box can.")
+    ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")
     ] = None,
@@ -74,7 +77,7 @@ def set_app(
 ) -> None:
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
-    given |= {"webhook": webhook, "memory": memory, "warm": warm}
+    given |= {"webhook": webhook, "memory": memory, "warm": warm, "replicate": replicate}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")

@@ -25,7 +25,7 @@ def list_boxes(json: Json = False) -> None:
         ["BOX", "STATE", "INSTANCES", "AWAKE", "CAPACITY", "WINDOW", "VERSION", "ADDRESS"],
         map(_cells, rows),
     )
-    for warning in [line for row in rows for line in row["warnings"]][:1]:
+    for warning in (line for row in rows for line in row["warnings"]):
         say(f"warning: {warning}")
     for row in rows:
         if row["store_error"]:

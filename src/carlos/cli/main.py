@@ -95,6 +95,7 @@ def _options(
 
 
 def main() -> None:
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]  # its own CLI takes 60 ms to load
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an app's text, in any locale
     try:

@@ -120,8 +120,8 @@ def serve(
         raise BadInput("--key means nothing without --recover or --etcd")
     fleet = None
     if etcd is not None:
-        if recover or not (box and advertise):
-            raise BadInput("--etcd needs --box and --advertise, and takes no --recover")
+        if not (box and advertise):
+            raise BadInput("--etcd needs --box and --advertise")
         cluster = Etcd.parse(etcd, etcd_ca, etcd_cert, os.environ)
         fleet = Joining.of(cluster, box, advertise, link_listen, max_awake, key)
     elif any((box, advertise, link_listen, etcd_ca, etcd_cert)):

@@ -94,9 +94,8 @@ class Claims:
         data, standing, next_due = statuses
         me, status = self.fleet.me, _record(data, DataStatus())
         if former:
-            member = self.fleet.roster.members.get(former.box)
-            left_all = member and member.disk == former.disk and member.stopped_cleanly
-            lost_box = None if former.released or left_all else former.box
+            last_box = self.fleet.roster.last_box_of(record.id)
+            lost_box = None if former.released or (last_box and last_box.stopped) else former.box
             status = taken_over(status, self.clock.utc(), lost_box)
         return _Claim(
             record,

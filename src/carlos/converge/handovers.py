@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import partial
 
 from carlos.activator import Activator, Standings
 from carlos.catalog import keys, load
 from carlos.converge.converger import Converger
 from carlos.core.errors import CarlosError
 from carlos.core.fleet import Owner
-from carlos.core.records import InstanceRecord, Record
+from carlos.core.records import InstanceRecord
 from carlos.fleet import Fleet
 from carlos.storage import Storage
 from carlos.system.tasks import Tasks
@@ -75,20 +74,24 @@ class Handovers:
         await moves.save(record, read_back=True)  # most of the upload, while it still serves
         if not any(box.name != fleet.me.name for box in fleet.roster.takers):
             raise CarlosError("no other box could take it")
-        owner = {keys.owner(record.id): await self._as_released(record.id)}
+        if (owner := await load(fleet.catalog, keys.owner(record.id), Owner)) is None:
+            return  # it has been deleted
+
+        async def release() -> None:
+            if not await fleet.commit_surely(
+                owner.unchanged, {owner.key: owner.record.but(released=True)}
+            ):
+                raise CarlosError("it has been deleted")
+
         await self._converger.let_go(record.id)
         try:
             await self._activator.release(record.id)
             await moves.save(record, read_back=False)
-            await self._timers.hand_over(record.id)
-            await moves.give_up(record, partial(fleet.commit_surely, {}, owner))
+            await self._timers.publish_all(record.id)
+            await moves.give_up(record, release)
         except (CarlosError, OSError):
             await self._converger.take_up([record.id])
             raise
+        await self._timers.expect(record.id, next_due=0)
         self._standings.forget(record.id)
         log.info("%s: handed over", record.host)
-
-    async def _as_released(self, instance_id: str) -> Record:
-        if (stored := await load(self._fleet.catalog, keys.owner(instance_id), Owner)) is None:
-            raise CarlosError("it has been deleted")
-        return stored.record.but(released=True)

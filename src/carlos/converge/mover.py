@@ -12,6 +12,7 @@ from carlos.fleet import Fleet
 from carlos.system.clock import Clock
 from carlos.system.tasks import Bell, repeat
 
+_STUCK_AFTER = 3
 _SETTLED_AFTER = 20  # seconds for which the same boxes have been taking instances
 
 
@@ -26,6 +27,9 @@ class Mover:
     _joined_at: float = 0
     _takers: set[str] = field(default_factory=set)
     _takers_since: float = 0
+    _orphans_seen: int = 0
+    _orphans_since: float = 0
+    _steps_in: bool = False
 
     async def run(self) -> NoReturn:
         await self.claims.converger.caught_up.wait()
@@ -42,21 +46,36 @@ class Mover:
             return None
         # After an outage the others are coming back too, each with newer data than the store has.
         grace = self._joined_at + LEASE - now
-        if batch := self._to_claim(released_only=grace > 0):
+        orphans = self._orphans(sparing_the_lost=grace > 0)
+        if batch := self._to_claim(orphans, now):
             return 0 if await self.claims.take(batch) else 0.1
-        pause = self._even_out(now)
-        return min(grace, pause or grace) if grace > 0 else pause
+        pauses = [self._even_out(now), grace > 0 and grace, bool(orphans) and 1]
+        return min(filter(None, pauses), default=None)
 
-    def _to_claim(self, *, released_only: bool) -> list[str]:
-        roster, instances = self.fleet.roster, self.mirror.instances
-        orphans = [id for id in instances if not roster.owner_of(id)]
-        if released_only:
-            orphans = [
-                id for id in orphans if id not in roster.owners or roster.owners[id].record.released
-            ]
-        plan = place(orphans, roster.takers, roster.shares(instances)) if orphans else ()
-        own = (id for id, box in plan if box == self.fleet.me.name and id not in self.fleet.held)
-        return list(islice(own, CLAIMED_AT_ONCE))
+    def _orphans(self, *, sparing_the_lost: bool) -> list[str]:
+        roster = self.fleet.roster
+
+        def is_free(instance_id: str) -> bool:
+            box = roster.last_box_of(instance_id)
+            return not (
+                roster.waits_for(instance_id) or (sparing_the_lost and box and not box.stopped)
+            )
+
+        return [id for id in self.mirror.instances if not roster.owner_of(id) and is_free(id)]
+
+    def _to_claim(self, orphans: list[str], now: float) -> list[str]:
+        """Its own part of the plan or, if the others do not get on with theirs, any."""
+        roster, me = self.fleet.roster, self.fleet.me
+        if len(orphans) != self._orphans_seen:
+            self._orphans_seen, self._orphans_since = len(orphans), now
+        self._steps_in = bool(orphans) and (
+            self._steps_in or now - self._orphans_since > _STUCK_AFTER
+        )
+        plan = (
+            place(orphans, roster.takers, roster.shares(self.mirror.instances)) if orphans else ()
+        )
+        own = (id for id, box in plan if self._steps_in or box == me.name)
+        return list(islice((id for id in own if id not in self.fleet.held), CLAIMED_AT_ONCE))
 
     def _even_out(self, now: float) -> float | None:
         """Gives away sleepers beyond this box's share. Returns when to look again."""

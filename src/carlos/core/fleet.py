@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from math import ceil
 
 from carlos.core.records import DataStatus, Notice, Record
-from carlos.core.snapshots import Snapshot
 
 LEASE = 15
 LEASE_MARGIN = 3  # a box stops this long before its lease could run out
-_CUTOFFS_KEPT = 10
+_CUTOFFS_KEPT = 20
 _SLACK = 1.1
 
 
@@ -33,7 +32,10 @@ class Member(Record):
     capacity: int  # how many instances it could have awake
     version: str
     draining: bool = False
-    stopped_cleanly: bool = False  # with all its data in the store
+    stopped: bool = False  # on purpose,
+    unsaved: frozenset[str] = (
+        frozenset()
+    )  # with all data in the store but these instances', which nobody takes
 
 
 class Presence(Record):
@@ -80,10 +82,12 @@ def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStat
     )
     if lost_box is None:
         return status
+    lost_epoch = status.epoch - 1
     status = status.but(
-        cutoffs=[*status.cutoffs, (status.epoch - 1, status.number)][-_CUTOFFS_KEPT:]
+        cutoffs=[*status.cutoffs, (lost_epoch, status.number)][-_CUTOFFS_KEPT:],
+        unsearched=status.unsearched or (lost_epoch, now),
     )
     if not (status.holds_data or replica):
         return status
-    held = "what Litestream had shipped" if replica else Snapshot.named(status.stored) or "missing"
-    return status.with_notice(Notice(at=now, text=f"box {lost_box} was lost; the data is {held}"))
+    text = f"box {lost_box} was lost, so the data is what had reached the store"
+    return status.with_notice(Notice(at=now, text=text))

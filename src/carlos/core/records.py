@@ -80,6 +80,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    replicate: bool = True
     warm: bool = False
     memory: int | None = None  # the limit, in bytes
     sealed_webhook: str | None = None  # such URLs often hold a secret
@@ -213,6 +214,9 @@ class DataStatus(Record):
     replica: Replica | None = None
     # An epoch that a takeover ended, and its last number. Anything later is a lost box's.
     cutoffs: list[tuple[int, int]] = []
+    # The epoch and time of a takeover from a box that may have been unable to name its replica.
+    unsearched: tuple[int, float] | None = None
+    spared: list[str] = []  # replicas that were never used, and are not erased
 
     def with_notice(self, notice: Notice) -> Self:
         return self.but(notices=[*self.notices, notice][-_NOTICES_KEPT:])

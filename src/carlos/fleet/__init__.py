@@ -4,7 +4,7 @@ from carlos.fleet.calls import PEER_HEADER, Calls, Gone
 from carlos.fleet.link import BOX_ITSELF
 from carlos.fleet.membership import Fleet, Joining, joined
 from carlos.fleet.roster import Peer, Roster
-from carlos.fleet.router import LinkDoors, Router
+from carlos.fleet.router import LinkDoors, Router, Stranded
 
 __all__ = [
     "BOX_ITSELF",
@@ -17,5 +17,6 @@ __all__ = [
     "Peer",
     "Roster",
     "Router",
+    "Stranded",
     "joined",
 ]

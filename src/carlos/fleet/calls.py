@@ -1,16 +1,17 @@
 """Requests to another box's API, over the link."""
 
 import asyncio
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from typing import NoReturn, TypeVar
-
-import httpx
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from carlos.core.errors import Unavailable
 from carlos.core.fleet import LEASE
 from carlos.fleet.link import BOX_ITSELF, Link
 from carlos.fleet.roster import Peer, Roster
 from carlos.system.tasks import first_of
+
+if TYPE_CHECKING:
+    import httpx
 
 T = TypeVar("T")
 
@@ -25,8 +26,14 @@ class Gone(Unavailable):
 
 class Calls:
     def __init__(self, roster: Roster, link: Link) -> None:
+        import httpx  # here, so that a single box never pays for it
+
+        self._no_answer = httpx.TransportError, OSError
         self._roster = roster
-        self._own_headers = {"host": BOX_ITSELF, PEER_HEADER: link.password}
+        self._own_headers = [
+            (b"host", BOX_ITSELF.encode()),
+            (PEER_HEADER.encode(), link.password.encode()),
+        ]
         self._http = httpx.AsyncClient(
             verify=link.client,
             trust_env=False,
@@ -38,20 +45,23 @@ class Calls:
         self,
         peer: Peer,
         method: str,
-        target: str,
-        headers: Mapping[str, str],
+        target: bytes,
+        headers: Sequence[tuple[bytes, bytes]],
         content: bytes | AsyncIterable[bytes],
-        read: Callable[[httpx.Response], Awaitable[T]],
+        read: Callable[["httpx.Response"], Awaitable[T]],
     ) -> T:
         """Raises Gone, or Unavailable for a box that keeps its lease and cannot be reached."""
         address = self._roster.members[peer.name].address
 
         async def exchange() -> T:
-            url, sent = f"https://{address}{target}", {**headers, **self._own_headers}
+            url, sent = f"https://{address}", [*headers, *self._own_headers]
+            verbatim = {"target": target}  # in a URL, /../ would lead to another route
             try:
-                async with self._http.stream(method, url, headers=sent, content=content) as answer:
+                async with self._http.stream(
+                    method, url, headers=sent, content=content, extensions=verbatim
+                ) as answer:
                     return await read(answer)
-            except (httpx.TransportError, OSError) as error:
+            except self._no_answer as error:
                 await asyncio.sleep(DEATH_SHOWS_WITHIN)
                 message = f"cannot reach box {peer.name} at {address}: {error}"
                 raise Unavailable(message, "check its --advertise, and the firewall") from None

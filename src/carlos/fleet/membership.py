@@ -1,14 +1,14 @@
 """Joining the fleet, and leaving it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from carlos import __version__
 from carlos.blobs import Store
-from carlos.catalog import ABSENT, keys, load
+from carlos.catalog import ABSENT, Catalog, keys, load
 from carlos.catalog.etcd import EtcdCatalog, Fenced
 from carlos.catalog.gateway import Etcd, EtcdDown
 from carlos.core.addresses import Address
@@ -24,7 +24,7 @@ from carlos.process.watchdog import Watchdog
 from carlos.system import files
 from carlos.system.layout import Layout
 from carlos.system.machine import place_of, total_memory
-from carlos.system.tasks import Bell, Tasks, first_of, repeat
+from carlos.system.tasks import Tasks, first_of
 from carlos.system.vault import Vault
 
 _MEMORY_OF_AN_INSTANCE = 100 * 10**6
@@ -88,20 +88,26 @@ class Fleet:
         if charter and charter.record.store is None:
             await self.catalog.commit(puts={keys.CHARTER: charter.record.but(store=str(store))})
 
-    async def note_clean_stop(self) -> None:
+    async def note_stop(self, unsaved: list[str]) -> None:
         with suppress(CarlosError):
-            member = self.me.but(stopped_cleanly=True)
+            member = self.me.but(stopped=True, unsaved=frozenset(unsaved))
             await self.catalog.commit(puts={keys.member(member.name): member})
 
 
 @asynccontextmanager
 async def joined(
-    joining: Joining, layout: Layout, store: Store, window: float
+    joining: Joining,
+    layout: Layout,
+    store: Store,
+    window: float,
+    recovery: Callable[[Catalog], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Fleet]:
     """Leave the block only once no instance has a process: others then take over at once."""
     async with AsyncExitStack() as stack:
         catalog = await stack.enter_async_context(EtcdCatalog.open(joining.etcd))
         vault = await _agree_with_charter(catalog, layout, store, joining.key)
+        if recovery:
+            await recovery(catalog)
         if not layout.disk.exists():
             files.write(layout.disk, files.new_id().encode())
         me = Member(
@@ -124,7 +130,7 @@ async def joined(
         stack.push_async_callback(fleet.calls.close)
         stack.push_async_callback(tasks.cancel)
         tasks.spawn(_hold_on(fleet), "the lease")
-        tasks.spawn(repeat(roster.run, Bell(), "the roster"), "the roster")
+        tasks.spawn(roster.run(), "the roster")
         await first_of(roster.loaded.wait(), fleet.lost.wait())
         owners = ((id, stored.record) for id, stored in roster.owners.items())
         fleet.held |= {
@@ -167,18 +173,18 @@ async def _agree_with_charter(
 async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> None:
     """The lock on its directory proves that whoever had the same place has died."""
     key = keys.presence(me.name)
-    earlier = await load(catalog, key, Presence)
-    is_free = earlier is None or earlier.record.place == presence.place
-    if not is_free or not await catalog.commit(
-        conditions={key: earlier.revision if earlier else ABSENT},
-        puts={key: presence, keys.member(me.name): me},
-        leases={key: presence.lease},
-    ):
-        raise Conflict(
-            f"the name {me.name!r} is in use by another box of the fleet",
-            f"choose another --box or, if that box has just died, wait {LEASE}s",
-        )
-    if earlier:
+    puts: dict[str, Record] = {key: presence, keys.member(me.name): me}
+    while True:
+        earlier = await load(catalog, key, Presence)
+        if earlier and earlier.record.place != presence.place:
+            raise Conflict(
+                f"the name {me.name!r} is in use by another box of the fleet",
+                f"choose another --box or, if that box has just died, wait {LEASE}s",
+            )
+        unchanged = {key: earlier.revision if earlier else ABSENT}
+        if await catalog.commit(conditions=unchanged, puts=puts, leases={key: presence.lease}):
+            break
+    if earlier and earlier.record.lease != presence.lease:
         await revoke(catalog.gateway, earlier.record.lease)
     if (entry := await catalog.get(key)) is None:
         raise Fenced

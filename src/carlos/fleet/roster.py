@@ -51,6 +51,18 @@ class Roster:
         peer = self.present.get(stored.record.box)
         return peer if peer and peer.presence.record.disk == stored.record.disk else None
 
+    def last_box_of(self, instance_id: str) -> Member | None:
+        """The box that had it and did not release it, unless that is removed or has a new disk."""
+        stored = self.owners.get(instance_id)
+        member = (
+            self.members.get(stored.record.box) if stored and not stored.record.released else None
+        )
+        return member if stored and member and member.disk == stored.record.disk else None
+
+    def waits_for(self, instance_id: str) -> Member | None:
+        member = self.last_box_of(instance_id)
+        return member if member and instance_id in member.unsaved else None
+
     def shares(self, instance_ids: Iterable[str]) -> Counter[str]:
         """How many of these each box owns."""
         return Counter(peer.name for peer in map(self.owner_of, instance_ids) if peer)
@@ -85,6 +97,6 @@ class Roster:
             self.saved_meters[name] = SavedMeter.model_validate_json(value)
 
     def _compare_windows(self, other: Member) -> None:
-        if other.window != self._me.window and not other.stopped_cleanly:
+        if other.window != self._me.window and not other.stopped:
             theirs, ours = format_duration(other.window), format_duration(self._me.window)
             log.warning("box %s has a %s window, and this one %s", other.name, theirs, ours)

@@ -23,6 +23,10 @@ _CONNECTED_WITHIN = 10
 _LINKS_KEPT = 30
 
 
+class Stranded(Unavailable):
+    code = "stranded"
+
+
 class Router:
     def __init__(self, fleet: Fleet, activator: Activator, mirror: Mirror) -> None:
         self._fleet = fleet
@@ -57,6 +61,11 @@ class Router:
                 while not self._is_here(instance_id) and self._mirror.is_living(instance_id):
                     if peer := self._other_owner(instance_id):
                         return peer
+                    if box := self._fleet.roster.waits_for(instance_id):
+                        raise Stranded(
+                            f"its data is on box {box.name}, which has stopped",
+                            "see `carlos fleet list`",
+                        )
                     await self._fleet.roster.changed.wait()
         except TimeoutError:
             raise Unavailable("no box has taken it", "see `carlos fleet list`") from None

@@ -20,6 +20,7 @@ from carlos.operations.context import (
     find_app,
     mark_deleted,
 )
+from carlos.operations.errands import on_every_box
 from carlos.operations.instances import Deleted, left_of
 from carlos.reports.posting import checked_url
 from carlos.system.files import new_id
@@ -37,6 +38,7 @@ class AppRow(BaseModel):
     passive: list[str]
     block: list[str]
     webhook: str | None  # its host alone
+    replicate: bool
     warm: bool
     template: TemplateStatus | None
     memory: int | None
@@ -50,6 +52,7 @@ class AppSettings(BaseModel, extra="forbid"):
     swap: Swap | None = None
     passive: list[str] | None = None
     block: list[str] | None = None
+    replicate: bool | None = None
     warm: bool | None = None
     memory: str | None = None  # a size, or "none"
     webhook: str | None = None  # an empty one removes it
@@ -91,7 +94,7 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
         changes["sealed_webhook"] = box.vault.seal(url) if url else None
     app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
     if settings.warm is False:
-        box.runtime.forget_templates(app.id)
+        await _forget_templates(box, app.id)
     return await _row(box, app)
 
 
@@ -101,10 +104,15 @@ async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) ->
     instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
     kept = await load_all(box.catalog, keys.kept(), InstanceRecord) if purge else []
     await mark_deleted(box, stored, purge=purge)
-    box.runtime.forget_templates(stored.record.id)
+    await _forget_templates(box, stored.record.id)
     if earlier := [one.record for one in kept if one.record.app_id == stored.record.id]:
         await left_of(box, earlier, purge=True)
     return Listing(items=await left_of(box, [one.record for one in instances], purge=purge))
+
+
+@on_every_box
+async def _forget_templates(box: Context, app_id: str) -> None:
+    box.runtime.forget_templates(app_id)
 
 
 async def _row(box: Context, app: App) -> AppRow:
@@ -120,6 +128,7 @@ async def _row(box: Context, app: App) -> AppRow:
         swap=app.swap,
         passive=app.passive,
         block=app.block,
+        replicate=app.replicate,
         warm=app.warm,
         template=await box.runtime.template_of(app) if app.warm else None,
         memory=app.memory,

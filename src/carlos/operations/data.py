@@ -1,14 +1,14 @@
 """An instance's data: its snapshots, backup, restore, pull, import and verify."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from carlos.blobs import StoreDown
-from carlos.core.errors import NotFound
+from carlos.core.errors import CarlosError, NotFound
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context, Listing, find_instance
@@ -62,7 +62,7 @@ async def _snapshot_rows(box: Context, instance_id: str) -> list[SnapshotRow]:
 
 
 async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
-    holding = await _holding(box, caller, host)
+    await box.storage.moves.secure(holding := await _holding(box, caller, host))
     snapshot = await box.storage.saver.save(holding, Occasion.BACKUP)
     if snapshot is None:
         raise NotFound(f"{holding.record.host} has no data yet")
@@ -79,7 +79,7 @@ async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
 async def restore_snapshot(
     box: Context, caller: Caller, host: str, settings: RestoreSettings
 ) -> Replacement:
-    holding = await _holding(box, caller, host)
+    holding = await _to_replace(box, caller, host)
     snapshot = await _find_snapshot(box, holding, settings.snapshot)
     stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     try:
@@ -93,7 +93,7 @@ async def restore_snapshot(
 async def import_data(
     box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
 ) -> Replacement:
-    holding = await _holding(box, caller, host)
+    holding = await _to_replace(box, caller, host)
     stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     had_database = DATABASE_NAME in holding.status.databases
     replaced = await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
@@ -109,6 +109,8 @@ async def pulled(
 ) -> AsyncIterator[Path]:
     """The data as it is now, or as a snapshot holds it. Wakes nothing."""
     holding = await _holding(box, caller, host)
+    if number is None:
+        await box.storage.moves.secure(holding)
     services = box.storage.services
     with services.workspace() as work:
         root = holding.local.paths.data
@@ -151,6 +153,14 @@ async def dismiss_notices(box: Context, caller: Caller, host: str) -> None:
 async def _holding(box: Context, caller: Caller, host: str) -> Holding:
     _, stored = await find_instance(box, caller, host)
     return box.storage.holding(box.activator.find(stored.record.id).record)
+
+
+async def _to_replace(box: Context, caller: Caller, host: str) -> Holding:
+    """A replica that cannot be had must not prevent this. It is then left in the store."""
+    holding = await _holding(box, caller, host)
+    with suppress(CarlosError):
+        await box.storage.moves.secure(holding)
+    return holding
 
 
 async def _snapshots(box: Context, holding: Holding) -> dict[Snapshot, bool]:

@@ -1,7 +1,8 @@
 """Work that must be done on a certain box. Without a fleet, an errand is a plain call.
 
 An errand's arguments and result cross the link as JSON, by their annotations. Boxes of two
-versions meet in an upgrade, so its name and shapes may only gain what has a default.
+versions meet in an upgrade, so an errand keeps its name and its arguments, and the models in
+them only gain fields with defaults.
 """
 
 import asyncio
@@ -10,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, get_type_hints
 
 from pydantic import TypeAdapter
 
 from carlos.core.errors import CarlosError, NotFound
-from carlos.fleet import Gone, Peer
+from carlos.fleet import Gone, Peer, Stranded
 from carlos.system import progress
+from carlos.system.tasks import Tasks, first_of, forever
 
 if TYPE_CHECKING:
     import httpx
@@ -57,7 +59,9 @@ class Errand:
 
         assert box.fleet is not None
         content = self._shapes[0].dump_json(arguments)
-        return await box.fleet.calls.call(peer, "POST", ERRANDS + self.name, {}, content, read)
+        return await box.fleet.calls.call(
+            peer, "POST", f"{ERRANDS}{self.name}".encode(), [], content, read
+        )
 
     async def do(self, box: "Context", content: bytes) -> Any:
         result = await self.work(box, *self._shapes[0].validate_json(content))
@@ -92,6 +96,33 @@ def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., A
     return everywhere
 
 
+def kept_up_on_every_box(work: Work) -> Callable[..., Coroutine[Any, Any, NoReturn]]:
+    """For work that only tells news, until it is cancelled. Boxes that join later do it too."""
+    errand = _register(work)
+
+    async def ask(box: "Context", peer: Peer, *arguments: object) -> None:
+        with suppress(Gone):
+            await errand.send(box, peer, *arguments)
+
+    async def ask_each(box: "Context", *arguments: object) -> NoReturn:
+        tasks, asked = Tasks(), set[Peer]()
+        try:
+            while box.fleet:
+                for peer in {*box.fleet.roster.others} - asked:
+                    tasks.spawn(ask(box, peer, *arguments), errand.name)
+                    asked.add(peer)
+                await box.fleet.roster.changed.wait()
+            await forever()
+        finally:
+            await tasks.cancel()
+
+    async def everywhere(box: "Context", *arguments: object) -> NoReturn:
+        await first_of(work(box, *arguments), ask_each(box, *arguments))
+        await forever()
+
+    return everywhere
+
+
 def at_its_owner(work: W) -> W:
     """For work on the instance whose id follows `box`. It may be repeated on a new owner."""
 
@@ -122,7 +153,8 @@ def at_their_owners(work: W) -> W:
             return await work(box, instance_ids, *arguments)
         shares: dict[Peer | None, list[str]] = defaultdict(list)
         for instance_id in instance_ids:
-            shares[await box.router.locate(instance_id)].append(instance_id)
+            with suppress(Stranded):
+                shares[await box.router.locate(instance_id)].append(instance_id)
         each = await _all(ask(box, peer, ids, *arguments) for peer, ids in shares.items())
         return [result for results in each for result in results]
 

@@ -1,7 +1,6 @@
 """The fleet: list, drain, remove and import."""
 
 import asyncio
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,11 +14,13 @@ from carlos.core.durations import format_duration
 from carlos.core.errors import BadInput, Conflict, NotFound
 from carlos.core.fleet import LEASE, Member
 from carlos.core.records import InstanceRecord
-from carlos.fleet import Fleet
+from carlos.fleet import Fleet, Peer, Roster
 from carlos.operations.context import Caller, Context, Listing, named, until_observed
 from carlos.operations.errands import on_every_box
 from carlos.system import progress
 from carlos.system.layout import Layout
+
+_LOOK_EVERY = 0.2
 
 
 class BoxRow(BaseModel):
@@ -49,7 +50,7 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
         awake, outage = reports.get(member.name, (0, None))
         is_up = member.name in roster.present
         when_up = ("draining" if shares[member.name] else "drained") if member.draining else "up"
-        when_down = "stopped" if member.stopped_cleanly else "lost"
+        when_down = "stopped" if member.stopped else "lost"
         return BoxRow(
             name=member.name,
             state=when_up if is_up else when_down,
@@ -60,7 +61,7 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
             instances=shares[member.name],
             awake=awake,
             store_error=outage,
-            warnings=_other_windows(box, member) if is_up else [],
+            warnings=_other_windows(box, member) if is_up else _unsaved(member),
         )
 
     return Listing(items=[row(roster.members[name]) for name in sorted(roster.members)])
@@ -71,29 +72,46 @@ async def drain(box: Context, caller: Caller, name: str) -> Drained:
     roster, stored = _fleet(box, caller).roster, await _find(box, name)
     if (peer := roster.present.get(name)) is None:
         raise Conflict(f"box {name} is down", "the others take its instances by themselves")
-    if not any(member.name != name for member in roster.takers):
-        raise Conflict(f"no other box could take the instances of {name}", "start one first")
-    draining = {stored.key: stored.record.but(draining=True)}
-    if not await box.catalog.commit(conditions=peer.presence.unchanged, puts=draining):
-        raise Conflict(f"box {name} has just left the fleet")
+    taker = await _find(box, _a_taker(roster, name).name)
+    # The taker is a condition, so that two boxes cannot each count on the other.
+    conditions, draining = (
+        peer.presence.unchanged | taker.unchanged,
+        stored.record.but(draining=True),
+    )
+    if taker.record.draining or not await box.catalog.commit(
+        conditions=conditions, puts={stored.key: draining}
+    ):
+        raise Conflict("the fleet changed meanwhile", "see `carlos fleet list`, and try again")
+    return Drained(name=name, moved=await _until_empty(box, roster, peer))
 
+
+async def _until_empty(box: Context, roster: Roster, peer: Peer) -> int:
     seen: set[str] = set()
-    told = None
+    last_told = None
     while True:
         seen.update(id for id in box.declared.instances if roster.owner_of(id) is peer)
         left = [
             id for id in filter(box.declared.is_living, seen) if roster.owner_of(id) in (peer, None)
         ]
-        if not left and roster.members[name].draining:
-            return Drained(name=name, moved=len(seen))
+        if not left and roster.members[peer.name].draining:
+            return len(seen)
         if peer.gone.is_set():
-            raise Conflict(f"box {name} left the fleet with {len(left)} instances still to move")
-        outage = box.storage.uploader.outage
-        if told != (told := f"{len(left)} to move" + (f"; {outage}" if outage else "")):
-            progress.tell({"step": told})
-        with suppress(TimeoutError):
-            await asyncio.wait_for(roster.changed.wait(), 1)
-        await asyncio.sleep(0.05)
+            raise Conflict(
+                f"box {peer.name} left the fleet with {len(left)} instances still to move"
+            )
+        _a_taker(roster, peer.name)
+        outages = [outage for name, _, outage in await _report(box) if outage and name == peer.name]
+        if (step := "; ".join([f"{len(left)} to move", *outages])) != last_told:
+            progress.tell({"step": step})
+            last_told = step
+        await asyncio.sleep(_LOOK_EVERY)
+
+
+def _a_taker(roster: Roster, besides: str) -> Member:
+    for member in roster.takers:
+        if member.name != besides:
+            return member
+    raise Conflict(f"no other box could take the instances of {besides}", "start one")
 
 
 async def remove(box: Context, caller: Caller, name: str) -> None:
@@ -124,8 +142,9 @@ async def check(box: Context) -> Check:
     """For `doctor`."""
     assert box.fleet is not None
     roster, etcd = box.fleet.roster, box.fleet.catalog.gateway.etcd
-    lost = [n for n, m in roster.members.items() if not (n in roster.present or m.stopped_cleanly)]
+    lost = [n for n, m in roster.members.items() if not (n in roster.present or m.stopped)]
     warnings = [*_other_windows(box, box.fleet.me), *(f"box {name} is lost" for name in lost)]
+    warnings += (line for member in roster.members.values() for line in _unsaved(member))
     if not (etcd.user or etcd.certificate):
         warnings.append("etcd asks for no credentials, so any app could change the catalog")
     detail = "; ".join(warnings) or f"{len(await _report(box))} boxes answer, on {etcd}"
@@ -148,6 +167,15 @@ def _other_windows(box: Context, member: Member) -> list[str]:
         for other in map(roster.members.__getitem__, sorted(roster.present))
         if other.window != member.window
     ][:1]
+
+
+def _unsaved(member: Member) -> list[str]:
+    if not member.unsaved:
+        return []
+    return [
+        f"{member.name} stopped with {len(member.unsaved)} instances' data not in the store, and "
+        f"they wait for it; start it, or give that data up by `carlos fleet remove {member.name}`"
+    ]
 
 
 def _fleet(box: Context, caller: Caller) -> Fleet:

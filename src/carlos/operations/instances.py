@@ -83,15 +83,18 @@ async def _rows(box: Context, instance_ids: list[str]) -> list[InstanceRow]:
 
 
 @at_its_owner
-async def _one_row(box: Context, instance_id: str, once_it_answers: bool) -> InstanceRow:
-    if once_it_answers:
-        await box.activator.confirm(instance_id, "instances create --wait")
+async def _one_row(box: Context, instance_id: str) -> InstanceRow:
     return row(box, box.activator.find(instance_id))
+
+
+@at_its_owner
+async def _until_it_answers(box: Context, instance_id: str) -> None:
+    await box.activator.confirm(instance_id, "instances create --wait")
 
 
 async def show_instance(box: Context, caller: Caller, host: str) -> InstanceRow:
     _, stored = await find_instance(box, caller, host)
-    return await _one_row(box, stored.record.id, False)
+    return await _one_row(box, stored.record.id)
 
 
 async def create_instance(
@@ -114,7 +117,9 @@ async def create_instance(
         if await take_name(box, caller, host, instance, app.unchanged):
             await until_observed(box, key, instance)
             break
-    return await _one_row(box, instance.id, settings.wait)
+    if settings.wait:
+        await _until_it_answers(box, instance.id)
+    return await _one_row(box, instance.id)
 
 
 async def delete_instance(

@@ -12,10 +12,10 @@ from carlos.core.records import InstanceRecord
 from carlos.core.times import format_time
 from carlos.journal import Entry, Event, EventKind, matching_lines, read_output
 from carlos.operations.context import Caller, Context, Listing, chosen_instances
-from carlos.operations.errands import on_every_box
+from carlos.operations.errands import kept_up_on_every_box, on_every_box
 from carlos.system import progress
 from carlos.system.helpers import Lane
-from carlos.system.tasks import first_of
+from carlos.system.tasks import first_of, forever
 
 _MOST_UNREAD = 100  # reads of a pipe; past this a slow follower is told that it missed some
 _LINES_AT_ONCE = 200
@@ -83,7 +83,7 @@ async def follow_logs(
         elif unread.qsize() == _MOST_UNREAD:
             unread.put_nowait(entry._replace(source="box", text="some lines were skipped"))
 
-    async def overhear() -> None:
+    async def overhear() -> NoReturn:
         progress.listener.set(hear)
         await _tell_new_entries(box, whose)
 
@@ -95,8 +95,7 @@ async def follow_logs(
                 await asyncio.sleep(0.01)  # a flood must not take the loop from visitors
             entries = matching_lines(await unread.get(), selection.grep)
 
-    while True:
-        await first_of(overhear(), pass_on())
+    await first_of(overhear(), pass_on())
 
 
 async def tick_history(
@@ -136,9 +135,8 @@ async def _entries(box: Context, whose: _Whose, selection: Selection) -> list[En
     return [*(event.as_entry() for event in reversed(events)), *reversed(output)]
 
 
-@on_every_box
+@kept_up_on_every_box
 async def _tell_new_entries(box: Context, whose: _Whose) -> None:
-    """Until it is cancelled."""
     tell = progress.listener.get()
 
     def hear(instance: InstanceRecord, entry: Entry) -> None:
@@ -147,7 +145,7 @@ async def _tell_new_entries(box: Context, whose: _Whose) -> None:
 
     box.logbook.followers.add(hear)
     try:
-        await asyncio.Future()
+        await forever()
     finally:
         box.logbook.followers.discard(hear)
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from heapq import nsmallest
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -28,6 +29,8 @@ from carlos.operations.context import (
 from carlos.operations.errands import at_its_owner, at_their_owners
 from carlos.process import Server
 from carlos.system import progress
+
+_NONE = ""  # in place of an instance's id; such work stays on this box
 
 
 class Deployment(BaseModel):
@@ -84,17 +87,19 @@ async def restart(
 ) -> Listing[instances.InstanceRow]:
     """Returns those that have a new process. A sleeper has none to replace."""
     scope, chosen = await find_scope(box, caller, app_name, host)
-    chosen = await running(box, chosen, True)
+    chosen = await running_or_failed(box, chosen)
     await amend(box, scope, lambda old: old.but(restarts=old.restarts + 1))
     return Listing(items=await see_through(box, chosen, "restart"))
 
 
 @at_their_owners
-async def running(box: Context, instance_ids: list[str], or_failed: bool) -> list[str]:
-    chosen = here(box, instance_ids)
-    return [
-        one.record.id for one in chosen if not one.is_down or (or_failed and one.current_failure)
-    ]
+async def running(box: Context, ids: list[str]) -> list[str]:
+    return [one.record.id for one in here(box, ids) if not one.is_down]
+
+
+@at_their_owners
+async def running_or_failed(box: Context, ids: list[str]) -> list[str]:
+    return [one.record.id for one in here(box, ids) if not one.is_down or one.current_failure]
 
 
 @at_their_owners
@@ -123,28 +128,35 @@ async def see_through(
 async def _roll_out(
     box: Context, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
-    """An app's rollouts all go to one box, where they take turns."""
+    """An app's rollouts take turns on one box: the owner of its first instance, if it has one."""
     caller.remarks.append(f"to {release.version}")
-    return await _lead(box, min(ids_of(box, app), default=""), caller, app, release, command)
+    return await _in_turn(box, min(ids_of(box, app), default=_NONE), caller, app, release, command)
 
 
 @at_its_owner
-async def _lead(
+async def _in_turn(
     box: Context, _: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     async with box.shelf.turn(f"rollouts of {app.id}"):
-        return await _one_and_then_all(box, caller, app, release, command)
+        _rank, first = min(await _best_to_go_first(box, ids_of(box, app)), default=((), _NONE))
+        return await _one_and_then_all(box, first, caller, app, release, command)
 
 
+@at_their_owners
+async def _best_to_go_first(box: Context, ids: list[str]) -> list[tuple[tuple[bool, ...], str]]:
+    return nsmallest(1, ((_unsuited_to_go_first(one), one.record.id) for one in here(box, ids)))
+
+
+@at_its_owner
 async def _one_and_then_all(
-    box: Context, caller: Caller, app: App, release: Release, command: str
+    box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """One instance goes first, and the release is promoted only once it has answered there."""
     promote = partial(
         releases.point_at, box, caller, app, release, going_back=command == "rollback"
     )
     everyone = ids_of(box, app)
-    first = min(here(box, everyone), key=_unsuited_to_go_first, default=None)
+    first = None if first_id == _NONE else box.activator.find(first_id)
     if first:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     if first is None or first.declared.release in (None, release):
@@ -164,9 +176,9 @@ async def _one_and_then_all(
                 raise
             app = await promote()
 
-    others = [id for id in everyone if not (first and id == first.record.id)]
+    others = [id for id in everyone if id != first_id]
     try:
-        rows = await see_through(box, await running(box, others, False), command)
+        rows = await see_through(box, await running(box, others), command)
     except CarlosError as error:
         error.hint += f", but version {release.version} is promoted and serves on the rest"
         raise

@@ -75,5 +75,5 @@ async def change_variables(
 
     scope, chosen = await find_scope(box, caller, app_name, host)
     await amend(box, scope, lambda old: with_variables(box, old, kind, change.set, change.unset))
-    rows = await see_through(box, await running(box, chosen, False), "recorded change")
+    rows = await see_through(box, await running(box, chosen), "recorded change")
     return Changed(app_created=created, restarted=[row.host for row in rows])

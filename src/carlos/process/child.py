@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from carlos.process.cgroups import Cgroup
 from carlos.process.family import Family, read_stat, until_readable
@@ -33,7 +33,7 @@ class Child:
         self.family = family
         self.cgroup = cgroup
         self.spawner = spawner
-        self.on_stopped: Callable[[], object] = lambda: None
+        self.on_stopped: Callable[[Child], object] = lambda _: None
         self._ledger = ledger
         self._patience = 0 if family.is_template else ledger.patience
         self._line = spawner.fork()
@@ -75,8 +75,9 @@ class Child:
         self._patience = 0
         await self.stop()
 
-    def _let_go(self, _: object) -> None:
-        if self._is_in_cgroup and not self._stopping:
+    def _let_go(self, ready: asyncio.Future[Any]) -> None:
+        """Otherwise it exits, as one that could not be started."""
+        if not (ready.cancelled() or ready.exception() or self._stopping) and self._is_in_cgroup:
             self._line.release()
         self._line.close()
 
@@ -134,7 +135,7 @@ class Child:
         if self._output:
             self._output.close()
         await asyncio.to_thread(self._ledger.strike, self.family)
-        self.on_stopped()
+        self.on_stopped(self)
 
 
 async def _patiently(opener: Callable[[int], T], pid: int) -> T:

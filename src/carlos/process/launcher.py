@@ -5,7 +5,6 @@ import os
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
@@ -109,11 +108,11 @@ class Launcher:
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise StartFailed(f"the release could not be started: {error}") from error
-        self._owners[child], child.on_stopped = spec.owner, partial(self._owners.pop, child)
+        self._owners[child], child.on_stopped = spec.owner, self._owners.pop
         return child
 
     async def thaw_for(self, pid: int, paths: Sequence[Path]) -> None:
-        """Make these writable in a confined process's view. A failure shows in its writes."""
+        """Make these writable in a confined process's view. The caller checks the result."""
         spawner, names = self._living_spawner(), list(map(str, paths))
         order = Order(
             command=names, directory="/", environment={}, cgroups=[], sandbox=None, thaw_for=pid

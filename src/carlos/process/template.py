@@ -69,8 +69,13 @@ class Template(Spawner):
         spare, self._spare = self._spare, None
         pid, thawing = self.process.family.leader, None
         if frozen := [p for p in (spec.access.write if spec.access else ()) if _is_frozen(pid, p)]:
-            thawing = self._chores.spawn(self._launcher.thaw_for(pid, frozen), "thawing")
+            thawing = self._chores.spawn(self._thaw(pid, frozen), "thawing")
         return replace(spec, command=[line], template=self, spare=spare, prepared=thawing)
+
+    async def _thaw(self, pid: int, paths: list[Path]) -> None:
+        await self._launcher.thaw_for(pid, paths)
+        if any(_is_frozen(pid, path) for path in paths):
+            raise StartFailed("a template cannot be given an instance's directories")
 
     async def stop(self) -> None:
         """Its instances live on."""
@@ -82,5 +87,5 @@ class Template(Spawner):
 
 def _is_frozen(pid: int, path: Path) -> bool:
     with suppress(OSError):
-        return bool(os.statvfs(f"/proc/{pid}/root{path}").f_flag & os.ST_RDONLY)
+        return bool(os.statvfs(f"/proc/{pid}/root{path.resolve()}").f_flag & os.ST_RDONLY)
     return False

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Collection
@@ -26,6 +27,10 @@ from carlos.system.progress import Stage
 _NOTE = "replica.json"
 _SHIPS_EVERY = "250ms"
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
+_DAMAGE = re.compile(
+    "no matching backup|checksum|invalid ltx|decode|contiguous|magic", re.IGNORECASE
+)
+_TRANSIENT = re.compile("operation error S3|no space|connection|timeout|deadline", re.IGNORECASE)
 _NO_SNAPSHOT = Restored(Snapshot(0, 0, 0, ""), Contents(), {})
 
 
@@ -80,7 +85,7 @@ def prefix_of(series: Series, name: str = "") -> str:
 
 
 def note_replica(series: Series, replica: Replica) -> None:
-    """For a recovery, whose catalog may be older than this replica."""
+    """For a recovery or a takeover, whose catalog may be older than this replica."""
     series.store.put(
         f"{prefix_of(series, replica.name)}/{_NOTE}", replica.model_dump_json().encode()
     )
@@ -129,16 +134,18 @@ def restore_latest(
 
 
 def _restore(series: Series, litestream: Litestream, replica: Replica, work: Path) -> Path:
-    """Litestream verifies each file's checksum. A failure is damage only if the store is up."""
+    """Litestream verifies each file's checksum. Only what it says of those files is damage."""
     database = work / "replica.db"
     command = litestream.command("restore", work, database, prefix_of(series, replica.name))
     command += ["-timestamp", format_time(replica.until)] if replica.until else []
-    for _ in range(2):
-        series.store.keys(prefix_of(series, replica.name))
-        database.unlink(missing_ok=True)
-        done = subprocess.run([*command, database], env=litestream.environment, capture_output=True)
-        if done.returncode == 0:
-            return database
-    series.store.keys(prefix_of(series, replica.name))
-    reason = done.stderr.decode(errors="replace").strip().rpartition("error=")[2][:200]
-    raise Damaged(f"the replica cannot be restored: {reason}")
+    done = subprocess.run([*command, database], env=litestream.environment, capture_output=True)
+    if done.returncode == 0:
+        return database
+    reason = done.stderr.decode(errors="replace").strip().rpartition("error=")[2][:300]
+    is_damage = _DAMAGE.search(reason) and not _TRANSIENT.search(reason)
+    message = f"the replica {replica.name} cannot be restored: {reason or 'Litestream died'}"
+    raise (
+        Damaged(message)
+        if is_damage
+        else Unavailable(message, "`carlos db restore` does without it")
+    )

@@ -45,7 +45,8 @@ def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
 def thin(series: Series, epoch: int = sys.maxsize) -> None:
     """Apply retention up to this epoch, in which no upload to the series may be under way."""
     stored = [snapshot for snapshot in series.listed() if snapshot.epoch <= epoch]
-    kept = retained({*stored} & {*series.stored()})
+    valid = {*series.stored()}
+    kept = retained({*stored} & valid) | {*stored} - valid  # never used, but never destroyed
     needed: set[str] = set()
     unreadable = False
     for snapshot in (*kept, *series.waiting()):

@@ -6,12 +6,21 @@ from pathlib import Path
 from carlos.core.errors import Unavailable
 from carlos.core.times import format_time
 from carlos.journal import DATA_RESTORED, EventKind
-from carlos.snapshots import Damaged, Restored, examine, restore_latest, restore_newest
+from carlos.snapshots import (
+    Damaged,
+    Restored,
+    examine,
+    newest_replica,
+    restore_latest,
+    restore_newest,
+)
 from carlos.storage.holding import Holding, Services
 from carlos.storage.local import Label, Look, Plan
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.tasks import finishing, in_thread
+
+_SPARED = 3
 
 
 class NoGoodCopy(Unavailable):
@@ -32,11 +41,25 @@ class Custody:
 
     async def sound_copy(self, holding: Holding) -> Finding:
         """The local copy if it will do, or else the newest snapshot that verifies."""
+        await self.search_for_replica(holding)
         finding = await self.inspect(holding, Lane.URGENT)
         if finding.fault or finding.dropped:
             await self._bring_back(holding, finding)
             finding = await self.inspect(holding, Lane.URGENT)
         return finding
+
+    async def search_for_replica(self, holding: Holding) -> None:
+        """A box that is cut off from etcd goes on shipping, but cannot say where to."""
+        if (status := holding.status).unsearched is None:
+            return
+        epoch, lost_at = status.unsearched
+        found = await self._services.helpers.run(Lane.URGENT, newest_replica, holding.series)
+        is_newer = found and found.name > (status.replica.name if status.replica else "")
+        if found and is_newer and found.epoch == epoch and found.after >= status.number:
+            await holding.update(
+                replica=found.but(after=status.number, until=lost_at), dropped=True
+            )
+        await holding.update(unsearched=None)
 
     async def inspect(self, holding: Holding, lane: Lane) -> Finding:
         """Reads no data unless the copy has changed since it was last known to be sound."""
@@ -120,6 +143,7 @@ class Custody:
     async def _fetched(self, holding: Holding, built: Path, restored: Restored) -> None:
         label = Label(epoch=holding.status.epoch, contents=restored.contents, about=restored.about)
         await self._commit(holding, built, Plan(label=label, at=self._services.clock.utc()))
+        holding.is_shipped = True
         fetched = ["what Litestream had shipped"] if restored.has_replica else []
         if restored.snapshot.number:
             await holding.update(stored=restored.snapshot.name)
@@ -163,7 +187,11 @@ class Custody:
             plan = await in_thread(holding.local.install, trash)
         epoch, status = plan.label.epoch, holding.status
         drill = status.drill if epoch == status.epoch and status.dropped else None
-        replica = status.replica if epoch == status.epoch else None
+        replica = status.replica
+        if epoch != status.epoch:
+            unused = [replica.name] if replica and (status.dropped or plan.notice) else []
+            await holding.update(spared=[*status.spared, *unused][-_SPARED:], unsearched=None)
+            replica = None
         await holding.note_contents(
             plan.label.contents, epoch=epoch, dropped=False, drill=drill, replica=replica
         )

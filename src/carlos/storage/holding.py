@@ -87,6 +87,7 @@ class Holding:
         self.migrated: list[str] = []  # as of the last wake
         self.purged = False  # or handed to another box
         self.shipment: Shipment | None = None
+        self.is_shipped = False  # a sleeper's database is all in the store, though not parked
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
         self.size = 0
@@ -131,7 +132,7 @@ class Holding:
     async def erase_unused_replicas(self) -> None:
         keep = [each.name for each in (self.status.replica, self.shipment) if each and each.name]
         run, before = self._services.helpers.run, self.new_replica_name()
-        await run(Lane.TRANSFER, erase_replicas, self.series, before, keep)
+        await run(Lane.TRANSFER, erase_replicas, self.series, before, keep + self.status.spared)
 
     async def read_label(self) -> Label:
         return await in_thread(self.local.label) or self.assumed_label

@@ -47,7 +47,7 @@ class Moves:
         holding = self._holdings[record.id] = Holding(self._services, record, status)
         holding.report_size()
         if status.replica:  # it was awake, and no snapshot holds its latest writes yet
-            self._services.tasks.spawn(self._secure(holding), f"fetching {record.host}")
+            self._services.tasks.spawn(self._try_to_secure(holding), f"fetching {record.host}")
 
     async def save(self, record: InstanceRecord, *, read_back: bool) -> None:
         """Return once the store has all that is sound."""
@@ -63,24 +63,32 @@ class Moves:
                 with suppress(Damaged):
                     await self._saver.repair(holding)
 
-    async def give_up(self, record: InstanceRecord, release: Callable[[], Awaitable[bool]]) -> None:
+    async def give_up(self, record: InstanceRecord, release: Callable[[], Awaitable[None]]) -> None:
         """The local copy goes only if the store has it all. Nothing raises after `release`."""
         holding = self._holdings[record.id]
         await cancel(holding.reminder)
         holding.reminder = None
         async with holding.ahead_of_chores(), holding.capturing, holding.transferring:
             look = await in_thread(holding.local.look)
-            holding.purged = await release()
+            await release()
+            holding.purged = True
             del self._holdings[record.id]
             self._services.meter.note_size(record, 0)
             if look.is_all_in(holding.status.stored) or not look.survey.has_files:
                 with suppress(OSError):
                     await in_thread(holding.local.disown, None)
 
-    async def _secure(self, holding: Holding) -> None:
-        with suppress(CarlosError):  # a wake tries again, and says what is wrong
+    async def secure(self, holding: Holding) -> None:
+        """Bring into a snapshot any writes that are in a replica alone."""
+        if holding.status.unsearched or (holding.status.dropped and holding.status.replica):
             await holding.unless_woken(partial(self._fetch_and_park, holding))
 
+    async def _try_to_secure(self, holding: Holding) -> None:
+        with suppress(CarlosError, OSError):  # a wake tries again, and says what is wrong
+            await self.secure(holding)
+
     async def _fetch_and_park(self, holding: Holding) -> None:
-        await self._custody.sound_copy(holding)
-        await self._saver.park(holding, Occasion.PARK)
+        await self._custody.search_for_replica(holding)
+        if holding.status.replica:
+            await self._custody.sound_copy(holding)
+            await self._saver.park(holding, Occasion.PARK)

@@ -30,12 +30,14 @@ Stamp = list[tuple[int, int]]
 
 
 class Shipper:
-    def __init__(self, services: Services, shipping: Shipping, holding: Holding) -> None:
+    def __init__(
+        self, services: Services, shipping: Shipping, holding: Holding, *, is_behind: bool
+    ) -> None:
         self._services = services
         self._shipping = shipping
         self._holding = holding
         self._database = holding.local.paths.database
-        self._shipped = self._stamp()
+        self._shipped = None if is_behind else self._stamp()
         self._socket = shipping.sockets / "litestream" / holding.record.id / "control.sock"
         self.name: str | None = None  # of the replica that is being written
         self.behind_since: float | None = None
@@ -60,6 +62,7 @@ class Shipper:
                 replica = self._holding.status.replica
                 with suppress(CarlosError):
                     await self._holding.update(replica=replica and replica.but(after=after))
+            self._holding.is_shipped = self._stamp() == self._shipped and not self.behind_since
         finally:
             await cancel(self._task)
 
@@ -108,7 +111,10 @@ class Shipper:
     async def _keep_confirming(self, name: str) -> NoReturn:
         while not self._socket.exists():
             await asyncio.sleep(0.02)
+        inode = self._database.lstat().st_ino
         while True:
+            if self._database.lstat().st_ino != inode:
+                raise CarlosError("the app has put another file in its database's place")
             replica = self._holding.status.replica
             is_named = replica is not None and replica.name == name
             if not is_named or self._stamp() != self._shipped:
@@ -125,16 +131,14 @@ class Shipper:
         about = (await holding.read_label()).about | {"version": holding.version or ""}
         replica = Replica(name=name, after=await holding.last_number(), about=about)
         await self._sync()
+        await run(Lane.TRANSFER, note_replica, holding.series, replica)
         if holding.status.number <= replica.after:  # or a newer snapshot was stored meanwhile
             await holding.update(replica=replica)
-            await run(Lane.TRANSFER, note_replica, holding.series, replica)
             await holding.erase_unused_replicas()
 
     async def _sync(self) -> None:
-        stamp, wish = (
-            self._stamp(),
-            {"path": str(self._database), "wait": True, "timeout": _NO_TIME_LIMIT},
-        )
+        stamp = self._stamp()
+        wish = {"path": str(self._database), "wait": True, "timeout": _NO_TIME_LIMIT}
         try:
             reply = await fetch(
                 Upstream(str(self._socket)), "POST", "/sync", {}, json.dumps(wish).encode()

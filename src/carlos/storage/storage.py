@@ -92,8 +92,11 @@ class Storage:
             await in_thread(holding.local.mark_awake)
             holding.running, holding.migrating = True, self.must_migrate(blueprint)
             holding.sealed, holding.version = None, blueprint.version
-            if (shipping := self.services.shipping) and not holding.shipment:
-                holding.shipment = Shipper(self.services, shipping, holding)
+            state = finding.look.survey
+            is_saved = finding.label.fingerprint == state.fingerprint or not state.has_database
+            is_behind, holding.is_shipped = not (is_saved or holding.is_shipped), False
+            if (shipping := self.services.shipping) and blueprint.app.replicate:
+                holding.shipment = Shipper(self.services, shipping, holding, is_behind=is_behind)
         self._keep_reminding(holding)
 
     def must_migrate(self, blueprint: Blueprint) -> bool:
@@ -148,9 +151,10 @@ class Storage:
             del self.holdings[record.id]
             self.services.meter.note_size(record, 0)
 
-    @property
-    def is_all_stored(self) -> bool:
-        return not any(h.running or h.reminder or h.lagging_since for h in self.holdings.values())
+    def unsaved(self) -> list[str]:
+        """The instances of which this box may have more than the store."""
+        holdings = self.holdings.values()
+        return [h.record.id for h in holdings if h.running or h.reminder or h.lagging_since]
 
     async def save_all_anew(self) -> None:
         """The store has been emptied."""

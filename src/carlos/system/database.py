@@ -22,6 +22,7 @@ class Database:
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             self._connection.execute("PRAGMA journal_mode = WAL")
             self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._connection.execute("PRAGMA cache_size = -256")  # KiB; the kernel caches the rest
             self._migrate(migrations)
         except sqlite3.Error as error:
             raise CarlosError(f"cannot open {path}: {error}") from error

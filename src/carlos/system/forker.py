@@ -38,6 +38,7 @@ def main(descriptor: int, modules: list[str]) -> None:
             if os.fork() == 0:
                 try:
                     orders.close()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or every exit status reads 0
                     _work(line)
                 finally:
                     os._exit(0)

@@ -38,7 +38,7 @@ class Tasks:
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            bug = None if isinstance(error, CarlosError) else error
+            bug = None if isinstance(error, CarlosError | OSError) else error
             log.error("%s failed: %s", task.get_name(), error, exc_info=bug)
 
 
@@ -104,6 +104,11 @@ async def first_of(*works: Awaitable[T]) -> T:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def forever() -> NoReturn:
+    while True:
+        await asyncio.Future()
 
 
 class Signal:

@@ -163,16 +163,15 @@ class Timers:
                     self._publisher.note_written(instance_id)
         return _LATE_LOOKED_FOR_EVERY
 
-    async def hand_over(self, instance_id: str) -> None:
+    async def publish_all(self, instance_id: str) -> None:
         """Leave in the catalog all that the next owner needs."""
         async with self._turn(instance_id):
             await self._publish_rows(instance_id)
             await self._publish_next_due(instance_id)
-            self._publisher.forget(instance_id)
-            await self._registry.forget(instance_id)
 
     async def expect(self, instance_id: str, next_due: float) -> None:
-        """Of an instance that has been elsewhere. `restore` brings the rest."""
+        """Forget all else of an instance that is, or was, elsewhere. `restore` brings it back."""
+        self._publisher.forget(instance_id)
         await self._registry.forget(instance_id)
         if next_due:
             await self._registry.record_next_due(instance_id, next_due)
