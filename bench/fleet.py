@@ -45,7 +45,7 @@ def hop(fleet: Fleet) -> None:
         print(f"\n{'The forwarded hop':32}{'one box':>9}{'owner':>9}{'another':>9}{'ratios':>16}")
         for load in (replace(SMALL, connections=1), SMALL, LARGE):
             alone, at_owner, forwarded = map(median, measure([tools["wrk"]], load, ports).values())
-            title = f"{load.unit}, {load.connections} connections"
+            title = f"{load.unit}, {load.connections} at a time"
             figures = f"{alone:9,.0f}{at_owner:9,.0f}{forwarded:9,.0f}"
             print(f"  {title:30}{figures}{at_owner / alone:8.2f}x{forwarded / at_owner:7.2f}x")
     finally:

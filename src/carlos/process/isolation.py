@@ -41,6 +41,7 @@ class Isolation:
     private: Sequence[Path]
     covered: Sequence[str]
     has_own_mounts: bool
+    within_a_template: Sequence[str]  # fewer rules, as the template's own hide the rest
 
     @classmethod
     def on_this_machine(
@@ -57,12 +58,14 @@ class Isolation:
                 "run Linux 5.19 or newer with landlock in its lsm= list, "
                 "or pass --no-isolation if you trust every app",
             )
-        hidden = [path.resolve() for path in (*private, sockets, *_roots_secrets())]
+        boxes_own = [path.resolve() for path in (*private, sockets)]
+        hidden = [*boxes_own, *(path.resolve() for path in _roots_secrets())]
         system = [*map(Path, _SYSTEM.split()), *_programs(), *_name_servers(), *read]
         readable = list(_around(system, hidden))
         writable = [*_DEVICES.split(), *_around(write, hidden)]
         covered = [str(sockets), *filter(os.path.isdir, _BUSES)]
-        return cls(readable, writable, hidden, covered, _can_have_own_mounts())
+        coarse = list(_around(system, boxes_own))
+        return cls(readable, writable, hidden, covered, _can_have_own_mounts(), coarse)
 
     def gaps(self) -> list[str]:
         enforced = {
@@ -81,7 +84,10 @@ class Isolation:
     def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
         thawed = [*self.writable, *map(str, access.areas)]
         return Sandbox(
-            read=[*self.readable, *map(str, access.read)],
+            read=[
+                *(self.readable if may_mount else self.within_a_template),
+                *map(str, access.read),
+            ],
             write=[*self.writable, *map(str, (*access.write, *access.frozen))],
             ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
             covered=list(self.covered),

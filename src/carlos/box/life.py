@@ -1,0 +1,166 @@
+"""A box from its first request to its stop. In a fleet it starts anew after each lost lease."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.backup import recover_fleet
+from carlos.box.engine import Engine, EngineSettings
+from carlos.box.front import Front
+from carlos.box.listening import listen, tell_systemd_ready
+from carlos.box.options import Options
+from carlos.catalog.gateway import until_etcd_answers
+from carlos.core.durations import format_duration
+from carlos.core.errors import CarlosError, Unavailable
+from carlos.edge import return_free_memory
+from carlos.fleet import Fleet, Joining, joined
+from carlos.journal import Logbook
+from carlos.operations.context import Context
+from carlos.process import Launcher
+from carlos.releases import Builder, Shelf
+from carlos.runtime import Environments, Launches, LocalRuntime, Templates
+from carlos.system import files
+from carlos.system.machine import has_spare_descriptor
+from carlos.system.tasks import Tasks, first_of
+from carlos.system.vault import Vault
+from carlos.timers import ControlSockets, Timers
+
+log = logging.getLogger(__name__)
+
+
+class Sockets(NamedTuple):
+    edge: socket.socket
+    console: socket.socket
+    link: socket.socket | None
+
+
+def open_sockets(options: Options, stack: ExitStack) -> Sockets:
+    return Sockets(
+        stack.enter_context(listen(options.listen, "--listen")),
+        stack.enter_context(listen(options.console_listen, "--console-listen")),
+        stack.enter_context(listen(options.fleet.listen, "--advertise")) if options.fleet else None,
+    )
+
+
+@dataclass
+class Life:
+    options: Options
+    settings: EngineSettings
+    launcher: Launcher
+    directory: Path
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def live(self, sockets: Sockets) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self.stop.set)
+        await self.launcher.ledger.stop_leftovers()
+        if (joining := self.options.fleet) is None:
+            await self._serve(sockets, None)
+            return
+        await self._serve_in_fleet(joining, sockets)
+        joining = replace(joining, key=None)  # it has been copied, and may be gone by now
+        while not self.stop.is_set():
+            gc.unfreeze()
+            await first_of(until_etcd_answers(joining.etcd), self.stop.wait())
+            if not self.stop.is_set():
+                await self._rejoin(joining)
+
+    async def _rejoin(self, joining: Joining) -> None:
+        """As after a crash: it keeps nothing in memory that another box may have overtaken."""
+        try:
+            with ExitStack() as stack:
+                await self._serve_in_fleet(joining, open_sockets(self.options, stack))
+        except Unavailable as error:
+            log.warning("cannot rejoin the fleet yet: %s", error)
+            await asyncio.sleep(1)
+
+    async def _serve_in_fleet(self, joining: Joining, sockets: Sockets) -> None:
+        settings, recovery = self.settings, None
+        if self.options.recover:
+            recovery = partial(recover_fleet, settings.store, time.time())
+            self.options = replace(self.options, recover=False)
+        async with joined(
+            joining, settings.layout, settings.store, settings.window, recovery
+        ) as fleet:
+            log.info("joined the fleet as %s, at %s", joining.name, joining.address)
+            box = await self._serve(sockets, fleet)
+            await fleet.note_stop(unsaved := box.storage.unsaved())
+            if unsaved and not fleet.lost.is_set():
+                raise CarlosError(
+                    f"the data of {len(unsaved)} instances is not in the store",
+                    "they wait for this box, so start it again",
+                )
+
+    async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> Context:
+        """Until it is stopped, or has lost its lease."""
+        options, layout = self.options, self.settings.layout
+        gc.disable()  # it would scan the instances over and over as they are loaded
+        engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
+        box, front = engine.context, Front(engine.context, options, self.directory)
+        async with front.prepared(*sockets, self.launcher), engine.running():
+            gc.enable()
+            gc.freeze()  # what exists by now lives for ever, and need not be scanned again
+            gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
+            files.write(layout.address, front.console_url.encode())
+            async with front.open():
+                log.info(
+                    "serving apps on %s and the API on %s, with a %s window and data in %s",
+                    options.listen,
+                    front.console_url,
+                    format_duration(options.window),
+                    layout.root,
+                )
+                tell_systemd_ready()
+                upkeep = Tasks()
+                upkeep.spawn(_watch_descriptors(), "watching descriptors")
+                upkeep.spawn(_slim_down(engine), "returning memory")
+                await first_of(self.stop.wait(), *([fleet.lost.wait()] if fleet else []))
+                await upkeep.cancel()
+                if self.stop.is_set():
+                    log.info("shutting down")
+                else:
+                    log.error("this box has lost its lease; it stops every app, and then rejoins")
+        return box
+
+    def _make_runtime(
+        self, vault: Vault, timers: Timers, logbook: Logbook, shelf: Shelf
+    ) -> LocalRuntime:
+        settings, launcher, layout = self.settings, self.launcher, self.settings.layout
+        environments = Environments(layout, settings.site, vault)
+        environments.install_library()
+        builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
+        control = ControlSockets(timers, settings.clock)
+        launches = Launches(layout, self.directory, environments, logbook)
+        templates = Templates(layout, launcher, settings.clock, self.options.max_templates)
+        return LocalRuntime(settings.site, launches, launcher, templates, shelf, builder, control)
+
+
+async def _slim_down(engine: Engine) -> None:
+    await engine.converger.caught_up.wait()
+    while True:
+        return_free_memory()
+        await asyncio.sleep(30)
+
+
+async def _watch_descriptors() -> None:
+    """Without one to spare, the loop turns connections away and says nothing."""
+    had_spare = True
+    while True:
+        if (has_spare := has_spare_descriptor()) != had_spare:
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            ran_out = f"all {limit:,} descriptors are in use, so connections and wakes fail"
+            log.warning(
+                "descriptors are free again" if has_spare else f"{ran_out}; raise the limit"
+            )
+        had_spare = has_spare
+        await asyncio.sleep(1)
