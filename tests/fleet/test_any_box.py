@@ -57,10 +57,19 @@ def test_any_edge_serves_any_host_over_an_encrypted_link(fleet):
     until(lambda: a.why()["in_flight"] == 0)
     assert talk(additional_headers={"X-Carlos-Sidecar": "1"}) == ("hello", 0)
 
+    def ask(context, name):
+        with httpx.Client(verify=context, trust_env=False) as client:
+            return client.get(f"https://127.0.0.1:{link}/", extensions={"sni_hostname": name})
+
+    own_name = f"{(a.data / 'box/disk').read_text()}.box"
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
     with pytest.raises(httpx.TransportError):
-        httpx.get(f"https://127.0.0.1:{link}/", verify=stranger, trust_env=False)
+        ask(stranger, own_name)
+    stranger.load_cert_chain(b.data / "box/link.pem")
+    assert ask(stranger, own_name).status_code == 404
+    with pytest.raises(httpx.TransportError):
+        ask(stranger, "another.box")
     assert httpx.post(f"{a.console}/errands/fleet.report", trust_env=False).status_code == 401
     relay.close()
 

@@ -16,6 +16,7 @@ from carlos.core.snapshots import Snapshot
 from carlos.core.times import format_time
 from carlos.snapshots import Order, Series, mirror
 from tests.support import data
+from tests.support.box import refusal
 from tests.support.fleet import Writer
 from tests.support.relay import Relay
 from tests.support.waiting import is_running, until
@@ -208,7 +209,8 @@ def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
     a.sql("CREATE TABLE kept AS SELECT 42")
     assert (fleet.boxes.pop("a").stop(), "is not in the store" in a.log) == (1, True)
     fleet.minio.start()
-    assert ("they wait for it" in b.cli("fleet", "list"), b.get().status) == (True, 503)
+    assert ("which has stopped" in b.cli("instances", "list"), b.get().status) == (True, 503)
+    assert "wait for it: app.localhost" in refusal(b.try_cli("fleet", "remove", "a"))
     fleet.start("a")
     assert b.sql("SELECT * FROM kept") == [[42]]
 

@@ -23,6 +23,8 @@ def test_a_box_that_cannot_join_says_why(fleet, tmp_path):
     assert "lacks the fleet's secrets key" in refused(key=None)
     assert "other.key is not the fleet's secrets key" in refused(key=other_key)
     assert "the name 'a' is in use" in refused("a")
+    taken = {"advertise": fleet.rows()["a"]["address"], "link_listen": f"127.0.0.1:{free_port()}"}
+    assert "box a already has the address" in refused(**taken)
     assert "is a local directory" in refused(store=tmp_path / "store")
     assert "the fleet's store is s3://bucket/fleet" in refused(store="s3://bucket/other")
     assert "needs Litestream" in refused(env={"PATH": os.defpath})
@@ -50,7 +52,7 @@ def test_a_single_box_moves_in(fleet, tmp_path):
         single.cli("accounts", "create", "alice")
         token = single.cli("tokens", "create", "--account", "alice").strip()
         single.cli("--account", "alice", "deploy", single.release(), "--app", "shop")
-        assert "another box is running" in refusal(a.try_cli("fleet", "import", single.data))
+        assert "is running" in refusal(a.try_cli("fleet", "import", single.data))
     finally:
         single.stop()
 

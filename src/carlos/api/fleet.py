@@ -23,8 +23,8 @@ async def drain(request: Request, box: Box, who: Operator, name: str) -> Respons
 
 
 @router.delete("/boxes/{name}", status_code=204)
-async def remove_box(box: Box, who: Operator, name: str) -> None:
-    await fleet.remove(box, who, name)
+async def remove_box(box: Box, who: Operator, name: str, discard: bool = False) -> None:
+    await fleet.remove(box, who, name, discard=discard)
 
 
 @router.post("/import", response_model=Imported)

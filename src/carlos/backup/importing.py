@@ -55,6 +55,8 @@ class Imported(BaseModel):
 async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Meters) -> Imported:
     if not source.catalog.exists():
         raise BadInput(f"{source.root} holds no single box", "expected its --data, on this machine")
+    if home.running_console(source):
+        raise Conflict(f"the box in {source.root} is running", "stop it first")
     with ExitStack() as stack:
         stack.enter_context(home.occupy(source))
         store, clock = chosen_store(source, None), fleet.clock
@@ -154,7 +156,8 @@ class _Import:
         if (name := await load(self.new.catalog, name_key, Name)) and name.record.key != key:
             _, kind, *_, taken = name_key.split("/")
             raise Conflict(
-                f"the fleet already has {taken!r} among its {kind}", "nothing was imported"
+                f"the fleet already has {taken!r} among its {kind}",
+                "nothing was imported; delete one of the two",
             )
 
     async def _copy_accounts(self, accounts: dict[str, Account]) -> None:

@@ -46,7 +46,9 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
     try:
         restored = restore_newest(Series(store, BOX_SERIES), fetched)
     except Damaged as error:
-        raise CarlosError(f"cannot recover a box from {store}: {error}", "check --store") from None
+        raise CarlosError(
+            f"cannot recover a box from {store}: {error}", "check --store; a fleet's needs --etcd"
+        ) from None
 
     vault = Vault.open(key or layout.secret_key, create=key is None)
     with closing(SqliteCatalog(fetched / layout.catalog.name)) as catalog:

@@ -53,7 +53,7 @@ class Etcd:
             if not match or int(match[1]) > 65535:
                 shown = url.rpartition("@")[2]
                 raise BadInput(
-                    f"bad etcd URL {shown!r}", "expected https://HOST:PORT, with no user"
+                    f"bad etcd URL {shown!r}", "expected http(s)://HOST:PORT, with no user"
                 )
         user, password = (
             environment.get(f"CARLOS_ETCD_{name}", "") for name in ("USER", "PASSWORD")

@@ -41,9 +41,14 @@ def drain(box: str) -> None:
 
 
 @cli.command()
-def remove(box: str) -> None:
+def remove(
+    box: str,
+    discard: Annotated[
+        bool, typer.Option("--discard", help="Give up data that only it has.")
+    ] = False,
+) -> None:
     """Forget a box that is down for good."""
-    Client().send("DELETE", f"/v1/fleet/boxes/{names.box_name(box)}")
+    Client().send("DELETE", f"/v1/fleet/boxes/{names.box_name(box)}", query={"discard": discard})
     say(f"removed {box}")
 
 
@@ -56,7 +61,7 @@ def import_box(
     """Move a stopped single box's accounts, apps and data into the fleet."""
     query = {"directory": str(directory.absolute())}
     done = Client().follow("POST", "/v1/fleet/import", _say_step, query=query)
-    say(f"imported apps: {len(done['apps'])}; instances: {len(done['hosts'])}")
+    say(f"now in the fleet: apps: {len(done['apps'])}; instances: {len(done['hosts'])}")
     for host in done["left_behind"]:
         say(f"the kept data of {host}, which was deleted, stays in {directory}")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from carlos.core.errors import Unavailable
 from carlos.core.fleet import LEASE
-from carlos.fleet.link import BOX_ITSELF, Link
+from carlos.fleet.link import BOX_ITSELF, Link, link_name
 from carlos.fleet.roster import Peer, Roster
 from carlos.system.tasks import first_of
 
@@ -55,10 +55,11 @@ class Calls:
 
         async def exchange() -> T:
             url, sent = f"https://{address}", [*headers, *self._own_headers]
-            verbatim = {"target": target}  # in a URL, /../ would lead to another route
+            # In a URL, the target's /../ would lead to another route.
+            more = {"target": target, "sni_hostname": link_name(peer.presence.record.disk)}
             try:
                 async with self._http.stream(
-                    method, url, headers=sent, content=content, extensions=verbatim
+                    method, url, headers=sent, content=content, extensions=more
                 ) as answer:
                     return await read(answer)
             except self._no_answer as error:

@@ -11,11 +11,21 @@ BOX_ITSELF = "_box"  # the host of a box's API on its link, which no instance ca
 
 
 class Link:
-    def __init__(self, vault: Vault, path: Path) -> None:
+    def __init__(self, vault: Vault, path: Path, disk: str) -> None:
         files.write(path, _key_and_certificate(vault.derive("link")))
         self.server = _context(ssl.PROTOCOL_TLS_SERVER, path)
         self.client = _context(ssl.PROTOCOL_TLS_CLIENT, path)
         self.password = vault.derive("calls").hex()
+
+        def only_if_meant(_socket: object, name: str | None, _context: object) -> int | None:
+            """Or a wrong --advertise could have a box forward to itself for ever."""
+            return None if name == link_name(disk) else ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+
+        self.server.sni_callback = only_if_meant
+
+
+def link_name(disk: str) -> str:
+    return f"{disk}.box"
 
 
 def _context(side: ssl._SSLMethod, path: Path) -> ssl.SSLContext:

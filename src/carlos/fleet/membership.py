@@ -8,7 +8,7 @@ from pathlib import Path
 
 from carlos import __version__
 from carlos.blobs import Store
-from carlos.catalog import ABSENT, Catalog, keys, load
+from carlos.catalog import ABSENT, Catalog, keys, load, load_all
 from carlos.catalog.etcd import EtcdCatalog, Fenced
 from carlos.catalog.gateway import Etcd, EtcdDown
 from carlos.core.addresses import Address
@@ -125,7 +125,7 @@ async def joined(
             catalog, me, Presence(disk=me.disk, place=place_of(layout.box), lease=lease.id)
         )
 
-        roster, link, tasks = Roster(catalog, me), Link(vault, layout.link), Tasks()
+        roster, link, tasks = Roster(catalog, me), Link(vault, layout.link, me.disk), Tasks()
         fleet = Fleet(me, catalog, roster, lease, link, Calls(roster, link))
         stack.push_async_callback(fleet.calls.close)
         stack.push_async_callback(tasks.cancel)
@@ -173,6 +173,14 @@ async def _agree_with_charter(
 async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> None:
     """The lock on its directory proves that whoever had the same place has died."""
     key = keys.presence(me.name)
+    for other in await load_all(catalog, keys.member(), Member):
+        name = other.record.name
+        if (
+            name != me.name
+            and other.record.address == me.address
+            and await catalog.get(keys.presence(name))
+        ):
+            raise Conflict(f"box {name} already has the address {me.address}", "see --advertise")
     puts: dict[str, Record] = {key: presence, keys.member(me.name): me}
     while True:
         earlier = await load(catalog, key, Presence)

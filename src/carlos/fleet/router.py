@@ -12,11 +12,12 @@ from carlos.catalog import Mirror
 from carlos.core.addresses import Address
 from carlos.core.errors import NotFound, Unavailable
 from carlos.fleet.hops import Hop, Way
-from carlos.fleet.link import BOX_ITSELF
+from carlos.fleet.link import BOX_ITSELF, link_name
 from carlos.fleet.membership import Fleet
 from carlos.fleet.roster import Peer
 from carlos.system.tasks import Tasks
 from carlos.wire import Upstream
+from carlos.wire.link import Tls
 
 OWNER_FOUND_WITHIN = 60
 _CONNECTED_WITHIN = 10
@@ -101,7 +102,7 @@ class Router:
             address = Address.parse(self._fleet.roster.members[peer.name].address)
             upstream = Upstream(
                 address,
-                tls=self._fleet.link.client,
+                tls=Tls(self._fleet.link.client, link_name(peer.presence.record.disk)),
                 keeps_alive=True,
                 backlog_wait=_CONNECTED_WITHIN,
                 moment=_LINKS_KEPT,

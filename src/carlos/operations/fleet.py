@@ -58,10 +58,10 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
             version=member.version,
             window_seconds=member.window,
             capacity=member.capacity,
-            instances=shares[member.name],
+            instances=shares[member.name] + len(_waiting(box, member)),
             awake=awake,
             store_error=outage,
-            warnings=_other_windows(box, member) if is_up else _unsaved(member),
+            warnings=_other_windows(box, member) if is_up else _unsaved(box, member),
         )
 
     return Listing(items=[row(roster.members[name]) for name in sorted(roster.members)])
@@ -114,10 +114,12 @@ def _a_taker(roster: Roster, besides: str) -> Member:
     raise Conflict(f"no other box could take the instances of {besides}", "start one")
 
 
-async def remove(box: Context, caller: Caller, name: str) -> None:
+async def remove(box: Context, caller: Caller, name: str, *, discard: bool) -> None:
     """Forgets a box that is down. Its usage stays in the bills."""
     _fleet(box, caller)
     stored, presence = await _find(box, name), keys.presence(name)
+    for warning in [] if discard else _unsaved(box, stored.record):
+        raise Conflict(warning, "start it, or pass --discard to give up their latest writes")
     if not await box.catalog.commit(conditions={presence: ABSENT}, deletes=[stored.key]):
         hint = f"drain it and stop it first; one that has died shows as up for {LEASE}s"
         raise Conflict(f"box {name} is up", hint)
@@ -144,7 +146,7 @@ async def check(box: Context) -> Check:
     roster, etcd = box.fleet.roster, box.fleet.catalog.gateway.etcd
     lost = [n for n, m in roster.members.items() if not (n in roster.present or m.stopped)]
     warnings = [*_other_windows(box, box.fleet.me), *(f"box {name} is lost" for name in lost)]
-    warnings += (line for member in roster.members.values() for line in _unsaved(member))
+    warnings += (line for member in roster.members.values() for line in _unsaved(box, member))
     if not (etcd.user or etcd.certificate):
         warnings.append("etcd asks for no credentials, so any app could change the catalog")
     detail = "; ".join(warnings) or f"{len(await _report(box))} boxes answer, on {etcd}"
@@ -169,12 +171,16 @@ def _other_windows(box: Context, member: Member) -> list[str]:
     ][:1]
 
 
-def _unsaved(member: Member) -> list[str]:
-    if not member.unsaved:
+def _waiting(box: Context, member: Member) -> list[str]:
+    return sorted(one.host for one in map(box.declared.instances.get, member.unsaved) if one)
+
+
+def _unsaved(box: Context, member: Member) -> list[str]:
+    if not (hosts := _waiting(box, member)):
         return []
     return [
-        f"{member.name} stopped with {len(member.unsaved)} instances' data not in the store, and "
-        f"they wait for it; start it, or give that data up by `carlos fleet remove {member.name}`"
+        f"{member.name} stopped with data that is not in the store, and these wait for it: "
+        f"{', '.join(hosts[:5])}{' and more' * (len(hosts) > 5)}"
     ]
 
 

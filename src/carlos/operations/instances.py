@@ -1,6 +1,7 @@
 """Instances: list, create and delete."""
 
 import secrets
+from collections.abc import Iterator
 
 from pydantic import BaseModel
 
@@ -73,8 +74,27 @@ async def list_instances(
 ) -> Listing[InstanceRow]:
     prefix = keys.instance((await find_app(box, caller, app_name)).record.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
-    rows = await _rows(box, [entry.key.removeprefix(prefix) for entry in page.entries])
+    ids = [entry.key.removeprefix(prefix) for entry in page.entries]
+    rows = [*await _rows(box, ids), *_stranded(box, ids)]
     return Listing(items=sorted(rows, key=lambda row: row.id), next=page.cursor(prefix))
+
+
+def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
+    for record in filter(None, map(box.declared.instances.get, instance_ids)):
+        if box.fleet and (stopped := box.fleet.roster.waits_for(record.id)):
+            unknown = dict.fromkeys(InstanceRow.model_fields)
+            known = {
+                **record.model_dump(include={"id", "host", "hibernate"}),
+                "app": box.declared.apps[record.app_id].name,
+                "state": State.FAILED,
+                "reason": f"its data is on box {stopped.name}, which has stopped",
+                "url": box.site.url(record.host),
+                "box": stopped.name,
+                "data_dir": "",
+                "data_problems": [],
+                "notices": [],
+            }
+            yield InstanceRow.model_validate(unknown | known)
 
 
 @at_their_owners

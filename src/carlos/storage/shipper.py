@@ -13,6 +13,7 @@ from typing import NoReturn
 from carlos.core.durations import back_off
 from carlos.core.errors import CarlosError
 from carlos.core.records import Replica
+from carlos.journal import EventKind
 from carlos.process import Access, Environment, Launch
 from carlos.snapshots import note_replica, prefix_of
 from carlos.storage.holding import Holding, Services, Shipping
@@ -109,8 +110,6 @@ class Shipper:
                 files.remove_tree(self._socket.parent)
 
     async def _keep_confirming(self, name: str) -> NoReturn:
-        while not self._socket.exists():
-            await asyncio.sleep(0.02)
         inode = self._database.lstat().st_ino
         while True:
             if self._database.lstat().st_ino != inode:
@@ -121,7 +120,16 @@ class Shipper:
                 self.behind_since = self.behind_since or self._services.clock.utc()
                 try:
                     await (self._sync() if is_named else self._publish(name))
+                    if self.problem:
+                        self._services.journal.record(
+                            self._holding.record,
+                            EventKind.DATA,
+                            message="its writes reach the store again",
+                        )
                     self.behind_since = self.problem = None
+                except UpstreamError:  # it is starting or, if this lasts, the lag shows
+                    await asyncio.sleep(0.05)
+                    continue
                 except CarlosError as error:
                     self._complain(error)
             await asyncio.sleep(_CONFIRM_EVERY)
@@ -139,12 +147,9 @@ class Shipper:
     async def _sync(self) -> None:
         stamp = self._stamp()
         wish = {"path": str(self._database), "wait": True, "timeout": _NO_TIME_LIMIT}
-        try:
-            reply = await fetch(
-                Upstream(str(self._socket)), "POST", "/sync", {}, json.dumps(wish).encode()
-            )
-        except UpstreamError:
-            raise CarlosError("Litestream does not answer") from None
+        reply = await fetch(
+            Upstream(str(self._socket)), "POST", "/sync", {}, json.dumps(wish).encode()
+        )
         if reply.status != 200:
             raise CarlosError(
                 reply.body.decode(errors="replace").rpartition(": ")[2].strip('"}\n')[:200]

@@ -7,11 +7,17 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 from ssl import SSLContext
+from typing import NamedTuple
 
 from carlos.wire.channel import READ_AHEAD, Channel
 from carlos.wire.errors import UpstreamError
 
 Address = str | tuple[str, int]  # a unix socket's path, or an IP address and a port
+
+
+class Tls(NamedTuple):
+    context: SSLContext
+    server_name: str
 
 
 class Link(Channel):
@@ -45,15 +51,18 @@ class Link(Channel):
                 self.buffer += data
 
 
-async def dial(address: Address, backlog_wait: float, tls: SSLContext | None = None) -> Link:
+async def dial(address: Address, backlog_wait: float, tls: Tls | None = None) -> Link:
     loop = asyncio.get_running_loop()
     try:
         if isinstance(address, str):
             sock = await _connect(address, backlog_wait)
             _, link = await loop.create_unix_connection(Link, sock=sock)
         else:
+            context, name = tls or (None, None)
             async with asyncio.timeout(backlog_wait):
-                _, link = await loop.create_connection(Link, *address, ssl=tls)
+                _, link = await loop.create_connection(
+                    Link, *address, ssl=context, server_hostname=name
+                )
     except OSError as error:
         raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
     return link

@@ -7,10 +7,9 @@ an app that has been seen to keep its connections open and never to drop one in 
 
 import asyncio
 import select
-from ssl import SSLContext
 from time import monotonic
 
-from carlos.wire.link import Address, Link, dial
+from carlos.wire.link import Address, Link, Tls, dial
 
 MAX_IDLE_LINKS = 256
 
@@ -20,7 +19,7 @@ class Upstream:
         self,
         address: Address,
         *,
-        tls: SSLContext | None = None,
+        tls: Tls | None = None,
         keeps_alive: bool = False,
         backlog_wait: float = 30.0,
         moment: float = 0.5,
