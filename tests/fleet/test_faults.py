@@ -211,6 +211,7 @@ def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
     fleet.minio.start()
     assert ("which has stopped" in b.cli("instances", "list"), b.get().status) == (True, 503)
     assert "wait for it: app.localhost" in refusal(b.try_cli("fleet", "remove", "a"))
+    assert "waits for box a" in refusal(b.try_cli("env", "set", "--host", "app.localhost", "A=1"))
     fleet.start("a")
     assert b.sql("SELECT * FROM kept") == [[42]]
 

@@ -26,7 +26,7 @@ from carlos.core.records import (
     Token,
 )
 from carlos.core.site import Site
-from carlos.fleet import Fleet, Router
+from carlos.fleet import Fleet, Router, Stranded
 from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
 from carlos.operations.errands import on_every_box
@@ -223,6 +223,12 @@ async def until_observed(box: Context, key: str, declared: Declaration) -> None:
 
     def is_reported(seen: Observed | None) -> bool:
         return seen is not None and seen.generation >= declared.generation
+
+    doomed = box.declared.living(declared.id) if declared.deletion else []
+    for each in (declared, *doomed):
+        if box.fleet and (stopped := box.fleet.roster.waits_for(each.id)):
+            message = f"recorded, but it waits for box {stopped.name}, which has stopped"
+            raise Stranded(message, "see `carlos fleet list`")
 
     gone = asyncio.create_task(until(box.catalog, key, Declaration, is_gone))
     reported = asyncio.create_task(
