@@ -136,7 +136,9 @@ def test_bad_input_gets_one_line_and_changes_nothing(start_box):
         commands.append((["deploy", path, "-a", "new"], 2, named))
 
     def everything():
-        releases = [*box.data.glob("apps/*/releases/*"), *box.data.glob("box/incoming/*")]
+        # The box's own copy has a workspace there for a moment.
+        until(lambda: not any(box.data.glob("box/incoming/*")), "no upload to be left")
+        releases = [*box.data.glob("apps/*/releases/*")]
         return box.json("apps", "list"), box.json("instances", "list"), releases
 
     before = everything()

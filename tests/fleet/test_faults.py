@@ -211,7 +211,8 @@ def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
     fleet.minio.start()
     assert ("which has stopped" in b.cli("instances", "list"), b.get().status) == (True, 503)
     assert "wait for it: app.localhost" in refusal(b.try_cli("fleet", "remove", "a"))
-    assert "waits for box a" in refusal(b.try_cli("env", "set", "--host", "app.localhost", "A=1"))
+    change = b.api.patch("/apps/app/env?host=app.localhost", json={"set": {"A": "1"}})
+    assert "waits for box a" in change.json()["message"]
     fleet.start("a")
     assert b.sql("SELECT * FROM kept") == [[42]]
 
@@ -227,3 +228,27 @@ def test_a_catalog_that_has_gone_back_is_recovered_from_the_store(fleet):
     fleet.stop("a")
     fleet.etcd.call("kv/put", key=key, value=old["value"])
     assert fleet.start("b", "1s", "--recover").sql("SELECT * FROM writes") == [[1]]
+
+
+def test_after_all_of_etcd_was_away_each_box_carries_on_with_its_own_copies(fleet):
+    a = fleet.start("a")
+    a.deploy()
+    b, (etcd,) = fleet.start("b"), fleet.etcd.processes
+    with Writer([a, b]) as writer:
+        etcd.send_signal(signal.SIGSTOP)
+        until(lambda: all("lost its lease" in box.log for box in (a, b)), "both deadlines")
+        etcd.send_signal(signal.SIGCONT)
+        until(lambda: all(box.log.count("serving apps") == 2 for box in (a, b)), "both to rejoin")
+        writer.until_more()
+    assert (writer.lost(b), owners_in_turn(writer), a.instance()["notices"]) == ([], ["a"], [])
+
+
+def test_a_retry_follows_its_instance(fleet):
+    a = fleet.start("a")
+    a.deploy()
+    a.schedule(path="/tick?status=500", cron="@yearly")
+    a.cli("schedule", "run", "--name", "job")
+    until(lambda: a.timers()[0]["last_status"] == "retrying", "the failure")
+    before, b = a.timers(), fleet.start("b", "5m")
+    b.cli("fleet", "drain", "a")
+    until(lambda: b.timers() == [before[0] | {"window_seconds": 300}], "b to have the timer")

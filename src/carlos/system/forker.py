@@ -4,6 +4,7 @@ A helper reads one job from its socket and writes back its news and its outcome.
 as the other end closes, which is how a job is cancelled and why none outlives the box.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -30,8 +31,11 @@ def main(descriptor: int, modules: list[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # A service manager signals every process at once, and the box still needs us to park.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.disable()
     for module in modules:
         importlib.import_module(module)
+    gc.freeze()  # or a helper's first collection would copy every page
+    gc.enable()
     orders = socket.socket(fileno=descriptor)
     while received := socket.recv_fds(orders, 1, 1)[1]:
         with socket.socket(fileno=received[0]) as line:
