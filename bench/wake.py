@@ -128,17 +128,19 @@ def take_turns(box: Box, peer: Peer, apps: list[str]) -> list[float]:
 
 
 def pss(box: Box, app: str) -> float:
-    """Of every process in the app's directory."""
+    """Of every process that shares a view with one in the app's directory, as a thawer does."""
     routes = [f"/apps/{app}/instances/{number}.{app}.localhost" for number in range(AWAKE)]
     for route in routes:
         row = box.call("PUT", route, json={"hibernate": False, "wait": True})
         first_byte(box.port, row["host"])
     inside = Path(row["data_dir"]).parents[2]
-    total = 0
+    views, used = {}, set()
     for stat in all_processes():
         with suppress(OSError):
+            views[stat.pid] = Path(f"/proc/{stat.pid}/ns/mnt").readlink()
             if Path(f"/proc/{stat.pid}/cwd").readlink().is_relative_to(inside):
-                total += proportional_size(stat.pid)
+                used.add(views[stat.pid])
+    total = sum(proportional_size(pid) for pid, view in views.items() if view in used)
     for route in routes:
         box.call("DELETE", route, params={"purge": True})
     return total / AWAKE / 10**6

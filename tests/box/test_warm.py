@@ -2,10 +2,12 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from carlos.process.family import all_processes
 from tests.support.targets import PROBE, needs_cgroups, targets_on
 from tests.support.waiting import is_running, until
 from tests.support.wheels import make_wheel
@@ -91,6 +93,18 @@ def parent_of(box, host):
     return int(Path(f"/proc/{box.get(host=host).json()['pid']}/stat").read_text().split()[3])
 
 
+def thawer_of(template):
+    def view(pid):
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/ns/mnt").readlink()
+
+    def others():
+        return {one.pid for one in all_processes() if view(one.pid) == view(template)} - {template}
+
+    [thawer] = until(others, "the thawer")
+    return thawer
+
+
 def test_instances_share_sound_libraries_and_nothing_of_each_others(start):
     box = start()
     until_template(box)
@@ -170,7 +184,7 @@ def test_the_probe_is_refused_in_a_warm_instance(start):
         box.get(f"/probe?report={box.shared / name}", host=f"{name}.localhost")
         report = json.loads((box.shared / name).read_text())
         reports[name] = [attempt for attempt, succeeded in report.items() if succeeded]
-    assert reports == {"a": [], "b": ["chmod its files"]}  # of a sibling, as the docs warn
+    assert reports == {"a": [], "b": []}
 
 
 def test_the_template_is_confined_to_its_app(start_box, tmp_path):
@@ -198,16 +212,47 @@ if b"CARLOS_HOST" not in open("/proc/self/environ", "rb").read():
     assert allowed == ["take a port that is not ours"]  # as its children's are not yet known
 
 
-def test_a_template_cannot_change_the_names_that_the_box_trusts(start):
+def test_a_warm_instance_has_a_view_of_its_own_and_its_template_writes_nothing(start):
+    box = start()
+    until_template(box)
+    assert all(customer(box, name)["shared"] for name in "ab")
+    a, b = (box.get(host=f"{name}.localhost").json()["pid"] for name in "ab")
+    template, env = parent_of(box, "a.localhost"), box.get("/env", host="a.localhost").json()["env"]
+    data, sockets = Path(env["CARLOS_DATA_DIR"]), Path(env["CARLOS_SOCKET"]).parent
+
+    def seen_by(pid, path):
+        return Path(f"/proc/{pid}/root{path.resolve()}")
+
+    for own in (data, sockets):
+        seen_by(a, own / "allowed").touch()
+    frozen = [(a, data.parent), (a, sockets.parent), (a, sockets.parents[1])]
+    for pid, path in [*frozen, (b, data), (template, data), (template, sockets)]:
+        with pytest.raises(OSError, match="Read-only"):
+            seen_by(pid, path / "link").symlink_to("/")
+    assert not seen_by(b, sockets).exists()  # which is all that guards them on an older kernel
+    assert len({Path(f"/proc/{pid}/ns/ipc").readlink() for pid in (a, b, template)}) == 3
+    assert "\nCapPrm:\t0000000000000000\n" in Path(f"/proc/{a}/status").read_text()
+
+
+@pytest.mark.parametrize("signal", [9, 19])
+def test_a_dead_or_frozen_thawer_means_a_plain_start(start, signal):
     box = start()
     until_template(box)
     assert customer(box, "a")["shared"]
-    env, template = box.get("/env", host="a.localhost").json()["env"], parent_of(box, "a.localhost")
-    for own in (Path(env["CARLOS_DATA_DIR"]), Path(env["CARLOS_SOCKET"]).parent):
-        seen = Path(f"/proc/{template}/root{own.resolve()}")
-        (seen / "allowed").touch()
-        with pytest.raises(OSError, match="Read-only"):
-            seen.with_name("link").symlink_to("/")
+    os.kill(old := thawer_of(parent_of(box, "a.localhost")), signal)
+    assert customer(box, "b")["shared"] == []
+    until_template(box)
+    assert customer(box, "c")["shared"]
+    new = thawer_of(parent_of(box, "c.localhost"))
+    box.stop()
+    assert not any(map(is_running, (old, new)))
+
+
+def test_warm_starts_work_without_isolation(start):
+    box = start("--no-isolation")
+    until_template(box)
+    assert customer(box, "a")["shared"]
+    box.sql("CREATE TABLE mine (x)", "a.localhost")
 
 
 @needs_cgroups

@@ -81,6 +81,10 @@ class Isolation:
         """These paths, without what is private."""
         return list(map(Path, _around(paths, self.private)))
 
+    def uncovered(self, access: Access) -> list[str]:
+        """What a template sees of the sockets, which each of its children must not."""
+        return [str(path) for path in access.frozen if str(path.parent) in self.covered]
+
     def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
         thawed = [*self.writable, *map(str, access.areas)]
         return Sandbox(

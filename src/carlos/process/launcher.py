@@ -3,13 +3,13 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from carlos.process.cgroups import NO_LIMITS, Cgroups, Limits
 from carlos.process.child import Child
-from carlos.process.family import Family, until_readable
+from carlos.process.family import Family
 from carlos.process.interface import StartFailed
 from carlos.process.isolation import Access, Isolation
 from carlos.process.ledger import Ledger
@@ -110,20 +110,6 @@ class Launcher:
             raise StartFailed(f"the release could not be started: {error}") from error
         self._owners[child], child.on_stopped = spec.owner, self._owners.pop
         return child
-
-    async def thaw_for(self, pid: int, paths: Sequence[Path]) -> None:
-        """Make these writable in a confined process's view. The caller checks the result."""
-        spawner, names = self._living_spawner(), list(map(str, paths))
-        order = Order(
-            command=names, directory="/", environment={}, cgroups=[], sandbox=None, thaw_for=pid
-        )
-        with suppress(OSError), closing(spawner.fork()) as line:
-            line.send(order, (0, 2, 2))
-            line.release()
-            if helper := await line.pid():
-                with os.fdopen(os.pidfd_open(helper)) as handle:
-                    await until_readable(handle.fileno())
-                spawner.reap(helper)
 
     def limits_for(self, spec: Launch) -> Limits:
         return (

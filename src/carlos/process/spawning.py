@@ -14,9 +14,16 @@ from carlos.process.family import until_readable
 from carlos.sandbox.spawner import GO, ORDER, Order
 
 _CREDENTIALS = struct.Struct("iII")
-_MAIN = "import sys; sys.path.append(sys.argv[1]); import carlos.sandbox.spawner as s; s.main()"
 
 Stdio = tuple[int, int, int]
+
+
+def command_for(module: str) -> list[str | Path]:
+    """To run a module of `sandbox` in a bare interpreter."""
+    code = (
+        f"import sys; sys.path.append(sys.argv[1]); import carlos.sandbox.{module} as m; m.main()"
+    )
+    return [sys.executable, "-ISc", code, Path(sandbox.__file__).parents[2]]
 
 
 class Spawner:
@@ -47,7 +54,7 @@ class PlainSpawner(Spawner):
         super().__init__(ours)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-ISc", _MAIN, Path(sandbox.__file__).parents[2]],
+                command_for("spawner"),
                 stdin=theirs.fileno(),
                 cwd="/",
                 start_new_session=True,

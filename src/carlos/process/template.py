@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import os
 import socket
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,6 +14,7 @@ from carlos.process.family import until_readable
 from carlos.process.interface import StartFailed
 from carlos.process.launcher import Launch, Launcher
 from carlos.process.spawning import Spawner
+from carlos.process.thawer import Thawer
 from carlos.sandbox.template import LONGEST_MESSAGE
 from carlos.system.tasks import Tasks
 
@@ -38,15 +37,23 @@ class Template(Spawner):
         self._launcher = launcher
         self._spare: Child | None = None
         self._chores = Tasks()
+        self._thawer: Thawer | None = None
+        self._spec = spec
         with theirs:
             self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
 
     async def load(self, modules: Sequence[str], varying: Collection[str]) -> Report:
         """Raises StartFailed."""
+        isolation, access = self._launcher.confinement.isolation, self._spec.access
+        wanted = {"modules": modules, "varying": [*varying], "is_isolated": bool(isolation)}
         try:
-            self._orders.send(json.dumps({"modules": modules, "varying": [*varying]}).encode())
+            self._orders.send(json.dumps(wanted).encode())
+            self._thawer = Thawer(self._launcher, self._spec.owner) if isolation else None
             await asyncio.wait_for(until_readable(self._orders.fileno()), _PATIENCE)
-            return Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
+            report = Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
+            if self._thawer and isolation and access:
+                self._thawer.attend(await self.process.pid(), isolation.uncovered(access))
+            return report
         except (OSError, ValidationError) as error:
             last_line = self.process.last_output().rpartition("\n")[2][:200]
             raise StartFailed(f"its template failed: {last_line or type(error).__name__}") from None
@@ -66,26 +73,17 @@ class Template(Spawner):
         limits = self._launcher.limits_for(spec)
         if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
             self.drop_spare()
-        spare, self._spare = self._spare, None
-        pid, thawing = self.process.family.leader, None
-        if frozen := [p for p in (spec.access.write if spec.access else ()) if _is_frozen(pid, p)]:
-            thawing = self._chores.spawn(self._thaw(pid, frozen), "thawing")
-        return replace(spec, command=[line], template=self, spare=spare, prepared=thawing)
-
-    async def _thaw(self, pid: int, paths: list[Path]) -> None:
-        await self._launcher.thaw_for(pid, paths)
-        if any(_is_frozen(pid, path) for path in paths):
-            raise StartFailed("a template cannot be given an instance's directories")
+        spec, thawing = replace(spec, command=[line], template=self), None
+        child, self._spare = self._spare or self._launcher.fork(spec), None
+        if self._thawer and spec.access:
+            thawing = self._chores.spawn(self._thawer.thaw(child, spec.access.write), "thawing")
+        return replace(spec, spare=child, prepared=thawing)
 
     async def stop(self) -> None:
         """Its instances live on."""
         self.drop_spare()
         await self._chores.join()
         self.close()
+        if self._thawer:
+            await self._thawer.stop()
         await self.process.stop()
-
-
-def _is_frozen(pid: int, path: Path) -> bool:
-    with suppress(OSError):
-        return bool(os.statvfs(f"/proc/{pid}/root{path.resolve()}").f_flag & os.ST_RDONLY)
-    return False

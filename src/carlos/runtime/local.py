@@ -134,9 +134,7 @@ class LocalRuntime:
 
     async def close(self, blueprint: Blueprint) -> None:
         self.control.close(blueprint.instance)
-        # A directory that stays need not be thawed for its template again.
-        clear = files.make_empty if blueprint.app.warm else files.remove_tree
-        await asyncio.to_thread(clear, self.launches.socket_directory(blueprint))
+        await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(blueprint))
 
     def _for_template(self, blueprint: Blueprint) -> Launch:
         release = release_of(blueprint)

@@ -2,28 +2,41 @@
 
 import os
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from .kernel import call
 
 _NEW_USERS, _NEW_MOUNTS, _NEW_IPC = 0x10000000, 0x20000, 0x08000000
 _BIND, _RECURSIVE = 0x1000, 0x4000
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_CLONE, _FROM_DESCRIPTOR, _TO_A_LINKS_TARGET, _READ_ONLY = 1, 0x4, 0x10, 1
 SHARED_MEMORY = "/dev/shm"
 
 
 def freeze_all() -> None:
     """It keeps its user and group. Its shared memory is its own from here on."""
     user, group = os.geteuid(), os.getegid()
-    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_IPC)
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    for name, content in maps.items():
-        write(f"/proc/self/{name}", content)
+    take_own_view()
+    keep_ids("/proc/self", user, group)
     _change(b"/", _AT_RECURSIVE, add=_READ_ONLY)
     call("mount", b"tmpfs", SHARED_MEMORY.encode(), b"tmpfs", 0, b"size=64m")
 
 
-def arrange(covered: Iterable[str], thawed: Collection[str], shown: Iterable[str] = ()) -> None:
+def take_own_view() -> None:
+    """A copy of the one it has, in which the kernel locks what is read-only."""
+    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_IPC)
+
+
+def keep_ids(process: str, user: int, group: int, within: int | None = None) -> None:
+    """`process` is its directory in /proc. Until this, it is nobody in its own view."""
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, content in maps.items():
+        write(f"{process}/{name}", content, within)
+
+
+def arrange(covered: Iterable[str], thawed: Collection[str], shown: Iterable[str]) -> None:
     """Make some directories look empty, and others writable again, even below those.
 
     An older Landlock lets a process connect to any unix socket, so those are put out of sight.
@@ -31,31 +44,59 @@ def arrange(covered: Iterable[str], thawed: Collection[str], shown: Iterable[str
     """
     wanted = filter(os.path.isdir, (*shown, *thawed))
     originals = {path: os.open(path, os.O_PATH) for path in wanted}
-    for path in covered:
-        call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", 0, b"size=4k")
-    for path, original in originals.items():
-        os.makedirs(path, exist_ok=True)
-        source, target = b"/proc/self/fd/%d" % original, os.fsencode(path)
-        call("mount", source, target, None, _BIND | _RECURSIVE, None)
-        if path in thawed:
-            _change(target, 0, remove=_READ_ONLY)
-        os.close(original)
+    with _covering(covered):
+        for path, original in originals.items():
+            os.makedirs(path, exist_ok=True)
+            source, target = b"/proc/self/fd/%d" % original, os.fsencode(path)
+            call("mount", source, target, None, _BIND | _RECURSIVE, None)
+            if path in thawed:
+                _change(target, 0, remove=_READ_ONLY)
+            os.close(original)
 
 
-def thaw_for(pid: int, paths: Collection[str]) -> None:
-    """In the view of another process, which this one then shares."""
-    call("setns", os.pidfd_open(pid), _NEW_USERS | _NEW_MOUNTS)
-    arrange((), paths)
+def enter(process: int, *, with_its_users: bool = False) -> None:
+    """Share the view of a process, given as a descriptor."""
+    call("setns", process, _NEW_MOUNTS | _NEW_USERS * with_its_users)
 
 
-def write(path: str, content: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
+def thaw_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
+    """Carry writable copies from this view, where nothing is locked, into another's."""
+    with ExitStack() as opened:
+        copies = {}
+        for path in map(os.fsencode, paths):
+            copies[path] = call("syscall", _OPEN_TREE, _AT_FDCWD, path, _CLONE | _AT_RECURSIVE)
+            opened.callback(os.close, copies[path])
+            _change(b"", _AT_EMPTY_PATH, remove=_READ_ONLY, within=copies[path])
+        opened.callback(os.close, process := os.pidfd_open(pid))
+        enter(process)
+        with _covering(covered):
+            for path, copy in copies.items():
+                os.makedirs(path, exist_ok=True)
+                flags = _FROM_DESCRIPTOR | _TO_A_LINKS_TARGET
+                call("syscall", _MOVE_MOUNT, copy, b"", _AT_FDCWD, path, flags)
+
+
+def write(path: str, content: str, within: int | None = None) -> None:
+    descriptor = os.open(path, os.O_WRONLY, dir_fd=within)
     try:
         os.write(descriptor, content.encode())
     finally:
         os.close(descriptor)
 
 
-def _change(path: bytes, flags: int, add: int = 0, remove: int = 0) -> None:
+@contextmanager
+def _covering(paths: Iterable[str]) -> Iterator[None]:
+    """Each looks empty, and can be given mount points until the block ends."""
+    with ExitStack() as covers:
+        for path in paths:
+            call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", 0, b"size=4k")
+            covers.callback(os.close, cover := os.open(path, os.O_PATH))
+            covers.callback(_change, b"", _AT_EMPTY_PATH, add=_READ_ONLY, within=cover)
+        yield
+
+
+def _change(
+    path: bytes, flags: int, add: int = 0, remove: int = 0, within: int = _AT_FDCWD
+) -> None:
     change = struct.pack("QQQQ", add, remove, 0, 0)
-    call("syscall", _MOUNT_SETATTR, _AT_FDCWD, path, flags, change, len(change))
+    call("syscall", _MOUNT_SETATTR, within, path, flags, change, len(change))

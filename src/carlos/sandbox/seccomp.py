@@ -4,7 +4,6 @@ import ctypes
 import errno
 import os
 import struct
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from .kernel import call, forbid_new_privileges
@@ -44,11 +43,9 @@ REFUSALS = (
     Refusal((41, 198), (2, _IF_EQUAL, 262), errno.EPROTONOSUPPORT),  # IPPROTO_MPTCP
     Refusal((425, 425), None, errno.ENOSYS),  # io_uring_setup, which this filter cannot see into
 )
-# Children of a template cannot leave its IPC namespace: shmget, semget, msgget and mq_open.
-SHARED_BY_SIBLINGS = tuple(map(Refusal, ((29, 194), (64, 190), (68, 186), (240, 180))))
 
 
-def program(refusals: Iterable[Refusal] = REFUSALS) -> bytes:
+def program() -> bytes:
     """Empty on a machine whose numbers are not known here."""
     if (machine := _MACHINES.get(os.uname().machine)) is None:
         return b""
@@ -56,7 +53,7 @@ def program(refusals: Iterable[Refusal] = REFUSALS) -> bytes:
     # Each step: what to do, how many to skip if true and if false, and a value.
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 0, 2, architecture), (_LOAD, 0, 0, 0)]
     steps += [(_IF_ANY_BIT, 0, 1, _X32), (_RETURN, 0, 0, _KILL)]
-    for numbers, when, error in refusals:
+    for numbers, when, error in REFUSALS:
         test = [(_LOAD, 0, 0, 16 + 8 * when[0]), (when[1], 0, 1, when[2])] if when else []
         steps += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, len(test) + 1, numbers[column]), *test]
         steps.append((_RETURN, 0, 0, _ERRNO | error))

@@ -10,7 +10,7 @@ import os
 import signal
 import socket
 from contextlib import suppress
-from typing import NoReturn, NotRequired, TypedDict
+from typing import NoReturn, TypedDict
 
 from . import kernel, landlock, mounts, seccomp
 
@@ -35,10 +35,9 @@ class Order(TypedDict):
     environment: dict[str, str]
     cgroups: list[str]  # the files by which to enter them
     sandbox: Sandbox | None
-    thaw_for: NotRequired[int]  # a pid; `command` is then the paths, and nothing is run
 
 
-def serve(orders: socket.socket) -> Order:
+def serve(orders: socket.socket, *, with_own_views: bool = False) -> Order:
     """Returns only in a child, which is confined by then. Exits when the box closes the socket."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _IGNORED}
     while True:
@@ -55,6 +54,8 @@ def serve(orders: socket.socket) -> Order:
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
                 try:
+                    if with_own_views:
+                        mounts.take_own_view()
                     return _settle_in(line)
                 except Exception as error:
                     give_up(error)
@@ -81,9 +82,6 @@ def _settle_in(line: socket.socket) -> Order:
         os.dup2(descriptor, place)
     for descriptor in received[ORDER]:
         os.close(descriptor)
-    if "thaw_for" in order:
-        mounts.thaw_for(order["thaw_for"], order["command"])
-        os._exit(0)
     for entrance in order["cgroups"]:
         mounts.write(entrance, "0")
     if order["sandbox"]:
@@ -98,6 +96,8 @@ def _confine(sandbox: Sandbox) -> None:
         mounts.freeze_all()
         mounts.arrange(sandbox["covered"], sandbox["thawed"], sandbox["shown"])
         writable = [*writable, mounts.SHARED_MEMORY]
+        if sandbox["shown"]:  # a rule on one of those is lost to a child for which it is covered
+            writable += sandbox["covered"]
     landlock.restrict(sandbox["read"], writable, sandbox["ports"])
     kernel.drop_capabilities()
     seccomp.install(_FILTER)

@@ -13,7 +13,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
-from . import seccomp
 from .kernel import libc
 from .preloading import Preloader, renew
 from .running import run
@@ -38,15 +37,13 @@ def main() -> None:
         "left_out": sorted(causes)[:100],
         "variables_read": sorted(preloader.variables_read),
     }
-    without_ipc = seccomp.program(seccomp.SHARED_BY_SIBLINGS)
     gc.collect()
     gc.freeze()  # or each child's first collection would copy every page
     orders.send(json.dumps(report).encode())
 
-    order = serve(orders)
+    order = serve(orders, with_own_views=wanted["is_isolated"])
     _take_on(order["environment"])
     renew()
-    seccomp.install(without_ipc)
     run(order["command"][-1])
 
 

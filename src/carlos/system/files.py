@@ -81,10 +81,3 @@ def remove_tree(path: Path) -> None:
             if not directory.is_symlink():
                 directory.chmod(0o700)
     return shutil.rmtree(path)
-
-
-def make_empty(directory: Path) -> None:
-    with suppress(FileNotFoundError):
-        directory.chmod(0o700)
-        for path in directory.iterdir():
-            remove_tree(path)

@@ -1,0 +1,62 @@
+"""The box's end of a template's thawer (see `sandbox/thawer.py`)."""
+
+import asyncio
+import marshal
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from carlos.process.child import Child
+from carlos.process.family import until_readable
+from carlos.process.interface import StartFailed
+from carlos.process.launcher import Environment, Launch, Launcher
+from carlos.process.spawning import command_for
+from carlos.sandbox.thawer import LONGEST_MESSAGE
+
+_PATIENCE = 2
+
+
+class Thawer:
+    def __init__(self, launcher: Launcher, owner: str) -> None:
+        self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._one_at_a_time = asyncio.Lock()
+        spec = Launch(
+            command_for("thawer"),
+            Path("/"),
+            Environment({}),
+            lambda _: None,
+            access=None,
+            owner=owner,
+            stdin=theirs.fileno(),
+        )
+        with theirs:
+            self._process = launcher.launch(spec)
+
+    def attend(self, template: int, covered: list[str]) -> None:
+        """By its pid, once it has its own view."""
+        self._orders.send(marshal.dumps((template, covered)))
+
+    async def thaw(self, child: Child, paths: Sequence[Path]) -> None:
+        """Raises StartFailed."""
+        order = marshal.dumps((await child.pid(), list(map(str, paths))))
+        try:
+            async with self._one_at_a_time:
+                problem = await self._ask(order)
+        except (OSError, EOFError):
+            problem = "its thawer does not answer"
+        if problem:
+            raise StartFailed(f"a warm instance cannot be given its directories: {problem}")
+
+    async def stop(self) -> None:
+        self._orders.close()
+        await self._process.kill()
+
+    async def _ask(self, order: bytes) -> object:
+        self._orders.send(order)
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await until_readable(self._orders.fileno())
+        except TimeoutError:
+            self._orders.close()  # or a late answer would pass for the next
+            raise
+        return marshal.loads(self._orders.recv(LONGEST_MESSAGE))
