@@ -38,7 +38,9 @@ class Thawer:
 
     async def thaw(self, child: Child, paths: Sequence[Path]) -> None:
         """Raises StartFailed."""
-        order = marshal.dumps((await child.pid(), list(map(str, paths))))
+        if not (pid := await child.pid()):
+            raise StartFailed("its template could not fork, or make a namespace for the child")
+        order = marshal.dumps((pid, list(map(str, paths))))
         try:
             async with self._one_at_a_time:
                 problem = await self._ask(order)

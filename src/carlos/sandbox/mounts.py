@@ -11,7 +11,7 @@ _NEW_USERS, _NEW_MOUNTS, _NEW_IPC = 0x10000000, 0x20000, 0x08000000
 _BIND, _RECURSIVE = 0x1000, 0x4000
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
-_CLONE, _FROM_DESCRIPTOR, _TO_A_LINKS_TARGET, _READ_ONLY = 1, 0x4, 0x10, 1
+_CLONE, _FROM_DESCRIPTOR, _READ_ONLY = 1, 0x4, 1
 SHARED_MEMORY = "/dev/shm"
 
 
@@ -60,10 +60,13 @@ def enter(process: int, *, with_its_users: bool = False) -> None:
 
 
 def thaw_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
-    """Carry writable copies from this view, where nothing is locked, into another's."""
+    """Carry writable copies from this view, where nothing is locked, into another's.
+
+    Links are followed here and never there, where the other could plant one in a cover.
+    """
     with ExitStack() as opened:
         copies = {}
-        for path in map(os.fsencode, paths):
+        for path in map(os.fsencode, map(os.path.realpath, paths)):
             copies[path] = call("syscall", _OPEN_TREE, _AT_FDCWD, path, _CLONE | _AT_RECURSIVE)
             opened.callback(os.close, copies[path])
             _change(b"", _AT_EMPTY_PATH, remove=_READ_ONLY, within=copies[path])
@@ -72,8 +75,7 @@ def thaw_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
         with _covering(covered):
             for path, copy in copies.items():
                 os.makedirs(path, exist_ok=True)
-                flags = _FROM_DESCRIPTOR | _TO_A_LINKS_TARGET
-                call("syscall", _MOVE_MOUNT, copy, b"", _AT_FDCWD, path, flags)
+                call("syscall", _MOVE_MOUNT, copy, b"", _AT_FDCWD, path, _FROM_DESCRIPTOR)
 
 
 def write(path: str, content: str, within: int | None = None) -> None:

@@ -15,7 +15,13 @@ LONGEST_MESSAGE = 16 * 1024
 
 
 def main() -> None:
-    orders = socket.socket(fileno=0)
+    try:
+        _serve(socket.socket(fileno=0))
+    finally:
+        os._exit(0)  # printing a traceback imports modules, perhaps from a child's view
+
+
+def _serve(orders: socket.socket) -> None:
     processes = os.open("/proc", os.O_PATH)  # the one in the template's view is read-only
     if not (message := orders.recv(LONGEST_MESSAGE)):
         return
