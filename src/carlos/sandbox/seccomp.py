@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .kernel import call, forbid_new_privileges
@@ -45,7 +46,7 @@ REFUSALS = (
 )
 
 
-def program() -> bytes:
+def program(refusals: Iterable[Refusal] = REFUSALS) -> bytes:
     """Empty on a machine whose numbers are not known here."""
     if (machine := _MACHINES.get(os.uname().machine)) is None:
         return b""
@@ -53,7 +54,7 @@ def program() -> bytes:
     # Each step: what to do, how many to skip if true and if false, and a value.
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 0, 2, architecture), (_LOAD, 0, 0, 0)]
     steps += [(_IF_ANY_BIT, 0, 1, _X32), (_RETURN, 0, 0, _KILL)]
-    for numbers, when, error in REFUSALS:
+    for numbers, when, error in refusals:
         test = [(_LOAD, 0, 0, 16 + 8 * when[0]), (when[1], 0, 1, when[2])] if when else []
         steps += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, len(test) + 1, numbers[column]), *test]
         steps.append((_RETURN, 0, 0, _ERRNO | error))
