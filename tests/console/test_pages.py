@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from carlos.core.durations import DAY
+from carlos.core.durations import DAY, HOUR
 from tests.support.day import APPS, live_a_day
 from tests.support.waiting import until
 from tests.support.world import World
@@ -23,6 +23,9 @@ def box_with_a_day_behind_it(start_box, tmp_path):
     live_a_day(world)
     while any(server.open_work for server in world.runtime.servers):
         world.advance(1)  # the day ends at any hour, and a shutdown would cut a long tick
+    # Still every two hours, but the next is an hour off: a live tick would add to the marks.
+    due = time.gmtime(time.time() + HOUR)
+    world.schedule("sync", "/jobs/sync", "shop", cron=f"{due.tm_min} {due.tm_hour % 2}-23/2 * * *")
     world.close()
     box = start_box()
     for app in APPS:
