@@ -1,7 +1,15 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support.keeping import Kept
-from tests.support.world import World
+from tests.support.world import World, directory_in_memory
+
+
+@pytest.fixture
+def tmp_path():
+    with directory_in_memory() as directory:
+        yield Path(directory)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The forecast, against the table and against the real activator, sweeper and runner."""
 
 import asyncio
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ from carlos.operations.forecasts import forecast_app
 from carlos.wire import Reply
 from tests.policy.test_expected_values import ROWS
 from tests.support.fake_runtime import answering
-from tests.support.world import HOST, MIDNIGHT, World
+from tests.support.world import HOST, MIDNIGHT, World, directory_in_memory
 
 
 @pytest.mark.parametrize(("window", "schedules", "share", "wakes", "_"), ROWS, ids=str)
@@ -65,7 +64,7 @@ def test_the_simulation_agrees_with_the_box(schedules, window):
         return Reply(200)
 
     end = 4 * HOUR + 0.5
-    with tempfile.TemporaryDirectory() as directory:
+    with directory_in_memory() as directory:
         world = World(Path(directory), f"{window}s")
         try:
             world.copy_the_box_hourly()

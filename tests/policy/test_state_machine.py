@@ -2,18 +2,24 @@
 at once, and an older process taking work after a newer one."""
 
 import asyncio
-import tempfile
 from itertools import count
 from pathlib import Path
 
-from hypothesis import settings
+import pytest
+from hypothesis import seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from carlos.core.errors import Unavailable
 from carlos.operations.usage import list_usage
 from tests.support.fake_runtime import answering
-from tests.support.world import World
+from tests.support.world import World, directory_in_memory
 
 HOSTS = ["a.localhost", "b.localhost"]
 hosts = st.sampled_from(HOSTS)
@@ -21,26 +27,21 @@ moments = st.sampled_from([0, 0.001, 0.5, 1, 2, 9.9, 10, 11, 45])
 
 
 class Histories(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, swap, sidecar):
         super().__init__()
-        self.directory = tempfile.TemporaryDirectory()
+        self.directory = directory_in_memory()
         self.world = World(Path(self.directory.name), "10s", concurrent_starts=1)
         self.world.release("v0")
+        self.world.configure(sidecar=sidecar, swap=swap)
         self.instances = [self.world.add(host) for host in HOSTS]
         self.world.schedule(every="25s")
         self.versions = count(1)
         self.visits = []
 
-    @initialize(
-        start=st.sampled_from([0, 1, 4]),
-        stop=st.sampled_from([0, 2]),
-        sidecar=st.booleans(),
-        swap=st.sampled_from(["overlap", "hold"]),
-    )
-    def pace(self, start, stop, sidecar, swap):
+    @initialize(start=st.sampled_from([0, 1, 4]), stop=st.sampled_from([0, 2]))
+    def pace(self, start, stop):
         self.world.runtime.migration_takes = start
         self.world.runtime.start_takes, self.world.runtime.stop_takes = start, stop
-        self.world.configure(sidecar=sidecar, swap=swap)
 
     @rule(host=hosts, lasts=moments)
     def visit(self, host, lasts):
@@ -133,5 +134,11 @@ class Histories(RuleBasedStateMachine):
             assert longest - 0.01 <= row.awake_seconds <= self.world.now
 
 
-TestHistories = Histories.TestCase
-TestHistories.settings = settings(max_examples=150, stateful_step_count=40)
+@pytest.mark.parametrize("sidecar", [False, True])
+@pytest.mark.parametrize("swap", ["overlap", "hold"])
+def test_no_history_breaks_a_rule(swap, sidecar):
+    @seed(f"{swap} {sidecar}")  # or all four would live the same histories
+    def histories():
+        return Histories(swap, sidecar)
+
+    run_state_machine_as_test(histories, settings=settings(max_examples=40, stateful_step_count=40))

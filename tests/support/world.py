@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sqlite3
+import tempfile
 from contextlib import AsyncExitStack, closing
 
 from carlos.activator import Admission, Sweeper
@@ -25,6 +26,11 @@ from tests.support.virtual_time import VirtualTimeLoop
 
 MIDNIGHT = parse_time("2030-01-07T00:00:00Z")
 HOST = "app.localhost"
+
+
+def directory_in_memory():
+    """A virtual day makes thousands of flushes, and on a disk each waits for other tests' too."""
+    return tempfile.TemporaryDirectory(prefix="carlos-test-", dir="/dev/shm")
 
 
 class _Errors(logging.Handler):
