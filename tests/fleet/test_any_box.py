@@ -1,10 +1,13 @@
 """Whichever box a visitor or a member reaches, it answers for the whole fleet."""
 
 import hashlib
+import json
 import os
 import socket
 import ssl
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import httpx
 import pytest
@@ -204,3 +207,23 @@ def test_a_healthy_instance_goes_first_and_a_follower_hears_a_box_that_joins_lat
     a.try_cli("env", "set", "--host", lead["host"], "BROKEN=1")
     a.try_cli("deploy", a.project(web='test -z "$BROKEN" && exec ./app', version="v2"))
     assert a.get(host=other["host"]).json()["version"] == "v2"
+
+
+def test_a_follower_on_another_box_gets_each_line_once_whenever_it_begins(fleet):
+    a = fleet.start("a")
+    a.deploy()
+    b = fleet.start("b")
+
+    def say_all(lines):
+        for line in lines:
+            a.request("POST", "/say", line)
+
+    for turn in range(12):
+        said = [f"turn {turn}, line {number}" for number in range(40)]
+        query = {"follow": True, "grep": f"turn {turn},"}
+        with ThreadPoolExecutor() as pool:
+            saying = pool.submit(say_all, said)
+            with b.api.stream("GET", "/apps/app/logs", params=query) as following:
+                heard = (json.loads(line)["text"] for line in following.iter_lines())
+                assert list(takewhile(said[-1].__ne__, heard)) == said[:-1]
+            saying.result()

@@ -8,17 +8,17 @@ them only gain fields with defaults.
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
 
 from pydantic import TypeAdapter
 
 from carlos.core.errors import CarlosError, NotFound
 from carlos.fleet import Gone, Peer, Stranded
 from carlos.system import progress
-from carlos.system.tasks import Tasks, first_of, forever
+from carlos.system.tasks import Tasks
 
 if TYPE_CHECKING:
     import httpx
@@ -30,6 +30,7 @@ Work = Callable[..., Coroutine[Any, Any, Any]]
 W = TypeVar("W", bound=Work)
 
 ERRANDS = "/errands/"
+BEGUN: progress.News = {"begun": True}
 
 
 class Errand:
@@ -96,29 +97,46 @@ def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., A
     return everywhere
 
 
-def kept_up_on_every_box(work: Work) -> Callable[..., Coroutine[Any, Any, NoReturn]]:
-    """For work that only tells news, until it is cancelled. Boxes that join later do it too."""
+def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManager[None]]:
+    """For work that tells BEGUN and then news, which goes to `hear`, until it is cancelled.
+
+    The context is entered once every box has begun. Boxes that join later do the work too.
+    """
     errand = _register(work)
 
-    async def ask(box: "Context", peer: Peer, *arguments: object) -> None:
-        with suppress(Gone):
-            await errand.send(box, peer, *arguments)
+    @asynccontextmanager
+    async def everywhere(
+        box: "Context", hear: Callable[[progress.News], None], *arguments: object
+    ) -> AsyncIterator[None]:
+        tasks = Tasks()
+        begun: dict[Peer | None, asyncio.Event] = {}
 
-    async def ask_each(box: "Context", *arguments: object) -> NoReturn:
-        tasks, asked = Tasks(), set[Peer]()
-        try:
+        async def do(peer: Peer | None) -> None:
+            progress.listener.set(lambda news: begun[peer].set() if news == BEGUN else hear(news))
+            try:
+                with suppress(Gone):
+                    await (errand.send(box, peer, *arguments) if peer else work(box, *arguments))
+            finally:
+                begun[peer].set()
+
+        def ask_the_unasked() -> None:
+            for peer in {None, *(box.fleet.roster.others if box.fleet else ())} - begun.keys():
+                begun[peer] = asyncio.Event()
+                tasks.spawn(do(peer), errand.name)
+
+        async def ask_newcomers() -> None:
             while box.fleet:
-                for peer in {*box.fleet.roster.others} - asked:
-                    tasks.spawn(ask(box, peer, *arguments), errand.name)
-                    asked.add(peer)
+                ask_the_unasked()
                 await box.fleet.roster.changed.wait()
-            await forever()
+
+        try:
+            ask_the_unasked()
+            tasks.spawn(ask_newcomers(), errand.name)
+            for event in list(begun.values()):
+                await event.wait()
+            yield
         finally:
             await tasks.cancel()
-
-    async def everywhere(box: "Context", *arguments: object) -> NoReturn:
-        await first_of(work(box, *arguments), ask_each(box, *arguments))
-        await forever()
 
     return everywhere
 

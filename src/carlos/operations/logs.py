@@ -12,10 +12,10 @@ from carlos.core.records import InstanceRecord
 from carlos.core.times import format_time
 from carlos.journal import Entry, Event, EventKind, matching_lines, read_output
 from carlos.operations.context import Caller, Context, Listing, chosen_instances
-from carlos.operations.errands import kept_up_on_every_box, on_every_box
+from carlos.operations.errands import BEGUN, kept_up_on_every_box, on_every_box
 from carlos.system import progress
 from carlos.system.helpers import Lane
-from carlos.system.tasks import first_of, forever
+from carlos.system.tasks import forever
 
 _MOST_UNREAD = 100  # reads of a pipe; past this a slow follower is told that it missed some
 _LINES_AT_ONCE = 200
@@ -83,19 +83,16 @@ async def follow_logs(
         elif unread.qsize() == _MOST_UNREAD:
             unread.put_nowait(entry._replace(source="box", text="some lines were skipped"))
 
-    async def overhear() -> NoReturn:
-        progress.listener.set(hear)
-        await _tell_new_entries(box, whose)
-
-    async def pass_on() -> NoReturn:
+    # Listening comes first, so that no line falls between the two. Some are then in both.
+    async with _tell_new_entries(box, hear, whose):
         entries = await _so_far(box, whose, selection)
+        past = set(entries)
         while True:
             for start in range(0, len(entries), _LINES_AT_ONCE):
                 await show([_row(entry) for entry in entries[start : start + _LINES_AT_ONCE]])
                 await asyncio.sleep(0.01)  # a flood must not take the loop from visitors
-            entries = matching_lines(await unread.get(), selection.grep)
-
-    await first_of(overhear(), pass_on())
+            lines = matching_lines(await unread.get(), selection.grep)
+            entries = [line for line in lines if line not in past]
 
 
 async def tick_history(
@@ -145,6 +142,7 @@ async def _tell_new_entries(box: Context, whose: _Whose) -> None:
 
     box.logbook.followers.add(hear)
     try:
+        progress.tell(BEGUN)
         await forever()
     finally:
         box.logbook.followers.discard(hear)
