@@ -23,7 +23,7 @@ with (
     print(first.cli("fleet", "list"))
     for box in boxes:
         print(f"{box.name}: curl http://counter.localhost:{box.port}/    (pid {box.process.pid})")
-    print(f"\nexport CARLOS_DATA={first.data}    # for commands, which then go to box a")
+    print(f"\nexport CARLOS_DATA={first.data}    # commands go to box a; b and c are beside it")
     print("export", *(f"{name}={value}" for name, value in fleet.minio.env.items()))
     print("A fourth box:", *CARLOS, "serve --data", Path(root, "d"), "--idle 30s \\")
     print("  --listen 127.0.0.1:0 --console-listen 127.0.0.1:0", *fleet.options("d"))

@@ -209,7 +209,7 @@ def test_a_healthy_instance_goes_first_and_a_follower_hears_a_box_that_joins_lat
     assert a.get(host=other["host"]).json()["version"] == "v2"
 
 
-def test_a_follower_on_another_box_gets_each_line_once_whenever_it_begins(fleet):
+def test_a_follower_on_another_box_gets_each_line_once_and_in_order(fleet):
     a = fleet.start("a")
     a.deploy()
     b = fleet.start("b")
@@ -218,12 +218,14 @@ def test_a_follower_on_another_box_gets_each_line_once_whenever_it_begins(fleet)
         for line in lines:
             a.request("POST", "/say", line)
 
-    for turn in range(12):
+    for turn, limit in enumerate([200, 1] * 10):
         said = [f"turn {turn}, line {number}" for number in range(40)]
-        query = {"follow": True, "grep": f"turn {turn},"}
+        query = {"follow": True, "grep": f"turn {turn},", "limit": limit}
         with ThreadPoolExecutor() as pool:
             saying = pool.submit(say_all, said)
             with b.api.stream("GET", "/apps/app/logs", params=query) as following:
-                heard = (json.loads(line)["text"] for line in following.iter_lines())
-                assert list(takewhile(said[-1].__ne__, heard)) == said[:-1]
+                lines = (json.loads(line)["text"] for line in following.iter_lines())
+                heard = list(takewhile(said[-1].__ne__, lines))
             saying.result()
+        left_out = 0 if limit > len(said) else len(said) - 1 - len(heard)
+        assert heard == said[left_out:-1]

@@ -1,6 +1,8 @@
 import pytest
 
 from carlos.journal import EventKind
+from carlos.operations.logs import Selection, follow_logs
+from carlos.system.tasks import cancel
 from tests.support.fake_runtime import answering
 from tests.support.world import MIDNIGHT
 
@@ -73,3 +75,24 @@ def test_why_names_the_visit_that_last_counted_also_after_a_restart(world, insta
         "user_agent": "UptimeBot/2",
     }
     assert len(world.runtime.servers) == 1
+
+
+def test_a_slow_follower_misses_no_match_unless_it_is_told(world, instance):
+    shown = []
+
+    async def show(rows):
+        shown.extend(row.text for row in rows)
+
+    def heard_after(lines):
+        shown.clear()
+        for line in lines:
+            world.box.logbook.write(instance.record, "web", line)
+        world.advance(10)
+        return shown
+
+    selection = Selection("app", None, 0, "needle", 10)
+    following = world.spawn(follow_logs(world.box, world.caller, selection, show))
+    world.advance(1)
+    assert heard_after(["hay"] * 500 + ["needle"]) == ["needle"]
+    assert heard_after(["needle"] * 500) == ["needle"] * 100 + ["some lines were skipped"]
+    world.run(cancel(following))

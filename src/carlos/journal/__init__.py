@@ -3,7 +3,7 @@
 from carlos.journal.audit import Act, Audit
 from carlos.journal.events import DATA_RESTORED, Event, EventKind
 from carlos.journal.journal import Journal
-from carlos.journal.logbook import Entry, Logbook, matching_lines, read_output
+from carlos.journal.logbook import Entry, Logbook, matching_lines, mentions, read_output
 
 __all__ = [
     "DATA_RESTORED",
@@ -15,5 +15,6 @@ __all__ = [
     "Journal",
     "Logbook",
     "matching_lines",
+    "mentions",
     "read_output",
 ]

@@ -44,11 +44,15 @@ class Logbook:
             follower(instance, entry)
 
 
-def matching_lines(entry: Entry, needle: str) -> list[Entry]:
+def mentions(entry: Entry, needle: str) -> bool:
     """`needle` is plain text, in any case."""
-    needle = needle.casefold()
-    if needle not in entry.text.casefold():
+    return needle.casefold() in entry.text.casefold()
+
+
+def matching_lines(entry: Entry, needle: str) -> list[Entry]:
+    if not mentions(entry, needle):
         return []
+    needle = needle.casefold()
     lines = entry.text.split("\n")
     return [entry._replace(text=line.rstrip("\r")) for line in lines if needle in line.casefold()]
 

@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 from carlos.core.errors import CarlosError, NotFound
 from carlos.fleet import Gone, Peer, Stranded
 from carlos.system import progress
+from carlos.system.progress import News
 from carlos.system.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ Work = Callable[..., Coroutine[Any, Any, Any]]
 W = TypeVar("W", bound=Work)
 
 ERRANDS = "/errands/"
-BEGUN: progress.News = {"begun": True}
 
 
 class Errand:
@@ -97,32 +97,29 @@ def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., A
     return everywhere
 
 
-def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManager[None]]:
-    """For work that tells BEGUN and then news, which goes to `hear`, until it is cancelled.
+def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManager[list[News]]]:
+    """For work that only tells news, until it is cancelled. Boxes that join later do it too.
 
-    The context is entered once every box has begun. Boxes that join later do the work too.
+    Entering waits for each box's first news, and gives those. The rest goes to `hear`.
     """
     errand = _register(work)
 
     @asynccontextmanager
     async def everywhere(
-        box: "Context", hear: Callable[[progress.News], None], *arguments: object
-    ) -> AsyncIterator[None]:
+        box: "Context", hear: Callable[[News], None], *arguments: object
+    ) -> AsyncIterator[list[News]]:
         tasks = Tasks()
-        begun: dict[Peer | None, asyncio.Event] = {}
+        asked: dict[Peer | None, tuple[asyncio.Future[Any], asyncio.Future[News]]] = {}
 
-        async def do(peer: Peer | None) -> None:
-            progress.listener.set(lambda news: begun[peer].set() if news == BEGUN else hear(news))
-            try:
-                with suppress(Gone):
-                    await (errand.send(box, peer, *arguments) if peer else work(box, *arguments))
-            finally:
-                begun[peer].set()
+        async def ask(peer: Peer | None, first: asyncio.Future[News]) -> None:
+            progress.listener.set(lambda news: (hear if first.done() else first.set_result)(news))
+            with suppress(Gone):
+                await (errand.send(box, peer, *arguments) if peer else work(box, *arguments))
 
         def ask_the_unasked() -> None:
-            for peer in {None, *(box.fleet.roster.others if box.fleet else ())} - begun.keys():
-                begun[peer] = asyncio.Event()
-                tasks.spawn(do(peer), errand.name)
+            for peer in {None, *(box.fleet.roster.others if box.fleet else ())} - asked.keys():
+                first: asyncio.Future[News] = asyncio.Future()
+                asked[peer] = tasks.spawn(ask(peer, first), errand.name), first
 
         async def ask_newcomers() -> None:
             while box.fleet:
@@ -132,9 +129,11 @@ def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManage
         try:
             ask_the_unasked()
             tasks.spawn(ask_newcomers(), errand.name)
-            for event in list(begun.values()):
-                await event.wait()
-            yield
+            for task, first in list(asked.values()):
+                await asyncio.wait([task, first], return_when="FIRST_COMPLETED")
+                if task.done():
+                    task.result()
+            yield [first.result() for _, first in asked.values() if first.done()]
         finally:
             await tasks.cancel()
 

@@ -10,14 +10,15 @@ from pydantic import BaseModel
 
 from carlos.core.records import InstanceRecord
 from carlos.core.times import format_time
-from carlos.journal import Entry, Event, EventKind, matching_lines, read_output
+from carlos.journal import Entry, Event, EventKind, matching_lines, mentions, read_output
 from carlos.operations.context import Caller, Context, Listing, chosen_instances
-from carlos.operations.errands import BEGUN, kept_up_on_every_box, on_every_box
+from carlos.operations.errands import kept_up_on_every_box, on_every_box
 from carlos.system import progress
 from carlos.system.helpers import Lane
 from carlos.system.tasks import forever
 
 _MOST_UNREAD = 100  # reads of a pipe; past this a slow follower is told that it missed some
+_SKIPPED = "some lines were skipped"
 _LINES_AT_ONCE = 200
 
 
@@ -64,7 +65,7 @@ class _Whose(NamedTuple):
 async def list_logs(box: Context, caller: Caller, selection: Selection) -> Listing[LogRow]:
     """The newest `limit` lines, oldest first."""
     whose = await _whose(box, caller, selection.app, selection.host)
-    return Listing(items=[_row(entry) for entry in await _so_far(box, whose, selection)])
+    return Listing(items=[_row(entry) for entry in await _so_far(box, whose, selection, {})])
 
 
 async def follow_logs(
@@ -78,21 +79,23 @@ async def follow_logs(
 
     def hear(news: progress.News) -> None:
         entry = Entry(*news["entry"])
+        if not mentions(entry, selection.grep):
+            return
         if unread.qsize() < _MOST_UNREAD or entry.source == "box":
             unread.put_nowait(entry)
         elif unread.qsize() == _MOST_UNREAD:
-            unread.put_nowait(entry._replace(source="box", text="some lines were skipped"))
+            unread.put_nowait(entry._replace(source="box", text=_SKIPPED))
 
-    # Listening comes first, so that no line falls between the two. Some are then in both.
-    async with _tell_new_entries(box, hear, whose):
-        entries = await _so_far(box, whose, selection)
-        past = set(entries)
+    # Each box's past ends just where it began to listen, so no line is lost or shown twice.
+    async with _tell_new_entries(box, hear, whose) as beginnings:
+        ends = {news["box"]: news["listens_since"] for news in beginnings}
+        entries = await _so_far(box, whose, selection, ends)
         while True:
             for start in range(0, len(entries), _LINES_AT_ONCE):
                 await show([_row(entry) for entry in entries[start : start + _LINES_AT_ONCE]])
                 await asyncio.sleep(0.01)  # a flood must not take the loop from visitors
-            lines = matching_lines(await unread.get(), selection.grep)
-            entries = [line for line in lines if line not in past]
+            entry = await unread.get()
+            entries = [entry] if entry.text == _SKIPPED else matching_lines(entry, selection.grep)
 
 
 async def tick_history(
@@ -109,15 +112,21 @@ async def _whose(box: Context, caller: Caller, app_name: str, host: str | None) 
     return _Whose(app.id, records[0].id if host is not None else None)
 
 
-async def _so_far(box: Context, whose: _Whose, selection: Selection) -> list[Entry]:
+async def _so_far(
+    box: Context, whose: _Whose, selection: Selection, ends: dict[str, float]
+) -> list[Entry]:
     """From every box, as an instance leaves its lines on each that has had it."""
-    entries = [entry for some in await _entries(box, whose, selection) for entry in some]
+    entries = [entry for some in await _entries(box, whose, selection, ends) for entry in some]
     return sorted(entries, key=lambda entry: entry.at)[max(0, len(entries) - selection.limit) :]
 
 
 @on_every_box
-async def _entries(box: Context, whose: _Whose, selection: Selection) -> list[Entry]:
-    since, until, grep, limit = selection.since, box.clock.utc(), selection.grep, selection.limit
+async def _entries(
+    box: Context, whose: _Whose, selection: Selection, ends: dict[str, float]
+) -> list[Entry]:
+    """Up to now, or to this box's time in `ends`."""
+    since, grep, limit = selection.since, selection.grep, selection.limit
+    until = ends.get(_name_of(box), box.clock.utc())
 
     def is_wanted(event: Event) -> bool:
         return event.at <= until and bool(matching_lines(event.as_entry(), grep))
@@ -142,7 +151,7 @@ async def _tell_new_entries(box: Context, whose: _Whose) -> None:
 
     box.logbook.followers.add(hear)
     try:
-        progress.tell(BEGUN)
+        progress.tell({"box": _name_of(box), "listens_since": box.clock.utc()})
         await forever()
     finally:
         box.logbook.followers.discard(hear)
@@ -154,6 +163,10 @@ async def _ticks(box: Context, whose: _Whose, name: str | None, limit: int) -> l
     return await box.journal.search(
         ids, [EventKind.TICK], limit, lambda event: name in (None, event.data["name"])
     )
+
+
+def _name_of(box: Context) -> str:
+    return box.fleet.me.name if box.fleet else ""
 
 
 def _row(entry: Entry) -> LogRow:
