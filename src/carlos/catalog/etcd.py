@@ -12,7 +12,7 @@ from carlos.catalog.interface import Change, Entry, Page, writes_of
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, Unavailable
 from carlos.core.records import Record
-from carlos.system.tasks import Tasks, first_of
+from carlos.system.tasks import Tasks, first_of, shielded
 
 HISTORY_KEPT = 5 * MINUTE
 
@@ -68,7 +68,7 @@ class EtcdCatalog:
     ) -> bool:
         """A key in `leases` is deleted when that lease ends."""
         writes = writes_of(conditions, puts, deletes)
-        return await asyncio.shield(self._commit(conditions, writes, leases))
+        return await shielded(self._commit(conditions, writes, leases))
 
     async def watch(self, prefix: str, after: int) -> list[Change]:
         return await self._history.watch(prefix, after)

@@ -1,6 +1,5 @@
 """The catalog of a single box."""
 
-import asyncio
 import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from carlos.catalog.history import History
 from carlos.catalog.interface import ABSENT, Change, Entry, Page, writes_of
 from carlos.core.records import Record
 from carlos.system.database import Database
+from carlos.system.tasks import shielded
 
 MIGRATIONS = [
     """
@@ -50,7 +50,7 @@ class SqliteCatalog:
     ) -> bool:
         values = writes_of(conditions, puts, deletes)
         # Watchers must hear of a commit even if its caller is cancelled meanwhile.
-        return await asyncio.shield(self._commit(conditions, values))
+        return await shielded(self._commit(conditions, values))
 
     async def watch(self, prefix: str, after: int) -> list[Change]:
         return await self._history.watch(prefix, after)

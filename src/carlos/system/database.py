@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from carlos.core.errors import CarlosError
 from carlos.system.formats import require_known_format
+from carlos.system.tasks import shielded
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Database:
     async def transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` as one transaction. Calls run in order, even if their caller is cancelled."""
         loop = asyncio.get_running_loop()
-        return await asyncio.shield(loop.run_in_executor(self._thread, self._transact, work))
+        return await shielded(loop.run_in_executor(self._thread, self._transact, work))
 
     async def rows(self, sql: str, *parameters: object) -> list[Any]:
         return await self.transact(lambda db: db.execute(sql, parameters).fetchall())

@@ -83,11 +83,29 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
         await asyncio.wait([task])
 
 
+async def shielded(work: Awaitable[T]) -> T:
+    """`work` outlives a cancellation. If it then fails, that is logged, as nobody else hears."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.add_done_callback(_report_unheard)
+        raise
+
+
+def _report_unheard(task: asyncio.Future[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        if isinstance(error, CarlosError | OSError):
+            log.warning("work that was no longer awaited failed: %s", error)
+        else:
+            log.error("work that was no longer awaited failed", exc_info=error)
+
+
 async def finishing(work: Awaitable[T]) -> T:
     """A cancellation waits for `work` to end, so its caller's locks cover all of it."""
     task = asyncio.ensure_future(work)
     try:
-        return await asyncio.shield(task)
+        return await shielded(task)
     finally:
         while not task.done():
             with suppress(asyncio.CancelledError):

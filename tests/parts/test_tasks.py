@@ -1,0 +1,30 @@
+import asyncio
+
+import pytest
+
+from carlos.core.errors import Unavailable
+from carlos.system.tasks import finishing, shielded
+
+
+@pytest.mark.parametrize("protect", [shielded, finishing])
+@pytest.mark.parametrize(("error", "is_bug"), [(Unavailable("no lease"), False), (KeyError, True)])
+def test_a_failure_after_its_caller_left_has_a_traceback_only_if_it_is_a_bug(
+    protect, error, is_bug, caplog
+):
+    async def fail_after_cancelling(caller):
+        caller.cancel()
+        for _ in range(5):  # turns of the loop, in which the caller stops listening
+            await asyncio.sleep(0)
+        raise error
+
+    async def call():
+        await protect(fail_after_cancelling(asyncio.current_task()))
+
+    async def scenario():
+        asyncio.ensure_future(call())  # noqa: RUF006
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    asyncio.run(scenario())
+    logged = [record for record in caplog.records if record.name == "carlos.system.tasks"]
+    assert [bool(record.exc_info) for record in logged] == [is_bug]
