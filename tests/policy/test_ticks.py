@@ -1,10 +1,10 @@
 import asyncio
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 
 from carlos.core.durations import DAY, HOUR
-from carlos.core.errors import Conflict, TooMany
+from carlos.core.errors import CarlosError, Conflict, TooMany
 from carlos.operations.schedules import remove_schedule
 from carlos.wire import Reply
 from tests.support.fake_runtime import answering
@@ -190,6 +190,42 @@ def test_a_one_shot_fires_once_and_is_gone_for_good(world, instance):
     world.advance_to(DAY)
     assert (instants(world), world.timers()) == ([2000], {})
     assert world.runtime.ticks[0].headers["X-Carlos-Schedule-Kind"] == "once"
+
+
+@pytest.mark.parametrize(("commits", "listed"), [(0, True), (1, False)])
+def test_a_delivered_one_shot_comes_again_only_if_it_was_still_listed(
+    world, instance, commits, listed
+):
+    world.set_once(instance, "remind", 100)
+    commit, made = world.box.catalog.commit, count()
+
+    async def commit_until_the_box_dies(**operations):
+        if "remind" in str(operations) and next(made) == commits:
+            raise asyncio.CancelledError
+        return await commit(**operations)
+
+    world.box.catalog.commit = commit_until_the_box_dies
+    world.advance_to(100.9)  # the same box would try again after a second
+    assert (len(instants(world)), "remind" in world.timers()) == (1, listed)
+    world.stop()
+    world.start()
+    world.advance_to(HOUR)
+    assert (instants(world), world.timers()) == ([100] * (1 + listed), {})
+
+
+def test_a_catalog_that_fails_does_not_make_a_one_shot_repeat(world, instance):
+    world.set_once(instance, "remind", 100)
+    commit = world.box.catalog.commit
+
+    async def refuse_the_timer(**operations):
+        if "remind" in str(operations):
+            raise CarlosError("the disk is full")
+        return await commit(**operations)
+
+    world.box.catalog.commit = refuse_the_timer
+    world.advance_to(HOUR)
+    assert (instants(world), world.timers()) == ([100], {})
+    assert "the timer remind may fire again" in world.take_errors()[0]
 
 
 @pytest.mark.parametrize("cancel_first", [False, True])

@@ -1,6 +1,7 @@
 """Every change to a timer: made in the registry, then published as status in the catalog."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -9,13 +10,15 @@ from weakref import WeakValueDictionary
 from carlos.catalog import Catalog, delete_all, keys, list_all, load_all
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
-from carlos.core.errors import Conflict, NotFound, TooMany
+from carlos.core.errors import CarlosError, Conflict, NotFound, TooMany
 from carlos.core.records import InstanceRecord, NextDue, OneShot
 from carlos.core.timers import CLOCK_CORRECTION, Outcome, Status, Timer, TimerKey, status_of
 from carlos.registry import Registry, TimerChange
 from carlos.system.clock import Clock
 from carlos.system.files import new_id
 from carlos.timers.publisher import Publisher
+
+log = logging.getLogger(__name__)
 
 MAX_ONE_SHOTS = 1000
 _LATE_LOOKED_FOR_EVERY = 5
@@ -143,10 +146,11 @@ class Timers:
             is_routine = claimed.schedule and not claimed.pending.failures
             is_routine = is_routine and status_of(claimed.pending, outcome) is not Status.RETRYING
             later = bool(is_routine) and self._publisher.puts_off(claimed.instance_id)
-            left = await self._change({claimed.key: delivered}, publish=not later)
-            if claimed.once and not left:
-                spent = keys.one_shot(claimed.instance_id, claimed.name)
-                await self._catalog.commit(deletes=[spent])
+            if claimed.once:
+                left = delivered(await self._registry.timer(claimed.key))
+                if left is None or left.due_at is None:
+                    await self._strike_off(claimed)
+            await self._change({claimed.key: delivered}, publish=not later)
 
     async def record_next_due(self, instance_id: str, due_at: float) -> None:
         before = await self._registry.open_next_due(instance_id) if self._in_fleet else None
@@ -189,10 +193,9 @@ class Timers:
         *,
         publish: bool = True,
         publish_unchanged: bool = True,
-    ) -> list[Timer]:
-        """Returns the timers that are left."""
+    ) -> None:
         if not changes:
-            return []
+            return
         results = await self._registry.change(changes)
         for listener in self.listeners:
             listener()
@@ -203,7 +206,16 @@ class Timers:
         }
         if publish:
             await self._publisher.publish(statuses)
-        return [after for _, after in results.values() if after]
+
+    async def _strike_off(self, spent: Timer) -> None:
+        """Before its row goes, or `restore` would bring it back after a crash.
+
+        A failure is only logged, since a row that stayed would fire again each second.
+        """
+        try:
+            await self._catalog.commit(deletes=[keys.one_shot(spent.instance_id, spent.name)])
+        except CarlosError as error:
+            log.error("%s: the timer %s may fire again: %s", spent.host, spent.name, error)
 
     async def _publish_rows(self, instance_id: str) -> None:
         rows = await self._registry.timers_of(instance_id)
