@@ -2,14 +2,18 @@
 
 import asyncio
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
+from carlos.backup.box_copy import BOX_SERIES
 from carlos.blobs import parse_store
 from carlos.process import Ledger
 from carlos.process.family import all_processes
+from carlos.snapshots import Damaged, Series, restore_newest
 from tests.support.etcd import require
 from tests.support.minio import Minio
 from tests.support.waiting import until
@@ -41,26 +45,57 @@ def litestreams(box):
     return found
 
 
-def until_shipped(box, minio, value):
+def until_shipped(box, value):
     box.sql(f"INSERT INTO notes VALUES ({value})")
-    until(lambda: replicas(minio) and box.instance()["upload_lag_seconds"] is None, "the replica")
+    box.until_uploaded()
+
+
+def declarations(catalog):
+    with closing(sqlite3.connect(catalog)) as db:
+        return db.execute("SELECT * FROM entries WHERE key LIKE 'declared/%'").fetchall()
+
+
+def is_catalog_stored(box, minio):
+    series = Series(parse_store(STORE[1], minio.env), BOX_SERIES)
+    with TemporaryDirectory() as directory, suppress(Damaged):
+        restore_newest(series, stored := Path(directory, "box"))
+        return declarations(stored / "catalog.db") == declarations(box.data / "box/catalog.db")
+
+
+def test_no_lag_is_shown_only_once_the_last_write_is_in_the_store(minio, start_box):
+    def shipments():
+        return len(list(minio.directory.glob("bucket/instances/*/replicas/*/0000/*")))
+
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    for value in range(3):
+        before = shipments()
+        until_shipped(box, value)
+        assert shipments() > before
+
+
+def test_the_lag_stays_through_a_sleep_while_the_store_is_down(minio, start_box):
+    box = start_box("1s", *STORE, env=minio.env)
+    box.deploy()
+    minio.stop()
+    box.sql("CREATE TABLE notes (value)")
+
+    def is_parked_and_always_behind():
+        assert box.instance()["upload_lag_seconds"] is not None
+        return "saved snapshot 1 (park)" in box.log
+
+    until(is_parked_and_always_behind)
 
 
 def test_a_lost_box_comes_back_with_writes_that_no_snapshot_has(minio, start_box):
     box = start_box("15m", *STORE, env=minio.env)
     box.deploy()
     box.sql("CREATE TABLE notes (value)")
-    until_shipped(box, minio, 1)
+    until_shipped(box, 1)
     box.cli("db", "backup")
-    shipped = len(list(minio.directory.glob("bucket/instances/*/replicas/*/0000/*")))
-    box.sql("INSERT INTO notes VALUES (2)")
-    until(lambda: len(list(minio.directory.glob("bucket/instances/*/replicas/*/0000/*"))) > shipped)
-    until(
-        lambda: (
-            any(minio.directory.glob("bucket/releases/*"))
-            and box.instance()["upload_lag_seconds"] is None
-        )
-    )
+    until_shipped(box, 2)
+    until(lambda: is_catalog_stored(box, minio), "the catalog, which follows a second later")
     box.stop(9)
     asyncio.run(Ledger(box.data / "box/running", 0).stop_leftovers())
     shutil.rmtree(box.data)
@@ -100,7 +135,7 @@ def test_a_damaged_replica_gives_way_to_the_snapshot_and_stays_in_the_store(mini
     box.deploy()
     box.sql("CREATE TABLE notes (value)")
     box.cli("db", "backup")
-    until_shipped(box, minio, 1)
+    until_shipped(box, 1)
     data = Path(box.instance()["data_dir"])
     box.stop(9)
     asyncio.run(Ledger(box.data / "box/running", 0).stop_leftovers())

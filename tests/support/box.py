@@ -195,5 +195,8 @@ class Box:
         """The newest snapshot, once it is in the store and holds all that a sleeper has."""
         awake = Path(self.instance(host)["data_dir"]).with_name("awake")
         until(lambda: not awake.exists(), f"{host} to be parked")
-        until(lambda: self.instance(host)["upload_lag_seconds"] is None, "the upload", timeout=90)
+        self.until_uploaded(host)
         return self.call("GET", f"/hosts/{host}/snapshots")["items"][0]
+
+    def until_uploaded(self, host="app.localhost"):
+        until(lambda: self.instance(host)["upload_lag_seconds"] is None, "the upload", timeout=90)

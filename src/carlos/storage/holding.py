@@ -30,8 +30,10 @@ class Shipment(Protocol):
     """The shipping of an awake instance's database."""
 
     name: str | None
-    behind_since: float | None
     problem: str | None
+
+    @property
+    def behind_since(self) -> float | None: ...
 
     async def catch_up(self) -> bool: ...
 
@@ -88,6 +90,7 @@ class Holding:
         self.purged = False  # or handed to another box
         self.shipment: Shipment | None = None
         self.is_shipped = False  # a sleeper's database is all in the store, though not parked
+        self.left_unshipped: float | None = None  # since when, as of the end of the last wake
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
         self.size = 0
@@ -118,7 +121,10 @@ class Holding:
     @property
     def behind_since(self) -> float | None:
         """The oldest snapshot or write that the store is not known to have."""
-        unshipped = self.shipment.behind_since if self.shipment else None
+        awaits_park = self.reminder and not self.running
+        unshipped = self.left_unshipped if awaits_park else None
+        if self.shipment:
+            unshipped = self.shipment.behind_since
         return min(filter(None, [self.lagging_since, unshipped]), default=None)
 
     async def last_number(self) -> int:

@@ -41,14 +41,18 @@ class Shipper:
         self._shipped = None if is_behind else self._stamp()
         self._socket = shipping.sockets / "litestream" / holding.record.id / "control.sock"
         self.name: str | None = None  # of the replica that is being written
-        self.behind_since: float | None = None
+        self._noticed_at: float | None = None  # that there is something to ship
         self.problem: str | None = None
         self._task = asyncio.create_task(self._run())
 
+    @property
+    def behind_since(self) -> float | None:
+        """Counts a write made since the last look too, so that None can be relied on."""
+        return self._noticed_at or (self._services.clock.utc() if self._has_news() else None)
+
     async def catch_up(self) -> bool:
         """Whether the replica that the status names has every write made so far."""
-        replica = self._holding.status.replica
-        if not (replica and replica.name == self.name):
+        if not self._is_named():
             return False
         with suppress(CarlosError, TimeoutError):
             await asyncio.wait_for(self._sync(), _PATIENCE)
@@ -63,7 +67,7 @@ class Shipper:
                 replica = self._holding.status.replica
                 with suppress(CarlosError):
                     await self._holding.update(replica=replica and replica.but(after=after))
-            self._holding.is_shipped = self._stamp() == self._shipped and not self.behind_since
+            self._holding.is_shipped = self._stamp() == self._shipped and not self._noticed_at
         finally:
             await cancel(self._task)
 
@@ -72,7 +76,7 @@ class Shipper:
             await asyncio.sleep(_LOOK_EVERY)
         failures = 0
         while True:
-            self.behind_since = self.behind_since or self._services.clock.utc()
+            self._noticed_at = self._noticed_at or self._services.clock.utc()
             try:
                 await self._ship()
             except (CarlosError, OSError) as error:
@@ -114,19 +118,17 @@ class Shipper:
         while True:
             if self._database.lstat().st_ino != inode:
                 raise CarlosError("the app has put another file in its database's place")
-            replica = self._holding.status.replica
-            is_named = replica is not None and replica.name == name
-            if not is_named or self._stamp() != self._shipped:
-                self.behind_since = self.behind_since or self._services.clock.utc()
+            if self._has_news():
+                self._noticed_at = self._noticed_at or self._services.clock.utc()
                 try:
-                    await (self._sync() if is_named else self._publish(name))
+                    await (self._sync() if self._is_named() else self._publish(name))
                     if self.problem:
                         self._services.journal.record(
                             self._holding.record,
                             EventKind.DATA,
                             message="its writes reach the store again",
                         )
-                    self.behind_since = self.problem = None
+                    self._noticed_at = self.problem = None
                 except UpstreamError:  # it is starting or, if this lasts, the lag shows
                     await asyncio.sleep(0.05)
                     continue
@@ -160,6 +162,14 @@ class Shipper:
         if not self.problem:
             self._holding.tell(f"its writes are not reaching the store: {error}")
         self.problem = f"its writes are not reaching the store: {error}"
+
+    def _is_named(self) -> bool:
+        replica = self._holding.status.replica
+        return replica is not None and replica.name == self.name
+
+    def _has_news(self) -> bool:
+        awaits_naming = self.name is not None and not self._is_named()
+        return awaits_naming or self._stamp() != self._shipped
 
     def _stamp(self) -> Stamp:
         """It changes with every write. A reader leaves at most an empty log."""

@@ -128,6 +128,8 @@ class Storage:
                 if clean and not holding.migrating:
                     await self._reported(holding, self._seal(holding))
             finally:
+                is_behind = holding.shipment and not holding.is_shipped
+                holding.left_unshipped = holding.behind_since if is_behind else None
                 holding.running = holding.migrating = False
                 holding.shipment = None
                 self._park_soon(holding)
