@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import socket
 import subprocess
 
 import httpx
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 
@@ -17,8 +17,7 @@ class Minio:
             pytest.skip("minio is not installed; `make tools` does that")
         self.directory = directory
         (directory / "bucket").mkdir(parents=True)
-        with socket.create_server(("127.0.0.1", 0)) as sock:
-            self.address = f"127.0.0.1:{sock.getsockname()[1]}"
+        self.address = f"127.0.0.1:{free_port()}"
         self.env = {
             "AWS_ENDPOINT_URL": f"http://{self.address}",
             "AWS_ACCESS_KEY_ID": "tests",
