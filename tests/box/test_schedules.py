@@ -42,7 +42,7 @@ def test_a_tick_wakes_a_sleeper_with_the_contracts_headers(start_box):
 
 def test_an_apps_own_next_due_time_wakes_it(start_box):
     box = start_box("1s")
-    due = int(time.time()) + 5
+    due = int(time.time()) + 10
     box.deploy(next_due=due)
     assert box.until_events("start", 2)[1]["time"] >= due
     assert box.why()["last_wake"]["cause"] == "next-due"

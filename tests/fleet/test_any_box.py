@@ -16,7 +16,6 @@ from websockets.sync.client import connect
 from tests.support import data
 from tests.support.box import refusal
 from tests.support.ports import free_port
-from tests.support.relay import Relay
 from tests.support.waiting import is_running, until
 
 HOSTS = ["app.localhost", *(f"{name}.localhost" for name in "vwxyz")]
@@ -29,7 +28,7 @@ def deploy_six(box, **config):
 
 
 def test_any_edge_serves_any_host_over_an_encrypted_link(fleet):
-    relay = Relay(link := free_port())
+    relay = fleet.relay(link := free_port())
     a = fleet.start("a", advertise=f"127.0.0.1:{relay.port}", link_listen=f"127.0.0.1:{link}")
     a.deploy()
     b = fleet.start("b")
@@ -74,7 +73,6 @@ def test_any_edge_serves_any_host_over_an_encrypted_link(fleet):
     with pytest.raises(httpx.TransportError):
         ask(stranger, "another.box")
     assert httpx.post(f"{a.console}/errands/fleet.report", trust_env=False).status_code == 401
-    relay.close()
 
 
 def test_changes_reach_instances_on_every_box(fleet):

@@ -18,7 +18,6 @@ from carlos.snapshots import Order, Series, mirror
 from tests.support import data
 from tests.support.box import refusal
 from tests.support.fleet import Writer
-from tests.support.relay import Relay
 from tests.support.waiting import is_running, until
 
 EVERY = 6
@@ -85,14 +84,17 @@ def test_a_box_that_dies_with_its_disk(make_fleet):
     fleet = make_fleet(members=3)
     a = fleet.start("a", "3s")
     deploy(a)
-    a.deploy("sleeper", next_due=(due := time.time() + 25))
+    a.deploy("sleeper", next_due=(due := time.time() + 40))
     a.sql("CREATE TABLE kept AS SELECT 42", sleeper := "sleeper.localhost")
     a.deploy("once")
     set_once(a, "once.localhost", "reminder", due)
     b, c = (fleet.start(name, "3s") for name in "bc")
     with Writer([b, c]) as writer:
         a.until_parked(sleeper)
-        until(lambda: writer.acks[-1].at - writer.acks[0].at > 3, "a few seconds of writes")
+        replicas = fleet.minio.directory / "bucket/fleet/instances" / a.instance()["id"]
+        until(lambda: any(replicas.glob("replicas/*/replica.json")), "the first shipment")
+        shipping_since = time.monotonic()
+        until(lambda: writer.acks[-1].at - shipping_since > 3, "a few seconds of writes")
         fleet.kill("a")
         died_at = time.monotonic()
         shutil.rmtree(a.data)
@@ -112,14 +114,15 @@ def test_a_box_that_dies_with_its_disk(make_fleet):
 
 @pytest.mark.parametrize("fault", ["frozen", "cut off"])
 def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, fault):
-    relay = Relay(int(fleet.etcd.urls[0].rpartition(":")[2]))
+    relay = fleet.relay_to_etcd()
     a = fleet.start("a", etcd=f"http://127.0.0.1:{relay.port}")
     deploy(a)
     app, b = a.get().json()["pid"], fleet.start("b")
     (held := a.connect()).request("GET", "/?gate=late", headers={"Host": "app.localhost"})
     a.until_events("request", target="/?gate=late")
-    with Writer([a]) as at_a, Writer([b]) as at_b:
-        until(lambda: a.instance()["upload_lag_seconds"] is None, "the first shipment")
+    at_a, at_b = Writer([a]), Writer([b])
+    a.until_uploaded()  # the full copy that shipping begins with
+    with at_a, at_b:
         if fault == "frozen":
             a.process.send_signal(signal.SIGSTOP)
             a.open_gate("late")  # its answer now waits in the frozen box
@@ -130,7 +133,6 @@ def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, 
         a.process.send_signal(signal.SIGCONT)
         relay.carries = True
         until(lambda: at_a.acks[-1].box == "b", "a to rejoin and forward", timeout=60)
-    relay.close()
     assert owners_in_turn(at_a, at_b) == ["a", "b"]
     last_on_a = max(ack.at for ack in (*at_a.acks, *at_b.acks) if ack.box == "a")
     assert [
@@ -178,7 +180,7 @@ def test_apps_serve_while_the_store_is_down_and_it_catches_up(fleet):
 
 
 def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fleet):
-    relay = Relay(int(fleet.etcd.urls[0].rpartition(":")[2]))
+    relay = fleet.relay_to_etcd()
     a = fleet.start("a", "1s", etcd=f"http://127.0.0.1:{relay.port}")
     for app in ("app", "late"):
         a.deploy(app)
@@ -198,7 +200,6 @@ def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fle
     mirror(Order(stale, Snapshot(1, 0, int(time.time()), "park"), series), fleet.directory)
     assert b.sql("SELECT * FROM writes", "late.localhost") == []
     assert len(series.listed()) == len(b.json("db", "snapshots", "--host", "late.localhost")) + 1
-    relay.close()
 
 
 def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):

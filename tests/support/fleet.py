@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +17,11 @@ from tests.support.box import Box
 from tests.support.etcd import Cluster, require
 from tests.support.minio import Minio
 from tests.support.ports import free_port
+from tests.support.relay import Relay
 from tests.support.waiting import until
 
 HOST = "app.localhost"
+DOWN = ("stopped", "lost")
 
 
 class Fleet:
@@ -48,14 +50,19 @@ class Fleet:
         box.name = name
         self.started.append(box)
         self.boxes[name] = box.start()
+        until(self._have_all_met, "the boxes to meet")
         return box
+
+    def relay(self, port):
+        """It outlasts the boxes, which may need it to their end."""
+        return self._stack.enter_context(closing(Relay(port)))
+
+    def relay_to_etcd(self):
+        return self.relay(int(self.etcd.urls[0].rpartition(":")[2]))
 
     def start_all(self, names, idle="15m"):
         with ThreadPoolExecutor() as pool:
-            boxes = list(pool.map(lambda name: self.start(name, idle), names))
-        for box in boxes:
-            until(lambda: len(self.rows(box)) >= len(names), "the boxes to meet")  # noqa: B023
-        return boxes
+            return list(pool.map(lambda name: self.start(name, idle), names))
 
     def stop(self, name):
         assert self.boxes.pop(name).stop() == 0
@@ -92,6 +99,14 @@ class Fleet:
     def others(self, host=HOST):
         owner = self.owner(host)
         return [box for box in self.boxes.values() if box is not owner]
+
+    def _have_all_met(self):
+        """Each box hears of a newcomer a moment after that has begun to serve."""
+        boxes = dict(self.boxes)
+        return all(
+            boxes.keys() <= {name for name, row in rows.items() if row["state"] not in DOWN}
+            for rows in map(self.rows, boxes.values())
+        )
 
 
 class Ack(NamedTuple):
