@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from carlos.journal import EventKind
@@ -96,3 +98,24 @@ def test_a_slow_follower_misses_no_match_unless_it_is_told(world, instance):
     assert heard_after(["hay"] * 500 + ["needle"]) == ["needle"]
     assert heard_after(["needle"] * 500) == ["needle"] * 100 + ["some lines were skipped"]
     world.run(cancel(following))
+
+
+def test_a_tick_that_ends_as_a_follower_begins_is_shown_once(world, instance):
+    shown, search = [], world.box.journal.search
+
+    async def show(rows):
+        shown.extend(row.text for row in rows)
+
+    async def search_slowly(*arguments):
+        await asyncio.sleep(10)
+        return await search(*arguments)
+
+    world.runtime.handler = answering(200, after=10)
+    world.set_once(instance, "long", 0)
+    world.advance_to(5)
+    world.box.journal.search = search_slowly
+    selection = Selection("app", None, 0, "tick long", 10)
+    following = world.spawn(follow_logs(world.box, world.caller, selection, show))
+    world.advance(60)
+    world.run(cancel(following))
+    assert len(shown) == 1

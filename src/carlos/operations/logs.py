@@ -90,11 +90,14 @@ async def follow_logs(
     async with _tell_new_entries(box, hear, whose) as beginnings:
         ends = {news["box"]: news["listens_since"] for news in beginnings}
         entries = await _so_far(box, whose, selection, ends)
+        # But a tick is dated to its start, so one that has ended meanwhile is in both.
+        past_events = {entry for entry in entries if entry.source == "box"}
         while True:
             for start in range(0, len(entries), _LINES_AT_ONCE):
                 await show([_row(entry) for entry in entries[start : start + _LINES_AT_ONCE]])
                 await asyncio.sleep(0.01)  # a flood must not take the loop from visitors
-            entry = await unread.get()
+            while (entry := await unread.get()) in past_events:
+                pass
             entries = [entry] if entry.text == _SKIPPED else matching_lines(entry, selection.grep)
 
 
