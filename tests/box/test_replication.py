@@ -88,6 +88,18 @@ def test_the_lag_stays_through_a_sleep_while_the_store_is_down(minio, start_box)
     until(is_parked_and_always_behind)
 
 
+def test_a_restore_ends_the_lag_of_the_writes_that_it_replaces(minio, start_box):
+    box = start_box("15m", *STORE, env=minio.env)
+    box.deploy()
+    box.sql("CREATE TABLE notes (value)")
+    box.cli("db", "backup")
+    for _ in range(2):  # the second write is the first of a wake, so no replica has it yet
+        box.sql("INSERT INTO notes VALUES (1)")
+        box.call("POST", "/hosts/app.localhost/restore", json={"snapshot": 1})
+    box.until_uploaded()
+    assert box.instance()["state"] == "asleep"
+
+
 def test_a_lost_box_comes_back_with_writes_that_no_snapshot_has(minio, start_box):
     box = start_box("15m", *STORE, env=minio.env)
     box.deploy()

@@ -90,7 +90,7 @@ class Holding:
         self.purged = False  # or handed to another box
         self.shipment: Shipment | None = None
         self.is_shipped = False  # a sleeper's database is all in the store, though not parked
-        self.left_unshipped: float | None = None  # since when, as of the end of the last wake
+        self.left_unshipped: float | None = None  # when it fell behind, until the park
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
         self.size = 0
@@ -121,10 +121,7 @@ class Holding:
     @property
     def behind_since(self) -> float | None:
         """The oldest snapshot or write that the store is not known to have."""
-        awaits_park = self.reminder and not self.running
-        unshipped = self.left_unshipped if awaits_park else None
-        if self.shipment:
-            unshipped = self.shipment.behind_since
+        unshipped = self.shipment.behind_since if self.shipment else self.left_unshipped
         return min(filter(None, [self.lagging_since, unshipped]), default=None)
 
     async def last_number(self) -> int:

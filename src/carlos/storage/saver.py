@@ -46,18 +46,9 @@ class Saver:
     async def park(self, holding: Holding, occasion: Occasion) -> Saved:
         """The caller holds the gate. Raises Damaged."""
         async with holding.capturing:
-            finding = await self._custody.inspect(holding, _lane(occasion))
-            if finding.fault:
-                raise Damaged(finding.fault)
-            if finding.dropped:
-                return (holding.stored,)
-            label, state = finding.label, finding.look.survey
-            nothing = not (state.has_files or holding.status.holds_data)
-            if nothing or (occasion in ROUTINE and await self.is_saved(holding, finding)):
-                if finding.look.was_awake:
-                    await in_thread(holding.local.mark_parked, label)
-                return (None if nothing else Snapshot.named(label.snapshot),)
-            return (await self._capture(holding, label, occasion, state.fingerprint),)
+            snapshot = await self._park(holding, occasion)
+        holding.left_unshipped = None
+        return (snapshot,)
 
     async def is_saved(self, holding: Holding, finding: Finding) -> bool:
         label = finding.label
@@ -65,6 +56,20 @@ class Saver:
             return False
         waiting = await in_thread(holding.series.waiting)
         return label.snapshot == (waiting[0].name if waiting else holding.status.stored)
+
+    async def _park(self, holding: Holding, occasion: Occasion) -> Snapshot | None:
+        finding = await self._custody.inspect(holding, _lane(occasion))
+        if finding.fault:
+            raise Damaged(finding.fault)
+        if finding.dropped:
+            return holding.stored
+        label, state = finding.label, finding.look.survey
+        nothing = not (state.has_files or holding.status.holds_data)
+        if nothing or (occasion in ROUTINE and await self.is_saved(holding, finding)):
+            if finding.look.was_awake:
+                await in_thread(holding.local.mark_parked, label)
+            return None if nothing else Snapshot.named(label.snapshot)
+        return await self._capture(holding, label, occasion, state.fingerprint)
 
     async def _has_files(self, holding: Holding) -> bool:
         return (await in_thread(holding.local.look)).survey.has_files

@@ -67,7 +67,8 @@ class Shipper:
                 replica = self._holding.status.replica
                 with suppress(CarlosError):
                     await self._holding.update(replica=replica and replica.but(after=after))
-            self._holding.is_shipped = self._stamp() == self._shipped and not self._noticed_at
+            self._holding.left_unshipped = self.behind_since
+            self._holding.is_shipped = self._holding.left_unshipped is None
         finally:
             await cancel(self._task)
 

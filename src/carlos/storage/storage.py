@@ -95,6 +95,7 @@ class Storage:
             state = finding.look.survey
             is_saved = finding.label.fingerprint == state.fingerprint or not state.has_database
             is_behind, holding.is_shipped = not (is_saved or holding.is_shipped), False
+            holding.left_unshipped = None
             if (shipping := self.services.shipping) and blueprint.app.replicate:
                 holding.shipment = Shipper(self.services, shipping, holding, is_behind=is_behind)
         self._keep_reminding(holding)
@@ -128,8 +129,6 @@ class Storage:
                 if clean and not holding.migrating:
                     await self._reported(holding, self._seal(holding))
             finally:
-                is_behind = holding.shipment and not holding.is_shipped
-                holding.left_unshipped = holding.behind_since if is_behind else None
                 holding.running = holding.migrating = False
                 holding.shipment = None
                 self._park_soon(holding)
