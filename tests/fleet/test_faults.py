@@ -12,9 +12,11 @@ from itertools import groupby, pairwise
 import pytest
 
 from carlos.blobs import parse_store
+from carlos.core.fleet import Owner
 from carlos.core.snapshots import Snapshot
 from carlos.core.times import format_time
 from carlos.snapshots import Order, Series, mirror
+from carlos.system.layout import Layout
 from tests.support import data
 from tests.support.box import refusal
 from tests.support.fleet import Writer
@@ -145,6 +147,31 @@ def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, 
     assert a.instance()["box"] == "a"
     assert [ack for ack in at_b.lost(a) if ack.box == "b"] == []
     assert "this box's old copy is in" in a.cli("logs")
+
+
+def test_a_release_whose_answer_is_lost_is_never_taken_back(fleet):
+    relay = fleet.relay_to_etcd()
+    a = fleet.start("a", etcd=f"http://127.0.0.1:{relay.port}")
+    a.deploy()
+    a.sql("CREATE TABLE writes (number PRIMARY KEY)")
+    b = fleet.start("b")
+    release = Owner(box="a", disk=Layout(a.data).disk.read_text(), epoch=1, released=True)
+    relay.last_words = b64encode(release.model_dump_json().encode())
+    drain = b.start_cli("fleet", "drain", "a")
+    until(lambda: "taken over" in b.log, "b's claim")
+
+    # Nor does a refusal of the second attempt say anything about the first.
+    member = fleet.etcd.call("maintenance/status")["header"]["member_id"]
+    fleet.etcd.call("maintenance/alarm", action="ACTIVATE", memberID=member, alarm="NOSPACE")
+    relay.carries = True
+    until(lambda: b"space exceeded" in relay.seen, "etcd to refuse a")
+    fleet.etcd.call("maintenance/alarm", action="DEACTIVATE", memberID=member, alarm="NOSPACE")
+
+    until(lambda: "handed over" in a.log or "cannot leave" in a.log, "a to settle it")
+    assert "cannot leave" not in a.log
+    with Writer([a, b]) as writer:
+        drain.communicate()
+    assert (drain.returncode, owners_in_turn(writer), writer.lost(a)) == (0, ["b"], [])
 
 
 def test_the_death_of_etcds_leader_fails_nothing(make_fleet):

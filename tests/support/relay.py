@@ -12,6 +12,7 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self.carries = True  # otherwise bytes vanish, as they do behind a firewall
         self.carries_back = True
+        self.last_words = None  # it carries these, and from then on nothing
         self.seen = bytearray()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -36,6 +37,8 @@ class Relay:
                         pass
                     break
                 self.seen += data[: 2**20 - len(self.seen)]
+                if self.last_words and self.last_words in data:
+                    self.carries, self.last_words = False, None
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -29,6 +29,7 @@ class EtcdDown(Unavailable):
 
 class EtcdRefused(CarlosError):
     code = "etcd_refused"
+    is_repeat = False  # an earlier attempt, whose outcome is unknown, came first
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,9 @@ class Gateway:
             try:
                 async with asyncio.timeout(_ONE_ATTEMPT):
                     return await self._signed_in(url, path, request) | {REPEATED: repeated}
+            except EtcdRefused as refusal:
+                refusal.is_repeat = repeated
+                raise
             except (*self._no_answer, EtcdDown) as error:
                 self._turn_from(url)
                 if loop.time() > give_up_at:

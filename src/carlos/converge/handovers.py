@@ -78,10 +78,8 @@ class Handovers:
             return  # it has been deleted
 
         async def release() -> None:
-            if not await fleet.commit_surely(
-                owner.unchanged, {owner.key: owner.record.but(released=True)}
-            ):
-                raise CarlosError("it has been deleted")
+            # A changed record is a release too: it applied unanswered, and has been claimed.
+            await fleet.commit_surely(owner.unchanged, {owner.key: owner.record.but(released=True)})
 
         await self._converger.let_go(record.id)
         try:

@@ -75,7 +75,9 @@ class Mover:
             place(orphans, roster.takers, roster.shares(self.mirror.instances)) if orphans else ()
         )
         own = (id for id, box in plan if self._steps_in or box == me.name)
-        return list(islice((id for id in own if id not in self.fleet.held), CLAIMED_AT_ONCE))
+        # The roster can show a release before the handover that made it has heard so.
+        still_here = self.fleet.held | self.handovers.under_way
+        return list(islice((id for id in own if id not in still_here), CLAIMED_AT_ONCE))
 
     def _even_out(self, now: float) -> float | None:
         """Gives away sleepers beyond this box's share. Returns when to look again."""

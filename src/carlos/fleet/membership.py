@@ -10,7 +10,7 @@ from carlos import __version__
 from carlos.blobs import Store
 from carlos.catalog import ABSENT, Catalog, keys, load, load_all
 from carlos.catalog.etcd import EtcdCatalog, Fenced
-from carlos.catalog.gateway import Etcd, EtcdDown
+from carlos.catalog.gateway import Etcd, EtcdDown, EtcdRefused
 from carlos.core.addresses import Address
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.core.fleet import LEASE, Charter, Member, Presence
@@ -28,6 +28,7 @@ from carlos.system.tasks import Tasks, first_of
 from carlos.system.vault import Vault
 
 _MEMORY_OF_AN_INSTANCE = 100 * 10**6
+_RETRY_AFTER = 0.5
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ class Fleet:
     on_lost: list[Callable[[], None]] = field(default_factory=list)
 
     async def commit_surely(self, conditions: dict[str, int], puts: dict[str, Record]) -> bool:
-        """For a change of owner, whose outcome must be known: tries for as long as the lease."""
+        """For a change of owner, whose outcome must be known: tries for as long as the lease.
+
+        False if it did not apply, or another box has written over it since.
+        """
         is_repeat = False
         while True:
             try:
@@ -81,7 +85,12 @@ class Fleet:
                 now = await self.catalog.get(key) if is_repeat else None
                 return now is not None and now.value == record.model_dump_json()
             except EtcdDown:
-                is_repeat = True
+                pass
+            except EtcdRefused as refusal:
+                if not (is_repeat or refusal.is_repeat):
+                    raise
+                await asyncio.sleep(_RETRY_AFTER)
+            is_repeat = True
 
     async def note_store(self, store: Store) -> None:
         charter = await load(self.catalog, keys.CHARTER, Charter)
