@@ -1,6 +1,7 @@
 """Litestream on a single box with an S3 store."""
 
 import asyncio
+import os
 import shutil
 import sqlite3
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from carlos.blobs import parse_store
 from carlos.process import Ledger
 from carlos.process.family import all_processes
 from carlos.snapshots import Damaged, Series, restore_newest
+from tests.support import data
 from tests.support.etcd import require
 from tests.support.minio import Minio
 from tests.support.waiting import until
@@ -43,6 +45,15 @@ def litestreams(box):
             ):
                 found.append(process.pid)
     return found
+
+
+def is_open_elsewhere(path):
+    for process in all_processes():
+        with suppress(OSError):
+            descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+            if process.pid != os.getpid() and path in map(Path.readlink, descriptors):
+                return True
+    return False
 
 
 def until_shipped(box, value):
@@ -81,11 +92,16 @@ def test_the_lag_stays_through_a_sleep_while_the_store_is_down(minio, start_box)
     minio.stop()
     box.sql("CREATE TABLE notes (value)")
 
-    def is_parked_and_always_behind():
-        assert box.instance()["upload_lag_seconds"] is not None
-        return "saved snapshot 1 (park)" in box.log
+    lags = []
 
-    until(is_parked_and_always_behind)
+    def is_parked():
+        is_logged = "saved snapshot 1 (park)" in box.log
+        lags.append(box.instance()["upload_lag_seconds"])
+        return is_logged
+
+    until(is_parked)
+    assert None not in lags
+    assert lags == sorted(lags)
 
 
 def test_a_restore_ends_the_lag_of_the_writes_that_it_replaces(minio, start_box):
@@ -119,6 +135,28 @@ def test_a_lost_box_comes_back_with_writes_that_no_snapshot_has(minio, start_box
     assert litestreams(box) == []
 
 
+def test_a_backup_that_outlasts_a_sleep_does_not_displace_later_writes(minio, start_box):
+    box = start_box("1s", *STORE, env=minio.env)
+    box.deploy()
+    (visit := box.connect()).request("GET", "/?gate=leave", headers={"Host": "app.localhost"})
+    box.sql("CREATE TABLE notes (value)")
+    until_shipped(box, 1)
+    directory = Path(box.instance()["data_dir"])
+    data.write(last := directory / "z.db", "read last")
+    with closing(sqlite3.connect(last)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")
+        backup = box.start_cli("db", "backup")
+        until(lambda: is_open_elsewhere(last), "the backup to have passed app.db")
+        until_shipped(box, 2)
+        box.open_gate("leave")
+        assert visit.getresponse().status == 200
+        box.until_state("asleep")
+        data.wreck(directory / "app.db")  # so that the replica alone has the second write
+    backup.communicate()
+    assert backup.returncode == 0
+    assert box.sql("SELECT * FROM notes") == [[1], [2]]
+
+
 def test_a_wake_that_only_reads_ships_nothing(minio, start_box):
     box = start_box("2s", *STORE, env=minio.env)
     box.deploy()
@@ -148,10 +186,10 @@ def test_a_damaged_replica_gives_way_to_the_snapshot_and_stays_in_the_store(mini
     box.sql("CREATE TABLE notes (value)")
     box.cli("db", "backup")
     until_shipped(box, 1)
-    data = Path(box.instance()["data_dir"])
+    directory = Path(box.instance()["data_dir"])
     box.stop(9)
     asyncio.run(Ledger(box.data / "box/running", 0).stop_leftovers())
-    shutil.rmtree(data)
+    shutil.rmtree(directory)
     store = parse_store(STORE[1], minio.env)
     for key in store.keys("instances"):
         if key.endswith(".ltx"):

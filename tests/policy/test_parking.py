@@ -55,6 +55,19 @@ def test_a_wake_cancels_a_park_which_publishes_nothing(kept):
     assert kept.occasions == ["park"]
 
 
+@pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
+def test_a_stop_saves_what_the_last_box_left_or_knows_it_unsaved(kept, capture_takes, is_saved):
+    world = kept.world
+    world.helpers.takes = {"capture": 100}
+    kept.write("a")
+    world.stop()
+    world.helpers.takes = {"capture": capture_takes}
+    world.start("60s")
+    world.stop()
+    assert bool(kept.chunks) == is_saved
+    assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
+
+
 def test_data_is_saved_within_five_minutes_even_if_every_park_is_cancelled(kept):
     kept.world.helpers.takes = {"capture": 100}
     for number in range(7):

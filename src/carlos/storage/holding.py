@@ -88,12 +88,14 @@ class Holding:
         self.migrating = False
         self.migrated: list[str] = []  # as of the last wake
         self.purged = False  # or handed to another box
+        self.in_doubt = False  # its copy has yet to be compared with what the store has
         self.shipment: Shipment | None = None
         self.is_shipped = False  # a sleeper's database is all in the store, though not parked
         self.left_unshipped: float | None = None  # when it fell behind, until the park
         self.version: str | None = None  # of the release that last had the data
         self.sealed: str | None = None  # the fingerprint after a clean stop or a passed check
         self.size = 0
+        self.being_taken = 0  # the number of the snapshot, during a capture
         self.thinned_at = status.number
         self.lagging_since: float | None = None  # the oldest save that has not reached the store
         self.problem: str | None = None  # what keeps the data from being saved
@@ -127,7 +129,10 @@ class Holding:
     async def last_number(self) -> int:
         # In this order: an upload raises the status's number before it leaves the outbox.
         waiting = await in_thread(self.series.waiting)
-        return max([self.status.number, *(snapshot.number for snapshot in waiting)])
+        # A replica may count a capture that came to nothing, and the next must be newer than it.
+        replica = self.status.replica
+        numbers = (snapshot.number for snapshot in waiting)
+        return max(self.status.number, replica.after if replica else 0, *numbers)
 
     def new_replica_name(self) -> str:
         return f"{self.status.epoch:06}_{int(self._services.clock.utc() * 1000):015}"

@@ -91,14 +91,15 @@ class Saver:
             at_rest=at_rest,
         )
         with self._services.workspace() as work:
+            holding.being_taken, out = number, work / "out"
             try:
-                taken = await self._services.helpers.run(
-                    _lane(occasion), capture, order, work / "out"
-                )
+                taken = await self._services.helpers.run(_lane(occasion), capture, order, out)
+                await finishing(self._publish(holding, taken, out, label, at_rest))
             except Damaged:
                 holding.sealed = None  # the next wake must not take this copy on trust
                 raise
-            await finishing(self._publish(holding, taken, work / "out", label, at_rest))
+            finally:
+                holding.being_taken = 0
         return taken.snapshot
 
     async def _publish(

@@ -41,7 +41,7 @@ class Shipper:
         self._shipped = None if is_behind else self._stamp()
         self._socket = shipping.sockets / "litestream" / holding.record.id / "control.sock"
         self.name: str | None = None  # of the replica that is being written
-        self._noticed_at: float | None = None  # that there is something to ship
+        self._noticed_at = holding.left_unshipped if is_behind else None  # something to ship
         self.problem: str | None = None
         self._task = asyncio.create_task(self._run())
 
@@ -62,7 +62,8 @@ class Shipper:
     async def stop(self) -> None:
         """The app has gone."""
         try:
-            after = await self._holding.last_number()
+            # A capture that is still under way may have read the database before its last write.
+            after = max(self._holding.being_taken, await self._holding.last_number())
             if not self.problem and await self.catch_up():
                 replica = self._holding.status.replica
                 with suppress(CarlosError):

@@ -23,7 +23,7 @@ from carlos.storage.uploader import CARRIERS, Uploader
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import Bell, Tasks, cancel, finishing, in_thread, repeat
+from carlos.system.tasks import Bell, Signal, Tasks, cancel, finishing, in_thread, repeat
 
 _NO_DATA_YET = DataStatus()
 UNSAVED_AT_MOST = 5 * MINUTE
@@ -44,6 +44,7 @@ class Storage:
         self._statuses: dict[str, DataStatus] = {}
         self._loops = Tasks()
         self._go_round = Bell()
+        self._resumed = Signal()
         self.listeners = self.uploader.listeners  # told when a copy may have become droppable
 
     def holding(self, record: InstanceRecord) -> Holding:
@@ -63,6 +64,7 @@ class Storage:
         for record in records:
             self.holding(record).report_size()
         self._statuses = {}
+        self._doubt_all()
         self._loops.spawn(repeat(self._resume, self._go_round, "catching up"), "catching up")
         for _ in range(CARRIERS):
             self._loops.spawn(self.uploader.carry(), "uploading")
@@ -71,6 +73,8 @@ class Storage:
         finally:
             with suppress(TimeoutError, CarlosError, OSError):
                 async with asyncio.timeout(patience):
+                    while any(holding.in_doubt for holding in self.holdings.values()):
+                        await self._resumed.wait()
                     await self.services.tasks.join()
                     for holding in list(self.holdings.values()):
                         if holding.lagging_since:
@@ -95,9 +99,9 @@ class Storage:
             state = finding.look.survey
             is_saved = finding.label.fingerprint == state.fingerprint or not state.has_database
             is_behind, holding.is_shipped = not (is_saved or holding.is_shipped), False
-            holding.left_unshipped = None
             if (shipping := self.services.shipping) and blueprint.app.replicate:
                 holding.shipment = Shipper(self.services, shipping, holding, is_behind=is_behind)
+            holding.left_unshipped = None
         self._keep_reminding(holding)
 
     def must_migrate(self, blueprint: Blueprint) -> bool:
@@ -154,14 +158,22 @@ class Storage:
 
     def unsaved(self) -> list[str]:
         """The instances of which this box may have more than the store."""
-        holdings = self.holdings.values()
-        return [h.record.id for h in holdings if h.running or h.reminder or h.lagging_since]
+        return [
+            one.record.id
+            for one in self.holdings.values()
+            if one.running or one.reminder or one.lagging_since or one.in_doubt
+        ]
 
     async def save_all_anew(self) -> None:
         """The store has been emptied."""
         for holding in list(self.holdings.values()):
             await holding.update(stored=None, replica=None)
+        self._doubt_all()
         self._go_round.ring()
+
+    def _doubt_all(self) -> None:
+        for holding in self.holdings.values():
+            holding.in_doubt = True
 
     async def _finish_saving(self, holding: Holding, finding: Finding) -> None:
         if not await self.saver.is_saved(holding, finding):
@@ -239,10 +251,12 @@ class Storage:
             for holding, size in zip(batch, sizes, strict=True):
                 if size is not None:
                     holding.size = holding.size if holding.status.dropped else holding.size or size
-                    continue
-                for snapshot in (await in_thread(holding.series.waiting))[:1]:
-                    await self._reported(holding, self.uploader.enqueue(holding, snapshot))
-                await self._park(holding)
+                else:
+                    for snapshot in (await in_thread(holding.series.waiting))[:1]:
+                        await self._reported(holding, self.uploader.enqueue(holding, snapshot))
+                    await self._park(holding)
+                holding.in_doubt = False
+        self._resumed.send()
         for listener in self.listeners:
             listener()
 

@@ -32,7 +32,7 @@ class Uploader:
         self.listeners: list[Callable[[], None]] = []
 
     async def enqueue(self, holding: Holding, snapshot: Snapshot) -> None:
-        holding.lagging_since = holding.lagging_since or snapshot.taken_at
+        holding.lagging_since = holding.lagging_since or holding.left_unshipped or snapshot.taken_at
         if not holding.transferring.locked():  # or whoever is reading the outbox tidies it after
             async with holding.transferring:
                 await self._newest_alone(holding)
