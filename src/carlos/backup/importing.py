@@ -1,7 +1,7 @@
 """`fleet import`: a stopped box's accounts, apps and data, into the fleet.
 
 Every name is checked before anything is written. An instance is declared last, once its data is
-in the store, and a repeat passes over those that are.
+in the store, and a repeat passes over those that are, or were and have been deleted.
 """
 
 from contextlib import ExitStack, closing
@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from carlos.backup.attachment import chosen_store
 from carlos.backup.meters import Meters
-from carlos.catalog import ABSENT, SqliteCatalog, commit_all, keys, load, load_all
+from carlos.catalog import ABSENT, SqliteCatalog, Stored, commit_all, keys, load, load_all
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.core.names import OPERATOR
 from carlos.core.records import (
@@ -20,6 +20,7 @@ from carlos.core.records import (
     App,
     Configurable,
     DataStatus,
+    Declaration,
     Identity,
     InstanceRecord,
     Name,
@@ -93,7 +94,7 @@ class _Import:
     async def run(self) -> Imported:
         accounts = await self._accounts()
         stored_apps = await load_all(self.old.catalog, keys.APPS, App)
-        apps = [self._app(one.record, accounts) for one in stored_apps if not one.record.deletion]
+        apps = [self._app(one.record, accounts) for one in stored_apps if await self._lives(one)]
         instances = {app.id: await self._instances(app) for app in apps}
         for app in apps:
             await self._require_free(keys.app_name(app.account_id, app.name), keys.app(app.id))
@@ -143,8 +144,14 @@ class _Import:
                 sealed_instance_key=self._resealed(record.sealed_instance_key, record.key_lost),
                 key_lost=False,
             )
-            for record in (one.record for one in stored if not one.record.deletion)
+            for record in [one.record for one in stored if await self._lives(one)]
         ]
+
+    async def _lives(self, declared: Stored[App] | Stored[InstanceRecord]) -> bool:
+        """It has been deleted neither on the old box nor, after an earlier import, in the fleet."""
+        get, record = self.new.catalog.get, declared.record
+        is_gone = await get(keys.imported(record.id)) and not await get(declared.key)
+        return not (record.deletion or is_gone)
 
     def _secrets(self, scope: C) -> C:
         return scope.but(secrets={name: self._resealed(one) for name, one in scope.secrets.items()})
@@ -236,8 +243,9 @@ class _Import:
             holds_data=True, dropped=True, stored=stored.name, number=stored.number, drill_due=now
         )
 
-    async def _declare(self, key: str, record: Record, name_keys: list[str]) -> None:
-        names: dict[str, Record] = dict.fromkeys(name_keys, Name(key=key))
+    async def _declare(self, key: str, record: Declaration, name_keys: list[str]) -> None:
+        puts: dict[str, Record] = {key: record, keys.imported(record.id): Record()}
+        puts |= dict.fromkeys(name_keys, Name(key=key))
         free = dict.fromkeys(name_keys, ABSENT)
-        if not await self.new.catalog.commit(conditions=free, puts={key: record, **names}):
+        if not await self.new.catalog.commit(conditions=free, puts=puts):
             raise Conflict(f"{name_keys[0].rpartition('/')[2]!r} was taken during the import")

@@ -22,7 +22,8 @@ from carlos.catalog import (
 )
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.core.fleet import LEASE
-from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record
+from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record, Replica
+from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.releases import fetch_release
 from carlos.snapshots import Damaged, Series, marker, newest_replica, restore_newest
@@ -107,10 +108,9 @@ async def _take_over(
 
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
     series = replace(Series.of_instance(store, record.id), cutoffs=status.cutoffs)
-    snapshots, replica = series.stored(), newest_replica(series)
+    snapshots = series.stored()
     epoch = max([status.epoch, *(snapshot.epoch for snapshot in snapshots)])
-    if replica and replica.epoch < epoch:
-        replica = None  # of data that a restore or an import has replaced
+    replica = _replica_to_use(status, snapshots, newest_replica(series), epoch)
     status = status.but(
         epoch=max(epoch, replica.epoch if replica else 0) + 1, replica=None, unsearched=None
     )
@@ -123,11 +123,24 @@ def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: fl
     return status.but(
         stored=snapshots[0].name if snapshots else None,
         number=number,
-        replica=replica and replica.but(after=number, until=now),
+        replica=replica and replica.but(after=number, until=replica.until or now),
         holds_data=True,
         dropped=True,
         drill_due=status.drill_due or now,
     ).with_notice(Notice(at=now, text=f"the box was recovered, so the data is {held}"))
+
+
+def _replica_to_use(
+    status: DataStatus, snapshots: list[Snapshot], newest: Replica | None, epoch: int
+) -> Replica | None:
+    """One of an earlier epoch holds data that has been replaced, unless a takeover kept it."""
+    if newest and newest.epoch >= epoch:
+        parks = (one for one in snapshots if one.occasion == Occasion.PARK)
+        return None if any(park.number > newest.after for park in parks) else newest
+    kept = status.replica
+    if kept and kept.epoch < status.epoch and all(one.epoch <= kept.epoch for one in snapshots):
+        return kept
+    return None
 
 
 def _fetch_release(layout: Layout, store: Store, release: str) -> None:

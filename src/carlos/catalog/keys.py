@@ -90,6 +90,10 @@ def observed(declaration_id: str = "") -> str:
     return f"{STATUS}observed/{declaration_id}"
 
 
+def imported(declaration_id: str) -> str:
+    return f"{STATUS}imported/{declaration_id}"
+
+
 def timer_statuses(instance_id: str) -> str:
     return f"{TIMER_STATUSES}{instance_id}/"
 

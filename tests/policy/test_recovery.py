@@ -1,0 +1,39 @@
+"""Which replica a recovery lays over the newest snapshot."""
+
+import pytest
+
+from carlos.backup import recover_fleet
+from carlos.catalog import keys, load
+from carlos.core.records import DataStatus, Replica
+from carlos.operations.data import back_up
+from carlos.snapshots import Series, note_replica
+
+NAME = f"{1:06}_{0:015}"
+
+
+def ship(kept, after):
+    series = Series.of_instance(kept.world.store, kept.instance.record.id)
+    note_replica(series, Replica(name=NAME, after=after))
+
+
+def recovered_replica(kept, now):
+    world, catalog = kept.world, kept.world.box.catalog
+    world.run(recover_fleet(world.store, now, catalog))
+    return world.run(load(catalog, keys.data(kept.instance.record.id), DataStatus)).record.replica
+
+
+def test_a_repeated_recovery_keeps_the_replica_as_the_first_found_it(kept):
+    kept.park("a")
+    ship(kept, after=1)
+    assert recovered_replica(kept, 100) == Replica(name=NAME, after=1, until=100)
+    assert recovered_replica(kept, 200) == Replica(name=NAME, after=1, until=100)
+
+
+@pytest.mark.parametrize(("has_parked", "is_used"), [(False, True), (True, False)])
+def test_a_replica_outlives_a_backup_but_not_the_park_that_ends_its_wake(kept, has_parked, is_used):
+    kept.write("a")
+    ship(kept, after=0)
+    kept.do(back_up)
+    if has_parked:
+        kept.park("b")
+    assert bool(recovered_replica(kept, 100)) == is_used
