@@ -15,6 +15,13 @@ def instants(world):
     return [tick.at - MIDNIGHT for tick in world.runtime.ticks]
 
 
+def test_a_box_past_its_lease_wakes_nothing_for_a_tick(world, instance):
+    world.schedule(cron="1 * * * *")
+    world.engine.runner._holds_lease = lambda: False
+    world.advance_to(65)
+    assert (world.runtime.ticks, world.runtime.servers) == ([], [])
+
+
 def test_failures_are_retried_after_1_2_4_and_8_minutes_and_then_given_up(world, instance):
     world.runtime.handler = answering(503)
     world.schedule(cron="1 * * * *")

@@ -58,9 +58,9 @@ class Runner:
         began, began_at = self._clock.monotonic(), self._clock.utc()
         sent = [began]  # and once more after any wake
         try:
+            self._require_lease()  # a box that thaws finds ticks due that are no longer its own
             outcome = await self._send(timer, lambda: sent.append(self._clock.monotonic()))
-            if not self._holds_lease():
-                raise Closed
+            self._require_lease()
             ended = self._clock.monotonic()
             self._record(timer, outcome, ended - began, ended - sent[-1])
             await self._timers.finish(timer, outcome, began_at)
@@ -69,6 +69,10 @@ class Runner:
         finally:
             rest = sent[-1] + _least_gap(timer) - self._clock.monotonic()
             asyncio.get_running_loop().call_later(max(0, rest), self._free, timer.key)
+
+    def _require_lease(self) -> None:
+        if not self._holds_lease():
+            raise Closed
 
     def _free(self, key: TimerKey) -> None:
         self._busy.discard(key)
