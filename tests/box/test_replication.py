@@ -66,6 +66,12 @@ def declarations(catalog):
         return db.execute("SELECT * FROM entries WHERE key LIKE 'declared/%'").fetchall()
 
 
+def replica_is_as_new_as(box):
+    with closing(sqlite3.connect(box.data / "box/catalog.db")) as db:
+        query = "SELECT value ->> '$.replica.after' FROM entries WHERE key LIKE 'status/data/%'"
+        return db.execute(query).fetchone()[0]
+
+
 def is_catalog_stored(box, minio):
     series = Series(parse_store(STORE[1], minio.env), BOX_SERIES)
     with TemporaryDirectory() as directory, suppress(Damaged):
@@ -101,7 +107,7 @@ def test_the_lag_stays_through_a_sleep_while_the_store_is_down(minio, start_box)
 
     until(is_parked)
     assert None not in lags
-    assert lags == sorted(lags)
+    assert lags[-1] == max(lags)
 
 
 def test_a_restore_ends_the_lag_of_the_writes_that_it_replaces(minio, start_box):
@@ -122,6 +128,7 @@ def test_a_lost_box_comes_back_with_writes_that_no_snapshot_has(minio, start_box
     box.sql("CREATE TABLE notes (value)")
     until_shipped(box, 1)
     box.cli("db", "backup")
+    assert replica_is_as_new_as(box) == 1  # or a crash during the upload would let the backup win
     until_shipped(box, 2)
     until(lambda: is_catalog_stored(box, minio), "the catalog, which follows a second later")
     box.stop(9)

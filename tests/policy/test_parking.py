@@ -68,6 +68,33 @@ def test_a_stop_saves_what_the_last_box_left_or_knows_it_unsaved(kept, capture_t
     assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
 
 
+def test_a_slow_park_at_a_stop_leaves_only_its_own_instance_unsaved(kept):
+    world = kept.world
+    neighbours = [Kept(world, f"{number}.localhost") for number in range(3)]
+    slow, *_ = sorted([kept, *neighbours], key=lambda one: one.instance.record.id)
+    world.helpers.takes = {"capture": 100}
+    slow.write("a")
+    world.stop()
+    world.start("60s")
+    world.stop()
+    assert world.box.storage.unsaved() == [slow.instance.record.id]
+
+
+def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept):
+    world = kept.world
+    world.helpers.takes = {"capture": 100}
+    kept.write("a")
+    world.stop()
+    world.helpers.takes = {"examine": 5}
+    world.start("60s")
+    world.advance(1)
+    visit = world.spawn(world.box.activator.visit(kept.host, b"/", b"tests", b"GET"))
+    world.advance(1)
+    visit.cancel()
+    world.stop()
+    assert (bool(kept.chunks), world.box.storage.unsaved()) == (True, [])
+
+
 def test_data_is_saved_within_five_minutes_even_if_every_park_is_cancelled(kept):
     kept.world.helpers.takes = {"capture": 100}
     for number in range(7):

@@ -47,7 +47,7 @@ class Saver:
         """The caller holds the gate. Raises Damaged."""
         async with holding.capturing:
             snapshot = await self._park(holding, occasion)
-        holding.left_unshipped = None
+        holding.left_unshipped, holding.in_doubt = None, False
         return (snapshot,)
 
     async def is_saved(self, holding: Holding, finding: Finding) -> bool:
@@ -108,6 +108,8 @@ class Saver:
         local, snapshot = holding.local, taken.snapshot
         await holding.note_contents(taken.contents)
         if taken.is_new:
+            if holding.shipment:  # first, as a crash would leave the higher number to decide
+                await holding.shipment.overtake(snapshot.number)
             await in_thread(local.enqueue, out, snapshot)
             await self._uploader.enqueue(holding, snapshot)
             self._services.journal.record(

@@ -59,15 +59,18 @@ class Shipper:
             return True
         return False
 
+    async def overtake(self, number: int) -> None:
+        """Catch up, and note that the replica is then no older than the snapshots up to this."""
+        holding = self._holding
+        if not self.problem and await self.catch_up() and (replica := holding.status.replica):
+            with suppress(CarlosError):
+                await holding.update(replica=replica.but(after=max(number, replica.after)))
+
     async def stop(self) -> None:
         """The app has gone."""
         try:
             # A capture that is still under way may have read the database before its last write.
-            after = max(self._holding.being_taken, await self._holding.last_number())
-            if not self.problem and await self.catch_up():
-                replica = self._holding.status.replica
-                with suppress(CarlosError):
-                    await self._holding.update(replica=replica and replica.but(after=after))
+            await self.overtake(max(self._holding.being_taken, await self._holding.last_number()))
             self._holding.left_unshipped = self.behind_since
             self._holding.is_shipped = self._holding.left_unshipped is None
         finally:

@@ -23,7 +23,7 @@ from carlos.storage.uploader import CARRIERS, Uploader
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import Bell, Signal, Tasks, cancel, finishing, in_thread, repeat
+from carlos.system.tasks import Bell, Tasks, cancel, finishing, in_thread, repeat
 
 _NO_DATA_YET = DataStatus()
 UNSAVED_AT_MOST = 5 * MINUTE
@@ -44,7 +44,7 @@ class Storage:
         self._statuses: dict[str, DataStatus] = {}
         self._loops = Tasks()
         self._go_round = Bell()
-        self._resumed = Signal()
+        self._resumed = asyncio.Event()
         self.listeners = self.uploader.listeners  # told when a copy may have become droppable
 
     def holding(self, record: InstanceRecord) -> Holding:
@@ -73,8 +73,7 @@ class Storage:
         finally:
             with suppress(TimeoutError, CarlosError, OSError):
                 async with asyncio.timeout(patience):
-                    while any(holding.in_doubt for holding in self.holdings.values()):
-                        await self._resumed.wait()
+                    await self._resumed.wait()
                     await self.services.tasks.join()
                     for holding in list(self.holdings.values()):
                         if holding.lagging_since:
@@ -85,6 +84,14 @@ class Storage:
     async def open(self, blueprint: Blueprint) -> None:
         """Return once the app may start on its data directory. Raises CarlosError."""
         holding = self.holding(blueprint.instance)
+        try:
+            await self._open(holding, blueprint)
+        except BaseException:
+            if holding.in_doubt:  # it has cancelled the park that would have settled that
+                self._park_soon(holding)
+            raise
+
+    async def _open(self, holding: Holding, blueprint: Blueprint) -> None:
         async with holding.ahead_of_chores():
             finding = await self.custody.sound_copy(holding)
             holding.migrated = migrated(finding.label)
@@ -172,6 +179,7 @@ class Storage:
         self._go_round.ring()
 
     def _doubt_all(self) -> None:
+        self._resumed.clear()
         for holding in self.holdings.values():
             holding.in_doubt = True
 
@@ -216,6 +224,7 @@ class Storage:
                 holding.complain(f"its data could not be saved: {error}")
                 self._keep_reminding(holding)
                 return
+            holding.in_doubt = False
             if holding.reminder:
                 holding.reminder.cancel()
                 holding.reminder = None
@@ -245,18 +254,21 @@ class Storage:
     async def _resume(self) -> None:
         """Take up whatever the last box left unfinished."""
         holdings, run = list(self.holdings.values()), self.services.helpers.run
+        unfinished = []
         for batch in (holdings[at : at + _BATCH] for at in range(0, len(holdings), _BATCH)):
             copies = [(one.record.app_id, one.record.id, one.status.stored) for one in batch]
             sizes = await run(Lane.BACKGROUND, sizes_if_saved, self.services.layout, copies)
             for holding, size in zip(batch, sizes, strict=True):
-                if size is not None:
-                    holding.size = holding.size if holding.status.dropped else holding.size or size
+                if size is None:
+                    unfinished.append(holding)
                 else:
-                    for snapshot in (await in_thread(holding.series.waiting))[:1]:
-                        await self._reported(holding, self.uploader.enqueue(holding, snapshot))
-                    await self._park(holding)
-                holding.in_doubt = False
-        self._resumed.send()
+                    holding.size = holding.size if holding.status.dropped else holding.size or size
+                    holding.in_doubt = False
+        for holding in unfinished:
+            for snapshot in (await in_thread(holding.series.waiting))[:1]:
+                await self._reported(holding, self.uploader.enqueue(holding, snapshot))
+            await self._park(holding)
+        self._resumed.set()
         for listener in self.listeners:
             listener()
 
