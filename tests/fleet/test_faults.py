@@ -241,6 +241,9 @@ def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
     assert "wait for it: app.localhost" in refusal(b.try_cli("fleet", "remove", "a"))
     change = b.api.patch("/apps/app/env?host=app.localhost", json={"set": {"A": "1"}})
     assert "waits for box a" in change.json()["message"]
+    assert "AWS_SECRET" in fleet.refused("a", a.data, {"AWS_SECRET_ACCESS_KEY": "mistyped"})
+    assert "wait for the --data" in fleet.refused("a", fleet.directory / "mistyped")
+    assert (fleet.rows()["a"]["state"], b.get().status) == ("stopped", 503)
     fleet.start("a")
     assert b.sql("SELECT * FROM kept") == [[42]]
 

@@ -12,15 +12,12 @@ from tests.support.waiting import until
 def test_a_box_that_cannot_join_says_why(fleet, tmp_path):
     a = fleet.start("a")
 
-    def refused(name="b", data=tmp_path / "new", env=None, **changes):
-        addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
-        options = [*addresses, "--data", data, *fleet.options(name, **changes)]
-        result = run_cli("serve", *options, env=fleet.minio.env | (env or {}))
-        assert (result.returncode in (1, 2), "Traceback" in result.stderr) == (True, False)
-        return result.stderr.splitlines()[-1]
+    def refused(name="b", data=tmp_path / "new", **changes):
+        return fleet.refused(name, data, **changes)
 
     (other_key := tmp_path / "other.key").write_text("ab" * 32)
     assert "lacks the fleet's secrets key" in refused(key=None)
+    assert "no.key does not exist" in refused(key=tmp_path / "no.key")
     assert "other.key is not the fleet's secrets key" in refused(key=other_key)
     assert "the name 'a' is in use" in refused("a")
     taken = {"advertise": fleet.rows()["a"]["address"], "link_listen": f"127.0.0.1:{free_port()}"}
@@ -36,6 +33,14 @@ def test_a_box_that_cannot_join_says_why(fleet, tmp_path):
     fleet.stop("a")
     alone = refused(data=a.data, etcd=None, box=None, advertise=None, key=None)
     assert "belongs to a fleet" in alone
+
+
+def test_the_list_of_boxes_names_one_that_cannot_be_reached(fleet):
+    relay = fleet.relay(port := free_port())
+    fleet.start("a", advertise=f"127.0.0.1:{relay.port}", link_listen=f"127.0.0.1:{port}")
+    b = fleet.start("b")
+    relay.cut()
+    assert "warning: a holds its lease but does not answer" in b.cli("fleet", "list")
 
 
 def test_a_single_box_moves_in(fleet, tmp_path):
@@ -62,6 +67,9 @@ def test_a_single_box_moves_in(fleet, tmp_path):
     a.cli("apps", "delete", "shop")
     for _ in range(2):
         assert "apps: 2; instances: 3" in a.cli("fleet", "import", single.data)
+    a.cli("--account", "alice", "instances", "delete", "--host", "shop.localhost")
+    assert "apps: 2; instances: 2" in a.cli("fleet", "import", single.data)
+    assert a.get(host="shop.localhost").status == 404
     assert "imported into a fleet" in refusal(single.try_cli("serve"))
     shutil.rmtree(single.data)
 

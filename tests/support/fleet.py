@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from carlos.process.family import all_processes
-from tests.support.box import Box
+from tests.support.box import Box, run_cli
 from tests.support.etcd import Cluster, require
 from tests.support.minio import Minio
 from tests.support.ports import free_port
@@ -52,6 +52,14 @@ class Fleet:
         self.boxes[name] = box.start()
         until(self._have_all_met, "the boxes to meet")
         return box
+
+    def refused(self, name, data, env=None, **changes):
+        """The last line of a box that does not start."""
+        addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
+        options = [*addresses, "--data", data, *self.options(name, **changes)]
+        result = run_cli("serve", *options, env=self.minio.env | (env or {}))
+        assert (result.returncode in (1, 2), "Traceback" in result.stderr) == (True, False)
+        return result.stderr.splitlines()[-1]
 
     def relay(self, port):
         """It outlasts the boxes, which may need it to their end."""

@@ -14,17 +14,29 @@ class Relay:
         self.carries_back = True
         self.last_words = None  # it carries these, and from then on nothing
         self.seen = bytearray()
+        self._ends = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
+    def cut(self):
+        """Ends every connection, and each new one at once."""
+        self._to = None
+        for end in self._ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
     def _accept(self):
         while self._listener.fileno() >= 0:
             with suppress(OSError):
                 near = self._listener.accept()[0]
+                if self._to is None:
+                    near.close()
+                    continue
                 far = socket.create_connection(self._to)
+                self._ends += near, far
                 for ends in ((near, far, False), (far, near, True)):
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()
 

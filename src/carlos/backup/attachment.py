@@ -94,7 +94,8 @@ async def hold_claim(
 def _anothers(store: Store) -> NotOurs:
     return NotOurs(
         f"the store {store} belongs to another box",
-        "pass --recover with an empty --data to bring that box back, or choose another --store",
+        "pass --recover with an empty --data to bring that box back, --etcd if it is a fleet's, "
+        "or choose another --store",
     )
 
 

@@ -193,7 +193,7 @@ class Engine:
             if box.meters
             else BoxCopy(box.storage, identity)
         )
-        async with box.storage.running(own, settings.timeouts.save):
+        async with self._storing(own):
             loops.spawn(box_copy.run(), "the box's copy")
             loops.spawn(box.drills.run(), "the drills")
             if settings.disk_budget is not None:
@@ -206,6 +206,19 @@ class Engine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(box_copy.try_to_save(), settings.timeouts.save)
         await box.storage.services.tasks.join()
+
+    @asynccontextmanager
+    async def _storing(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
+        """However it ends, the fleet is told whose data is on this disk alone."""
+        storage, fleet = self.context.storage, self.context.fleet
+        try:
+            async with storage.running(own, self._settings.timeouts.save):
+                if fleet:
+                    await fleet.note_start()
+                yield
+        finally:
+            if fleet:
+                await fleet.note_stop(storage.unsaved())
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:

@@ -94,10 +94,9 @@ class Life:
         ) as fleet:
             log.info("joined the fleet as %s, at %s", joining.name, joining.address)
             box = await self._serve(sockets, fleet)
-            await fleet.note_stop(unsaved := box.storage.unsaved())
-            if unsaved and not fleet.lost.is_set():
+            if (unsaved := box.storage.unsaved()) and not fleet.lost.is_set():
                 raise CarlosError(
-                    f"the data of {len(unsaved)} instances is not in the store",
+                    f"instances whose data is not in the store: {len(unsaved)}",
                     "they wait for this box, so start it again",
                 )
 

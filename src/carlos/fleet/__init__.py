@@ -1,6 +1,6 @@
 """This box as one of several: its lease, who owns what, and the link to the others."""
 
-from carlos.fleet.calls import PEER_HEADER, Calls, Gone
+from carlos.fleet.calls import PEER_HEADER, Calls, Gone, Unreachable
 from carlos.fleet.link import BOX_ITSELF
 from carlos.fleet.membership import Fleet, Joining, joined
 from carlos.fleet.roster import Peer, Roster
@@ -18,5 +18,6 @@ __all__ = [
     "Roster",
     "Router",
     "Stranded",
+    "Unreachable",
     "joined",
 ]

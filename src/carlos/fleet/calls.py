@@ -24,6 +24,14 @@ class Gone(Unavailable):
         super().__init__(f"box {peer.name} left the fleet before it had answered", "try again")
 
 
+class Unreachable(Unavailable):
+    def __init__(self, peer: Peer, address: str, reason: str) -> None:
+        super().__init__(
+            f"cannot reach box {peer.name} at {address}: {reason or 'it hung up'}",
+            "unless it is stopping, check its --advertise and the firewall",
+        )
+
+
 class Calls:
     def __init__(self, roster: Roster, link: Link) -> None:
         import httpx  # here, so that a single box never pays for it
@@ -50,7 +58,7 @@ class Calls:
         content: bytes | AsyncIterable[bytes],
         read: Callable[["httpx.Response"], Awaitable[T]],
     ) -> T:
-        """Raises Gone, or Unavailable for a box that keeps its lease and cannot be reached."""
+        """Raises Gone, or Unreachable for a box that keeps its lease."""
         address = self._roster.members[peer.name].address
 
         async def exchange() -> T:
@@ -64,8 +72,7 @@ class Calls:
                     return await read(answer)
             except self._no_answer as error:
                 await asyncio.sleep(DEATH_SHOWS_WITHIN)
-                message = f"cannot reach box {peer.name} at {address}: {error}"
-                raise Unavailable(message, "check its --advertise, and the firewall") from None
+                raise Unreachable(peer, address, str(error)) from None
 
         async def departure() -> NoReturn:
             await peer.gone.wait()

@@ -70,6 +70,7 @@ class Fleet:
     held: set[str] = field(default_factory=set)  # the instances that this box may act on
     lost: asyncio.Event = field(default_factory=asyncio.Event)  # the lease
     on_lost: list[Callable[[], None]] = field(default_factory=list)
+    _has_started: bool = False
 
     async def commit_surely(self, conditions: dict[str, int], puts: dict[str, Record]) -> bool:
         """For a change of owner, whose outcome must be known: tries for as long as the lease.
@@ -97,10 +98,18 @@ class Fleet:
         if charter and charter.record.store is None:
             await self.catalog.commit(puts={keys.CHARTER: charter.record.but(store=str(store))})
 
+    async def note_start(self) -> None:
+        """Until now its last stop stands, so a start that fails gives nothing away."""
+        self._has_started = True
+        stored = await load(self.catalog, key := keys.member(self.me.name), Member)
+        member = self.me.but(draining=bool(stored and stored.record.draining))
+        await self.catalog.commit(puts={key: member})
+
     async def note_stop(self, unsaved: list[str]) -> None:
-        with suppress(CarlosError):
-            member = self.me.but(stopped=True, unsaved=frozenset(unsaved))
-            await self.catalog.commit(puts={keys.member(member.name): member})
+        if self._has_started:
+            with suppress(CarlosError):
+                member = self.me.but(stopped=True, unsaved=frozenset(unsaved))
+                await self.catalog.commit(puts={keys.member(member.name): member})
 
 
 @asynccontextmanager
@@ -161,6 +170,8 @@ async def _agree_with_charter(
 ) -> Vault:
     """The first box writes it."""
     path, hint = key or layout.secret_key, "pass --key with a copy of another box's box/secret.key"
+    if key and not key.exists():
+        raise BadInput(f"{key} does not exist", hint)
     if await catalog.get(keys.CHARTER) is None:
         charter = Charter(sealed_check=Vault.open(path, create=key is None).seal("carlos"))
         await catalog.commit(conditions={keys.CHARTER: ABSENT}, puts={keys.CHARTER: charter})
@@ -179,6 +190,19 @@ async def _agree_with_charter(
     return vault
 
 
+async def _as_last(catalog: EtcdCatalog, me: Member) -> Member:
+    """With what its last stop has left."""
+    stored = await load(catalog, keys.member(me.name), Member)
+    if stored and stored.record.disk == me.disk:
+        return me.but(stopped=stored.record.stopped, unsaved=stored.record.unsaved)
+    if stored and stored.record.unsaved:
+        raise Conflict(
+            f"instances wait for the --data with which box {me.name} stopped",
+            f"pass that, or give up their latest writes: `carlos fleet remove {me.name} --discard`",
+        )
+    return me.but(stopped=True)
+
+
 async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> None:
     """The lock on its directory proves that whoever had the same place has died."""
     key = keys.presence(me.name)
@@ -190,7 +214,7 @@ async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> No
             and await catalog.get(keys.presence(name))
         ):
             raise Conflict(f"box {name} already has the address {me.address}", "see --advertise")
-    puts: dict[str, Record] = {key: presence, keys.member(me.name): me}
+    puts: dict[str, Record] = {key: presence, keys.member(me.name): await _as_last(catalog, me)}
     while True:
         earlier = await load(catalog, key, Presence)
         if earlier and earlier.record.place != presence.place:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
 from pydantic import TypeAdapter
 
 from carlos.core.errors import CarlosError, NotFound
-from carlos.fleet import Gone, Peer, Stranded
+from carlos.fleet import Gone, Peer, Stranded, Unreachable
 from carlos.system import progress
 from carlos.system.progress import News
 from carlos.system.tasks import Tasks
@@ -80,10 +80,22 @@ def find_errand(name: str) -> Errand:
 
 def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., Awaitable[list[T]]]:
     """This box's result comes first. One that leaves the fleet meanwhile gives none."""
+    return _on_boxes(work, Gone)
+
+
+def on_every_box_that_answers(
+    work: Callable[..., Coroutine[Any, Any, T]],
+) -> Callable[..., Awaitable[list[T]]]:
+    return _on_boxes(work, Gone, Unreachable)
+
+
+def _on_boxes(
+    work: Callable[..., Coroutine[Any, Any, T]], *excuses: type[CarlosError]
+) -> Callable[..., Awaitable[list[T]]]:
     errand = _register(work)
 
     async def ask(box: "Context", peer: Peer, *arguments: object) -> list[T]:
-        with suppress(Gone):
+        with suppress(*excuses):
             return [await errand.send(box, peer, *arguments)]
         return []
 

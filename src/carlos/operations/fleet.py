@@ -1,6 +1,7 @@
 """The fleet: list, drain, remove and import."""
 
 import asyncio
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +17,7 @@ from carlos.core.fleet import LEASE, Member
 from carlos.core.records import InstanceRecord
 from carlos.fleet import Fleet, Peer, Roster
 from carlos.operations.context import Caller, Context, Listing, named, until_observed
-from carlos.operations.errands import on_every_box
+from carlos.operations.errands import on_every_box_that_answers
 from carlos.system import progress
 from carlos.system.layout import Layout
 
@@ -43,7 +44,9 @@ class Drained(BaseModel):
 
 async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
     roster = _fleet(box, caller).roster
+    asked = roster.others
     reports = {name: (awake, outage) for name, awake, outage in await _report(box)}
+    silences = _silences(asked, reports)
     shares = roster.shares(box.declared.instances)
 
     def row(member: Member) -> BoxRow:
@@ -51,6 +54,7 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
         is_up = member.name in roster.present
         when_up = ("draining" if shares[member.name] else "drained") if member.draining else "up"
         when_down = "stopped" if member.stopped else "lost"
+        warnings = _other_windows(box, member) if is_up else _unsaved(box, member)
         return BoxRow(
             name=member.name,
             state=when_up if is_up else when_down,
@@ -58,10 +62,10 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
             version=member.version,
             window_seconds=member.window,
             capacity=member.capacity,
-            instances=shares[member.name] + len(_waiting(box, member)),
+            instances=shares[member.name] if is_up else len(_waiting(box, member)),
             awake=awake,
             store_error=outage,
-            warnings=_other_windows(box, member) if is_up else _unsaved(box, member),
+            warnings=[*warnings, *filter(None, [silences.get(member.name)])],
         )
 
     return Listing(items=[row(roster.members[name]) for name in sorted(roster.members)])
@@ -149,15 +153,26 @@ async def check(box: Context) -> Check:
     warnings += (line for member in roster.members.values() for line in _unsaved(box, member))
     if not (etcd.user or etcd.certificate):
         warnings.append("etcd asks for no credentials, so any app could change the catalog")
-    detail = "; ".join(warnings) or f"{len(await _report(box))} boxes answer, on {etcd}"
+    asked, answering = roster.others, [name for name, *_ in await _report(box)]
+    warnings += _silences(asked, answering).values()
+    detail = "; ".join(warnings) or f"{len(answering)} boxes answer, on {etcd}"
     return Check("fleet", "warning" if warnings else "ok", detail)
 
 
-@on_every_box
+@on_every_box_that_answers
 async def _report(box: Context) -> tuple[str, int, str | None]:
     assert box.fleet is not None
     awake = sum(not instance.is_down for instance in box.activator.instances.values())
     return box.fleet.me.name, awake, box.storage.uploader.outage
+
+
+def _silences(asked: list[Peer], answering: Collection[str]) -> dict[str, str]:
+    return {
+        peer.name: f"{peer.name} holds its lease but does not answer; "
+        "unless it is stopping, check its --advertise and the firewall"
+        for peer in asked
+        if not (peer.name in answering or peer.gone.is_set())
+    }
 
 
 def _other_windows(box: Context, member: Member) -> list[str]:
