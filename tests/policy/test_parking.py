@@ -71,13 +71,38 @@ def test_a_stop_saves_what_the_last_box_left_or_knows_it_unsaved(kept, capture_t
 def test_a_slow_park_at_a_stop_leaves_only_its_own_instance_unsaved(kept):
     world = kept.world
     neighbours = [Kept(world, f"{number}.localhost") for number in range(3)]
-    slow, *_ = sorted([kept, *neighbours], key=lambda one: one.instance.record.id)
+    slow, dropped, *_ = sorted([kept, *neighbours], key=lambda one: one.instance.record.id)
+    dropped.park("a")
+    world.run(world.box.storage.holding(dropped.instance.record).update(dropped=True))
+    shutil.rmtree(dropped.paths.root)
     world.helpers.takes = {"capture": 100}
     slow.write("a")
     world.stop()
     world.start("60s")
     world.stop()
     assert world.box.storage.unsaved() == [slow.instance.record.id]
+
+
+def test_a_snapshot_that_the_last_box_left_waiting_is_unsaved_until_it_is_uploaded(kept):
+    world = kept.world
+    world.helpers.takes = {"upload": 1000}
+    kept.park("a")
+    world.stop()
+    world.helpers.takes = {"sizes_if_saved": 1000}
+    world.start("60s")
+    kept.read()
+    kept.sleep()
+    world.stop()
+    assert world.box.storage.unsaved() == [kept.instance.record.id]
+
+
+def test_a_stop_just_after_a_restore_leaves_nothing_unsaved(kept):
+    kept.park("a")
+    kept.write("b")
+    kept.world.helpers.takes = {"examine": 1, "capture": 1}
+    kept.restore(1)
+    kept.world.stop()
+    assert kept.world.box.storage.unsaved() == []
 
 
 def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept):

@@ -11,9 +11,9 @@ from carlos.snapshots import Series, note_replica
 NAME = f"{1:06}_{0:015}"
 
 
-def ship(kept, after):
+def ship(kept, after, name=NAME):
     series = Series.of_instance(kept.world.store, kept.instance.record.id)
-    note_replica(series, Replica(name=NAME, after=after))
+    note_replica(series, Replica(name=name, after=after))
 
 
 def recovered_replica(kept, now):
@@ -27,6 +27,12 @@ def test_a_repeated_recovery_keeps_the_replica_as_the_first_found_it(kept):
     ship(kept, after=1)
     assert recovered_replica(kept, 100) == Replica(name=NAME, after=1, until=100)
     assert recovered_replica(kept, 200) == Replica(name=NAME, after=1, until=100)
+
+
+def test_a_park_by_an_earlier_owner_does_not_outdate_a_replica(kept):
+    ship(kept, after=0, name=(later := f"{2:06}_{0:015}"))
+    kept.park("a")
+    assert recovered_replica(kept, 100).name == later
 
 
 @pytest.mark.parametrize(("has_parked", "is_used"), [(False, True), (True, False)])

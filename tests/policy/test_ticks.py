@@ -22,6 +22,13 @@ def test_a_box_past_its_lease_wakes_nothing_for_a_tick(world, instance):
     assert (world.runtime.ticks, world.runtime.servers) == ([], [])
 
 
+def test_a_tick_is_not_sent_if_the_lease_ends_during_its_wake(world, instance):
+    world.schedule(cron="1 * * * *")
+    world.engine.runner._holds_lease = lambda: not world.runtime.servers
+    world.advance_to(65)
+    assert (world.runtime.ticks, len(world.runtime.servers)) == ([], 1)
+
+
 def test_failures_are_retried_after_1_2_4_and_8_minutes_and_then_given_up(world, instance):
     world.runtime.handler = answering(503)
     world.schedule(cron="1 * * * *")

@@ -135,7 +135,9 @@ def _replica_to_use(
 ) -> Replica | None:
     """One of an earlier epoch holds data that has been replaced, unless a takeover kept it."""
     if newest and newest.epoch >= epoch:
-        parks = (one for one in snapshots if one.occasion == Occasion.PARK)
+        parks = (
+            one for one in snapshots if one.epoch >= newest.epoch and one.occasion == Occasion.PARK
+        )
         return None if any(park.number > newest.after for park in parks) else newest
     kept = status.replica
     if kept and kept.epoch < status.epoch and all(one.epoch <= kept.epoch for one in snapshots):

@@ -198,7 +198,8 @@ async def _as_last(catalog: EtcdCatalog, me: Member) -> Member:
     if stored and stored.record.unsaved:
         raise Conflict(
             f"instances wait for the --data with which box {me.name} stopped",
-            f"pass that, or give up their latest writes: `carlos fleet remove {me.name} --discard`",
+            "pass that, or to give up their latest writes, choose another --box and run "
+            f"`carlos fleet remove {me.name} --discard`",
         )
     return me.but(stopped=True)
 

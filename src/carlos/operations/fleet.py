@@ -79,7 +79,7 @@ async def drain(box: Context, caller: Caller, name: str) -> Drained:
     taker = await _find(box, _a_taker(roster, name).name)
     # The taker is a condition, so that two boxes cannot each count on the other.
     conditions, draining = (
-        peer.presence.unchanged | taker.unchanged,
+        peer.presence.unchanged | stored.unchanged | taker.unchanged,
         stored.record.but(draining=True),
     )
     if taker.record.draining or not await box.catalog.commit(

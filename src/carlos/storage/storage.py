@@ -76,6 +76,9 @@ class Storage:
                     await self._resumed.wait()
                     await self.services.tasks.join()
                     for holding in list(self.holdings.values()):
+                        if holding.reminder:  # its park was cancelled or failed
+                            await self._park(holding)
+                    for holding in list(self.holdings.values()):
                         if holding.lagging_since:
                             await self.uploader.send(holding)
             await self._loops.cancel()
@@ -84,14 +87,8 @@ class Storage:
     async def open(self, blueprint: Blueprint) -> None:
         """Return once the app may start on its data directory. Raises CarlosError."""
         holding = self.holding(blueprint.instance)
-        try:
-            await self._open(holding, blueprint)
-        except BaseException:
-            if holding.in_doubt:  # it has cancelled the park that would have settled that
-                self._park_soon(holding)
-            raise
-
-    async def _open(self, holding: Holding, blueprint: Blueprint) -> None:
+        if holding.in_doubt:  # this may cancel the park that would settle that, and then fail
+            self._keep_reminding(holding)
         async with holding.ahead_of_chores():
             finding = await self.custody.sound_copy(holding)
             holding.migrated = migrated(finding.label)
@@ -168,7 +165,11 @@ class Storage:
         return [
             one.record.id
             for one in self.holdings.values()
-            if one.running or one.reminder or one.lagging_since or one.in_doubt
+            if one.running
+            or one.reminder
+            or one.in_doubt
+            or one.lagging_since
+            or one.series.waiting()
         ]
 
     async def save_all_anew(self) -> None:
@@ -267,6 +268,8 @@ class Storage:
         for holding in unfinished:
             for snapshot in (await in_thread(holding.series.waiting))[:1]:
                 await self._reported(holding, self.uploader.enqueue(holding, snapshot))
+        # Those with no copy here are quickly done, and must not wait behind a long park.
+        for holding in sorted(unfinished, key=lambda one: not one.status.dropped):
             await self._park(holding)
         self._resumed.set()
         for listener in self.listeners:

@@ -57,9 +57,14 @@ class Runner:
     async def _deliver(self, timer: Timer) -> None:
         began, began_at = self._clock.monotonic(), self._clock.utc()
         sent = [began]  # and once more after any wake
+
+        def on_send() -> None:
+            self._require_lease()
+            sent.append(self._clock.monotonic())
+
         try:
             self._require_lease()  # a box that thaws finds ticks due that are no longer its own
-            outcome = await self._send(timer, lambda: sent.append(self._clock.monotonic()))
+            outcome = await self._send(timer, on_send)
             self._require_lease()
             ended = self._clock.monotonic()
             self._record(timer, outcome, ended - began, ended - sent[-1])
