@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from tests.support import data
 from tests.support.waiting import is_running, until
+from tests.support.wheels import make_wheel
 
 
 def deploy(box, project, *options):
@@ -38,6 +40,29 @@ def test_the_first_deploy_needs_no_name_and_a_build_streams_and_runs_once(start_
     seen = box.get("/env").json()
     assert (Path(seen["cwd"], "built").exists(), seen["env"]["PORT"].isdecimal()) == (True, True)
     assert "cannot touch" in box.try_cli("run", "--", "touch", "more").stderr
+
+
+def test_uv_heeds_the_project_and_the_box_but_nothing_above_the_data(start_box, tmp_path):
+    settings = tmp_path / "config/uv"
+    settings.mkdir(parents=True)
+    make_wheel(settings / "wheels", "boxs", {"boxs": ""})
+    (settings / "uv.toml").write_text(f"offline = true\nfind-links = ['{settings}/wheels']")
+    box = start_box(env={"XDG_CONFIG_HOME": str(settings.parent)})
+    own = "find-links = ['wheels']"
+    declared = f"[project]\nname='p'\nversion='1'\ndependencies=['boxs', 'own']\n[tool.uv]\n{own}"
+    kinds = [{"requirements.txt": "boxs\nown", "uv.toml": own}, *[{"pyproject.toml": declared}] * 2]
+    build = "build: python -c 'import boxs, own' && $UV python find"
+    projects = [box.project(build.replace("$UV", find_uv_bin()), files=files) for files in kinds]
+    for project in projects:
+        make_wheel(project / "wheels", "own", {"own": ""})
+    lock = [find_uv_bin(), "lock", "--no-cache", "--python", sys.executable]
+    subprocess.run(lock, cwd=projects[-1], env=box.env, check=True)
+    (tmp_path / "pyproject.toml").write_text("[tool.uv.workspace]\nmembers = ['**']")
+    (tmp_path / "uv.toml").write_text("required-version = '<0.1'")
+    (tmp_path / ".python-version").write_text("2.7")
+    for project in projects:
+        box.cli("deploy", project, "--app", "app")
+        box.cli("run", "--", find_uv_bin(), "--no-cache", "python", "find")
 
 
 def test_deploy_warns_of_an_app_that_binds_more_than_loopback(start_box):

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.skipif(not WHEELS.is_dir(), reason="needs the wheels fr
 
 
 @pytest.fixture
-def box(start_box):
+def box(start_box, tmp_path):
+    for name in ("pyproject.toml", "uv.toml", ".python-version"):
+        (tmp_path / name).write_text("above the data directory, so no build may heed it")
     offline = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELS)}
     return start_box("3s", env=offline)
 

@@ -94,6 +94,8 @@ class Builder:
         paths, run = self._paths(release), self._helpers.run
         archive = self._layout.source(release.app_id, release.id)
         procfile = await run(Lane.URGENT, tree.unpack, archive, paths)
+        for path, content in paths.fence.items():
+            await in_thread(files.write, path, content)
 
         async def step(what: str, *command: str | Path, filling: Sequence[Path] = ()) -> None:
             access = self._access(release, filling)
@@ -134,7 +136,7 @@ class Builder:
     def _access(self, release: Release, filling: Sequence[Path]) -> Access:
         """Never a directory's parent: the box trusts these names not to have become links."""
         paths, isolation = self._paths(release), self._launcher.confinement.isolation
-        read = [paths.venv, self._layout.library]
+        read = [paths.venv, self._layout.library, *paths.fence]
         read += isolation.also(installers.files()) if isolation else []
         write = [paths.code, paths.stand_in.data, paths.stand_in.scratch, *filling]
         return Access(read, write, [self._layout.app(release.app_id)])

@@ -78,7 +78,7 @@ class Launches:
         if not release.is_directory:
             return [self.layout.release(release.app_id, release.id)]
         build = self.layout.build(release.app_id, release.id)
-        return [build.code, build.venv, self.layout.library]
+        return [build.code, build.venv, *build.fence, self.layout.library]
 
 
 def release_of(blueprint: Blueprint) -> Release:

@@ -82,6 +82,18 @@ class BuildPaths:
         return self.root / "built.json"
 
     @property
+    def fence(self) -> dict[Path, bytes]:
+        """uv searches every parent directory for settings, a workspace and a Python version.
+
+        These files end each search. A workspace here would hide the release's uv.toml, and a
+        .python-version would mislead pyenv. --no-config would drop the box's settings too.
+        """
+        return {
+            self.root / "pyproject.toml": b"[tool.uv]\nmanaged = false\n",
+            self.root / ".python-versions": b"",
+        }
+
+    @property
     def stand_in(self) -> InstancePaths:
         return InstancePaths(self.root / "stand-in")
 
