@@ -185,6 +185,8 @@ def test_a_token_is_stored_hashed_and_revoked_at_once(box, alice):
         assert any("the token was revoked" in line for line in lines)
     assert "revoked" in refusal(alice.try_cli("apps", "list"))
     assert browser.get(overview.url).status_code == 401
+    act = box.json("audit", "--account", "alice")[-1]
+    assert (act["action"], act["account"], act["outcome"]) == ("revoke_token", "alice", "ok")
 
 
 def test_changes_are_audited_without_their_secrets(box, alice):
@@ -228,6 +230,7 @@ def test_no_account_can_take_anothers_name(box, alice):
         assert "belongs to another" in refusal(bob.try_cli("instances", "create", "--host", name))
     assert "kept for the box" in refusal(bob.try_cli("domains", "attach", "console.localhost"))
     assert "no instance" in refusal(bob.try_cli("domains", "detach", "shop.example.com"))
+    assert "--account alice" in refusal(box.try_cli("domains", "detach", "shop.example.com"))
 
     alice.cli("restart")
     env = box.get("/env", host="shop.example.com").json()["env"]

@@ -28,7 +28,9 @@ class Audited:
     async def end(self, error: BaseException | None) -> None:
         detail = _joined(self.caller.remarks, after=self.act.detail)
         outcome = explained(error).code if error else "ok"
-        await self.box.audit.end(self.number, self.act._replace(detail=detail, outcome=outcome))
+        account = next(iter(self.caller.owners), self.caller.account)
+        act = self.act._replace(account=account.name, detail=detail, outcome=outcome)
+        await self.box.audit.end(self.number, account.id, act)
 
 
 @asynccontextmanager

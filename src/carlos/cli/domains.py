@@ -2,10 +2,11 @@
 
 import typer
 
-from carlos.cli.client import Client
+from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Json, OneHost
 from carlos.cli.output import say, say_json, say_table
 from carlos.core import names
+from carlos.core.errors import NotFound
 
 cli = typer.Typer(name="domains", help="Give an instance other names.")
 
@@ -22,7 +23,15 @@ def attach(domain: str, host: OneHost = None, app: App = None) -> None:
 def detach(domain: str, host: OneHost = None, app: App = None) -> None:
     """Stop serving this name, and free it."""
     client, domain = Client(), names.host_name(domain)
-    client.send("DELETE", f"/hosts/{client.host(host or domain, app)}/domains/{domain}")
+    try:
+        owner = client.host(host or domain, app)
+    except Refused as error:
+        if host or "instances list" not in error.hint:  # the operator is told whose it is
+            raise
+        raise NotFound(
+            f"no instance has the domain {domain!r}", "see `carlos domains list`"
+        ) from None
+    client.send("DELETE", f"/hosts/{owner}/domains/{domain}")
     say(f"detached {domain}")
 
 

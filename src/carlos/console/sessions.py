@@ -73,7 +73,7 @@ async def _signed_in(request: Request, box: Box, session: str) -> AsyncIterator[
     request.state.base, request.state.caller = f"/console/{session}", found.caller
     if request.method == "POST" and not _is_from_here(request):
         raise Forbidden("that form did not come from this console")
-    async with audited(box, caller := replace(found.caller, remarks=[]), request):
+    async with audited(box, caller := replace(found.caller, remarks=[], owners=[]), request):
         yield caller
 
 

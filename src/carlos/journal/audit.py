@@ -60,12 +60,19 @@ class Audit:
             log.error("cannot write the audit log: %s", error)
             return None
 
-    async def end(self, number: int | None, act: Act) -> None:
+    async def end(self, number: int | None, account_id: str, act: Act) -> None:
+        """Whose account it belongs in may have come to light only meanwhile."""
         who = f"in {act.account}, by token {act.token}, from {act.client}"
         log.info("audit: %s", printable(f"{act.action} {act.detail}: {act.outcome} ({who})"))
         try:
-            query = "UPDATE acts SET detail = ?, outcome = ? WHERE id = ?"
-            await self._database.rows(query, act.detail, act.outcome, number)
+            await self._database.rows(
+                "UPDATE acts SET account_id = ?, account = ?, detail = ?, outcome = ? WHERE id = ?",
+                account_id,
+                act.account,
+                act.detail,
+                act.outcome,
+                number,
+            )
         except CarlosError as error:
             log.error("cannot write the audit log: %s", error)
 

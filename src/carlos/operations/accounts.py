@@ -130,6 +130,8 @@ async def list_tokens(box: Context, caller: Caller) -> Listing[TokenRow]:
 async def revoke_token(box: Context, caller: Caller, token_id: str) -> None:
     for stored in await _tokens(box, caller):
         if stored.record.id == token_id:
+            if owner := await load(box.catalog, keys.account(stored.record.account_id), Account):
+                caller.owners.append(owner.record)
             with using_reserve(box.layout):
                 return await box.keyring.revoke(stored)
     raise NotFound("no token has that id", "see `carlos tokens list`")

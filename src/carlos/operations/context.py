@@ -56,6 +56,8 @@ class Caller:
     account: Account
     token: Token
     remarks: list[str] = field(default_factory=list)  # for the audit log
+    # Whose thing the operator acts on from outside its account. The act is filed there.
+    owners: list[Account] = field(default_factory=list)
 
     @property
     def is_operator(self) -> bool:
