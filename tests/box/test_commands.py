@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.box import run_cli
+from tests.support.box import refusal, run_cli
 from tests.support.waiting import is_running, until
 
 
@@ -39,6 +39,7 @@ def test_the_health_path_decides_readiness(start_box):
     box.deploy()
     box.cli("apps", "set", "app", "--health", "/up")
     box.until_events("probe", target="/up")
+    assert "when it sleeps with new data" in box.cli("db", "snapshots")
 
 
 @pytest.mark.parametrize("purge", [False, True])
@@ -107,6 +108,7 @@ BAD_COMMANDS = [
     (["deploy", "plain", "-a", "new"], 2, "not executable"),
     (["deploy", "good", "-a", "New App"], 2, "'New App'"),
     (["deploy", "good", "-a", "new", "--host", "app.localhost"], 1, "another app"),
+    (["domains", "detach", "nope.example"], 1, "`carlos domains list`"),
     (["ship", "good", "-a", "app", "--version", "v1"], 1, "other content"),
 ]
 BAD_RELEASES = [
@@ -158,6 +160,8 @@ def test_a_remote_box_is_found_through_its_address_and_token(start_box):
         "token is missing, wrong or revoked"
         in run_cli("apps", "list", env=remote | {"CARLOS_TOKEN": "no"}).stderr
     )
+    bare = run_cli("auth", "login", box.console.removeprefix("http://"), env=remote)
+    assert f"try {box.console}" in refusal(bare)
     box.stop()
     assert "no answer from the box" in run_cli("apps", "list", env=remote).stderr
 
@@ -172,6 +176,20 @@ def test_without_a_box_schedule_next_works_and_other_commands_say_so(tmp_path):
     assert result.stderr.startswith(f"carlos: no box is running on {tmp_path};")
     result = run_cli("serve", env=env | {"CARLOS_HIBERNATE_IDLE": "soon"})
     assert (result.returncode, "'soon'" in result.stderr) == (2, True)
+
+
+def test_an_option_that_would_do_nothing_is_named(tmp_path):
+    (sheet := tmp_path / "rates.toml").write_text("[instance_hours]\nprice = 1")
+    env = {"CARLOS_DATA": str(tmp_path), "CARLOS_RATES": str(sheet)}
+    assert "--idle" in refusal(run_cli("forecast", "--app", "a", "--rates", sheet, env=env))
+    assert "no box is running" in refusal(run_cli("forecast", "--app", "a", env=env))
+    daily = ["forecast", "--idle", "1h", "--every", "1d"]
+    assert "; 1 wake a day, 30.4 hours and $30.42" in run_cli(*daily, env=env).stdout
+    zoned = run_cli(*daily, "--tz", "UTC", env=env)
+    assert (zoned.returncode, "--cron" in zoned.stderr) == (0, True)
+    for option in (["--acme-email", "me@localhost"], ["--https-listen", "127.0.0.1:8443"]):
+        # The bad window keeps a box from starting, should the option be let through.
+        assert "--tls" in refusal(run_cli("serve", *option, "--idle", "soon", env=env))
 
 
 def test_the_command_starts_without_the_servers_imports():

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     import httpx
 
 _EXPECTED = "expected https://console.DOMAIN, or the box's --console-listen address"
+_PLAIN = "it seems to speak plain HTTP, so try http://{address}"
 _HINTS = {
+    "WRONG_VERSION_NUMBER": _PLAIN,
+    "record layer failure": _PLAIN,  # the same, from a newer OpenSSL
     "CERTIFICATE_VERIFY_FAILED": "if its authority is a private one, name that in SSL_CERT_FILE",
     "SSL": f"it has no certificate for that name; {_EXPECTED}",
 }
@@ -63,6 +66,7 @@ class Client:
         except (httpx.TransportError, httpx.InvalidURL) as error:
             hints = (hint for sign, hint in _HINTS.items() if sign in str(error))
             hint = next(hints, "is `carlos serve` running?")
+            hint = hint.format(address=self.url.partition("://")[2])
             raise CarlosError(f"no answer from the box at {self.url}: {error}", hint) from None
         except UnicodeError as error:
             raise BadInput(f"an argument is not valid text: {error}") from None

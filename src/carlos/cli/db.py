@@ -30,7 +30,7 @@ def snapshots(host: OneHost = None, app: App = None, json: Json = False) -> None
     elif rows:
         say_table(["ID", "TAKEN", "AGE", "OCCASION", "SIZE", "WHERE"], map(_cells, rows))
     else:
-        say("no snapshots yet; one is taken when it sleeps, or by `carlos db backup`")
+        say("no snapshots yet; one is taken when it sleeps with new data, or by `carlos db backup`")
 
 
 @cli.command()

@@ -29,5 +29,11 @@ RateSheet = Annotated[
 ]
 
 
+def was_typed(context: typer.Context, parameter: str) -> bool:
+    """Not a default, nor a variable, which may have been set for another command."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def read_rates(path: Path | None) -> Rates:
     return DEFAULT_RATES if path is None else parse_rates(read_text(path), path.name)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from carlos.cli.options import RateSheet, read_rates
+from carlos.cli.options import RateSheet, read_rates, was_typed
 from carlos.core import names
 from carlos.core.addresses import Address, parse_network
 from carlos.core.durations import parse_duration
@@ -21,6 +21,7 @@ def _for_all_apps(verb: str) -> Any:
 
 
 def serve(
+    context: typer.Context,
     data: Annotated[
         Path | None,
         typer.Option(envvar="CARLOS_DATA", help="[default: ~/.local/share/carlos]"),
@@ -126,6 +127,9 @@ def serve(
         fleet = Joining.of(cluster, box, advertise, link_listen, max_awake, key)
     elif any((box, advertise, link_listen, etcd_ca, etcd_cert)):
         raise BadInput("--box, --advertise and the like mean nothing without --etcd")
+    for name in ("https_listen", "http_listen", "acme_directory", "acme_ca", "acme_email"):
+        if not tls and was_typed(context, name):
+            raise BadInput(f"--{name.replace('_', '-')} means nothing without --tls")
     ports = Address.parse(https_listen), Address.parse(http_listen)
     if tls and (names.host_name(domain) == "localhost" or not all(each.port for each in ports)):
         raise BadInput("--tls needs a --domain that leads to this machine, and fixed ports")

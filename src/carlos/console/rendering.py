@@ -33,6 +33,11 @@ def _on_an_axis(at: float, length: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime(form)
 
 
+def _sentence(text: str) -> str:
+    starts_with_a_name = re.match(r"[\w-]+\.\w", text)  # of a host or a file
+    return f"{text}." if starts_with_a_name else f"{text[:1].upper()}{text[1:]}."
+
+
 _templates = Environment(
     loader=PackageLoader("carlos.console"),
     autoescape=True,
@@ -50,7 +55,7 @@ _templates.filters |= {
     "plain": plain,
     "relative": lambda moment: relative(moment, time.time()),
     "roughly": roughly,
-    "sentence": lambda text: f"{text[:1].upper()}{text[1:]}.",
+    "sentence": _sentence,
     "size": format_size,
 }
 
