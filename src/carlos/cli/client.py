@@ -64,7 +64,9 @@ class Client:
                         raise Refused(json.loads(response.read()))
                 yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
-            hints = (hint for sign, hint in _HINTS.items() if sign in str(error))
+            # Once TLS is up, the same words mean a broken line, and no reason to leave HTTPS.
+            signs = _HINTS if isinstance(error, httpx.ConnectError) else {}
+            hints = (hint for sign, hint in signs.items() if sign in str(error))
             hint = next(hints, "is `carlos serve` running?")
             hint = hint.format(address=self.url.partition("://")[2])
             raise CarlosError(f"no answer from the box at {self.url}: {error}", hint) from None
