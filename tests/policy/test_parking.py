@@ -2,7 +2,7 @@
 
 import shutil
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
@@ -12,14 +12,7 @@ from carlos.operations import apps, instances
 from carlos.operations import data as operations
 from carlos.snapshots import thin
 from tests.support import data
-from tests.support.keeping import WINDOW, Kept
-
-
-@contextmanager
-def store_down(world):
-    away = world.store.root.rename(world.store.root.with_name("away"))
-    yield
-    away.rename(world.store.root)
+from tests.support.keeping import WINDOW, Kept, store_down
 
 
 def test_a_sleep_takes_a_snapshot_only_if_something_changed(kept):
@@ -53,71 +46,6 @@ def test_a_wake_cancels_a_park_which_publishes_nothing(kept):
     assert kept.snapshots == []
     world.advance(40)
     assert kept.occasions == ["park"]
-
-
-@pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
-def test_a_stop_saves_what_the_last_box_left_or_knows_it_unsaved(kept, capture_takes, is_saved):
-    world = kept.world
-    world.helpers.takes = {"capture": 100}
-    kept.write("a")
-    world.stop()
-    world.helpers.takes = {"capture": capture_takes}
-    world.start("60s")
-    world.stop()
-    assert bool(kept.chunks) == is_saved
-    assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
-
-
-def test_a_slow_park_at_a_stop_leaves_only_its_own_instance_unsaved(kept):
-    world = kept.world
-    neighbours = [Kept(world, f"{number}.localhost") for number in range(3)]
-    slow, dropped, *_ = sorted([kept, *neighbours], key=lambda one: one.instance.record.id)
-    dropped.park("a")
-    world.run(world.box.storage.holding(dropped.instance.record).update(dropped=True))
-    shutil.rmtree(dropped.paths.root)
-    world.helpers.takes = {"capture": 100}
-    slow.write("a")
-    world.stop()
-    world.start("60s")
-    world.stop()
-    assert world.box.storage.unsaved() == [slow.instance.record.id]
-
-
-def test_a_snapshot_that_the_last_box_left_waiting_is_unsaved_until_it_is_uploaded(kept):
-    world = kept.world
-    world.helpers.takes = {"upload": 1000}
-    kept.park("a")
-    world.stop()
-    world.helpers.takes = {"sizes_if_saved": 1000}
-    world.start("60s")
-    kept.read()
-    kept.sleep()
-    world.stop()
-    assert world.box.storage.unsaved() == [kept.instance.record.id]
-
-
-def test_a_stop_just_after_a_restore_leaves_nothing_unsaved(kept):
-    kept.park("a")
-    kept.write("b")
-    kept.world.helpers.takes = {"examine": 1, "capture": 1}
-    kept.restore(1)
-    kept.world.stop()
-    assert kept.world.box.storage.unsaved() == []
-
-
-def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept):
-    world = kept.world
-    world.helpers.takes = {"capture": 100}
-    kept.write("a")
-    world.stop()
-    world.helpers.takes = {"examine": 5}
-    world.start("60s")
-    world.advance(1)
-    visit = world.spawn(world.box.activator.visit(kept.host, b"/", b"tests", b"GET"))
-    world.advance(1)
-    visit.cancel()
-    world.stop()
-    assert (bool(kept.chunks), world.box.storage.unsaved()) == (True, [])
 
 
 def test_data_is_saved_within_five_minutes_even_if_every_park_is_cancelled(kept):

@@ -1,11 +1,20 @@
 """One instance of a World, seen from its data's side."""
 
+from contextlib import contextmanager
+
 from carlos.operations import data as operations
 from carlos.operations import instances
 from tests.support import data
 from tests.support.world import HOST
 
 WINDOW = 60
+
+
+@contextmanager
+def store_down(world):
+    away = world.store.root.rename(world.store.root.with_name("away"))
+    yield
+    away.rename(world.store.root)
 
 
 class Kept:

@@ -128,6 +128,14 @@ class Holding:
         unshipped = self.shipment.behind_since if self.shipment else self.left_unshipped
         return min(filter(None, [self.lagging_since, unshipped]), default=None)
 
+    def may_be_unsaved(self) -> bool:
+        if self.running or self.reminder or self.in_doubt or self.lagging_since:
+            return True
+        try:
+            return bool(self.series.waiting())
+        except OSError:
+            return True
+
     async def last_number(self) -> int:
         # In this order: an upload raises the status's number before it leaves the outbox.
         waiting = await in_thread(self.series.waiting)

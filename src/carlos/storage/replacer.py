@@ -29,12 +29,18 @@ class Replaced:
 
 class Replacer:
     def __init__(
-        self, services: Services, custody: Custody, saver: Saver, uploader: Uploader
+        self,
+        services: Services,
+        custody: Custody,
+        saver: Saver,
+        uploader: Uploader,
+        note_unsaved: Callable[[Holding], None],
     ) -> None:
         self._services = services
         self._custody = custody
         self._saver = saver
         self._uploader = uploader
+        self._note_unsaved = note_unsaved
 
     async def restore(self, holding: Holding, snapshot: Snapshot, stop: Stop) -> Replaced:
         with self._services.workspace() as built:
@@ -97,6 +103,7 @@ class Replacer:
                 await self._services.helpers.run(
                     Lane.URGENT, copy_tree, old, new, without_database=True
                 )
+            self._note_unsaved(holding)
             aside = await self._custody.replace(holding, built, label, notice)
             holding.version = None
             holding.cancel_chores()  # the park that the stop asked for was of the old data

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 
+from carlos.blobs import StoreDown
 from carlos.catalog import entries_below, keys
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
@@ -37,7 +38,9 @@ class Storage:
         self.custody = Custody(services)
         self.uploader = Uploader(services, self._park_soon)
         self.saver = Saver(services, self.custody, self.uploader)
-        self.replacer = Replacer(services, self.custody, self.saver, self.uploader)
+        self.replacer = Replacer(
+            services, self.custody, self.saver, self.uploader, self._keep_reminding
+        )
         self.migrations = Migrations(services, self.custody, self.saver)
         self.holdings: dict[str, Holding] = {}
         self.moves = Moves(services, self.holdings, self.custody, self.saver, self.uploader)
@@ -71,16 +74,9 @@ class Storage:
         try:
             yield
         finally:
-            with suppress(TimeoutError, CarlosError, OSError):
+            with suppress(TimeoutError, StoreDown):
                 async with asyncio.timeout(patience):
-                    await self._resumed.wait()
-                    await self.services.tasks.join()
-                    for holding in list(self.holdings.values()):
-                        if holding.reminder:  # its park was cancelled or failed
-                            await self._park(holding)
-                    for holding in list(self.holdings.values()):
-                        if holding.lagging_since:
-                            await self.uploader.send(holding)
+                    await self._save_what_is_owed()
             await self._loops.cancel()
             await self.services.tasks.cancel()
 
@@ -162,15 +158,7 @@ class Storage:
 
     def unsaved(self) -> list[str]:
         """The instances of which this box may have more than the store."""
-        return [
-            one.record.id
-            for one in self.holdings.values()
-            if one.running
-            or one.reminder
-            or one.in_doubt
-            or one.lagging_since
-            or one.series.waiting()
-        ]
+        return [one.record.id for one in self.holdings.values() if one.may_be_unsaved()]
 
     async def save_all_anew(self) -> None:
         """The store has been emptied."""
@@ -178,6 +166,21 @@ class Storage:
             await holding.update(stored=None, replica=None)
         self._doubt_all()
         self._go_round.ring()
+
+    async def _save_what_is_owed(self) -> None:
+        for holding in self.holdings.values():
+            if holding.reminder:  # its park may have been cancelled, or have failed
+                self._park_soon(holding)
+        await self._resumed.wait()
+        for _ in range(2):  # a snapshot that is found damaged on its way is taken again
+            await self.services.tasks.join()
+            for holding in [one for one in self.holdings.values() if one.lagging_since]:
+                try:
+                    await self.uploader.send(holding)
+                except StoreDown:
+                    raise
+                except (CarlosError, OSError) as error:
+                    holding.complain(f"its snapshot could not be uploaded: {error}")
 
     def _doubt_all(self) -> None:
         self._resumed.clear()
@@ -212,6 +215,7 @@ class Storage:
         return label.contents
 
     def _park_soon(self, holding: Holding) -> None:
+        self._keep_reminding(holding)
         self.services.tasks.spawn(self._park(holding), f"parking {holding.record.host}")
 
     async def _park(self, holding: Holding) -> None:
@@ -241,11 +245,13 @@ class Storage:
             holding.reminder = self._loops.spawn(self._remind(holding), name)
 
     async def _remind(self, holding: Holding) -> None:
-        """Runs from a wake until a park succeeds, so cancelled parks cannot put a save off."""
+        """Runs from a change until a park succeeds, so cancelled parks cannot put a save off."""
         clock = self.services.clock
         due = clock.monotonic() + UNSAVED_AT_MOST
         while True:
             await asyncio.sleep(due - clock.monotonic())
+            if holding.purged:
+                return
             due = clock.monotonic() + UNSAVED_AT_MOST
             if not holding.migrating:
                 await self._reported(holding, self.saver.save(holding, Occasion.ONLINE))
