@@ -1,5 +1,6 @@
 """A real Caddy in front of the box, with certificates from pebble."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from tests.support.box import refusal, run_cli
 from tests.support.pebble import pebble
@@ -73,10 +74,15 @@ def test_certificates_on_demand_http2_and_a_websocket(authority, start_box):
         "x-forwarded-host": f"{HOST}:{port}",
     }
 
-    with connect(f"ws://{HOST}/ws", sock=handshake(authority, HOST)) as websocket:
-        websocket.send("hello")
-        assert websocket.recv(30) == "hello"
-        assert box.why(HOST)["in_flight"] == 1
+    # Not the threaded client: its reader races its writer on OpenSSL's state.
+    async def echo():
+        trust = ssl.create_default_context(cafile=authority.root)
+        caddy = {"host": "127.0.0.1", "port": port, "proxy": None, "ssl": trust}
+        async with asyncio.timeout(60), connect(f"wss://{HOST}/ws", **caddy) as websocket:
+            await websocket.send("hello")
+            return await websocket.recv(), box.why(HOST)["in_flight"]
+
+    assert asyncio.run(echo()) == ("hello", 1)
     box.until_state("asleep", HOST)
 
     moved = curl(authority, f"http://{HOST}:{authority.http}/a?b", "-w", "%{redirect_url}")
