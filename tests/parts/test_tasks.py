@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from carlos.core.errors import Unavailable
-from carlos.system.tasks import finishing, shielded
+from carlos.system.tasks import Tasks, finishing, forever, shielded
 
 
 @pytest.mark.parametrize("protect", [shielded, finishing])
@@ -28,3 +28,22 @@ def test_a_failure_after_its_caller_left_has_a_traceback_only_if_it_is_a_bug(
     asyncio.run(scenario())
     logged = [record for record in caplog.records if record.name == "carlos.system.tasks"]
     assert [bool(record.exc_info) for record in logged] == [is_bug]
+
+
+def test_cancelling_also_ends_what_is_spawned_as_the_others_unwind():
+    tasks, late = Tasks(), []
+
+    async def spawn_on_the_way_out():
+        try:
+            await forever()
+        finally:
+            late.append(tasks.spawn(forever(), "late"))
+
+    async def scenario():
+        tasks.spawn(spawn_on_the_way_out(), "early")
+        await asyncio.sleep(0)
+        async with asyncio.timeout(5):
+            await tasks.cancel()
+
+    asyncio.run(scenario())
+    assert [task.cancelled() for task in late] == [True]

@@ -31,9 +31,10 @@ class Tasks:
             await asyncio.wait(self._running)
 
     async def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await self.join()
+        while doomed := list(self._running):  # more may be spawned while these unwind
+            for task in doomed:
+                task.cancel()
+            await asyncio.wait(doomed)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
