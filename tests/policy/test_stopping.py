@@ -1,13 +1,38 @@
 """A box that stops saves what it can, and knows what it could not."""
 
+import asyncio
+import functools
 import shutil
 
 import pytest
 
 from carlos.operations import data as operations
 from carlos.snapshots.series import MANIFEST
+from carlos.storage import saver, uploader
+from carlos.system.tasks import finishing, in_thread
 from tests.support import data
 from tests.support.keeping import Kept, store_down
+
+
+def slow_down(monkeypatch, module, step, seconds):
+    """One of the module's steps on the disk returns so many virtual seconds after it is done."""
+
+    async def slowly(work, *arguments):
+        outcome = await in_thread(work, *arguments)
+        if work.__name__ == step:
+            await finishing(asyncio.sleep(seconds))
+        return outcome
+
+    monkeypatch.setattr(module, "in_thread", slowly)
+
+
+def empty_the_store_under_a_photo(kept):
+    """The next snapshot builds on a chunk that is gone, and its upload finds that out."""
+    kept.world.visit()
+    (kept.paths.data / "photo").write_text("old")
+    kept.park("a")
+    for chunk in kept.chunks:
+        chunk.unlink()
 
 
 @pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
@@ -79,13 +104,9 @@ def test_a_stop_saves_a_sleeper_whose_restored_data_has_no_snapshot_yet(kept):
 
 def test_a_snapshot_that_must_be_taken_again_is_unsaved_until_it_is(kept):
     world = kept.world
-    world.visit()
-    (kept.paths.data / "photo").write_text("old")
-    kept.park("a")
+    empty_the_store_under_a_photo(kept)
     world.helpers.takes = {"upload": 20}
     kept.park("b")
-    for chunk in kept.chunks:
-        chunk.unlink()
     world.helpers.takes = {"capture": 1000}
     world.advance(30)
     world.stop()
@@ -137,3 +158,68 @@ def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept
     visit.cancel()
     world.stop()
     assert (bool(kept.chunks), world.box.storage.unsaved()) == (True, [])
+
+
+@pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
+def test_a_stop_finishes_a_repair_or_knows_it_unsaved(kept, capture_takes, is_saved):
+    world = kept.world
+    kept.park("a")
+    data.flip_bit(*kept.chunks, 20)
+    world.helpers.takes = {"capture": capture_takes}
+    drill = world.spawn(operations.verify(world.box, world.caller, kept.host, everything=False))
+    world.advance(5)
+    drill.cancel()
+    world.stop()
+    assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
+    if is_saved:
+        shutil.rmtree(kept.paths.root)
+        world.start("60s")
+        assert kept.read() == ["a"]
+
+
+def test_a_park_that_is_ending_does_not_settle_a_save_that_fell_due_meanwhile(kept, monkeypatch):
+    world = kept.world
+    empty_the_store_under_a_photo(kept)
+    slow_down(monkeypatch, saver, "mark_parked", 20)
+    world.helpers.takes = {"upload": 10}
+    kept.park("b")
+    world.helpers.takes = {"capture": 1000}
+    world.advance(30)
+    world.stop()
+    assert world.box.storage.unsaved() == [kept.instance.record.id]
+
+
+def test_a_command_that_leaves_as_its_upload_finds_damage_leaves_the_save_owed(kept, monkeypatch):
+    world = kept.world
+    empty_the_store_under_a_photo(kept)
+    with store_down(world):
+        kept.park("b")
+    slow_down(monkeypatch, uploader, "dequeue", 1)
+    holding = world.box.storage.holding(kept.instance.record)
+    sending = world.spawn(world.box.storage.uploader.send(holding))
+    world.advance(0.5)
+    assert sending.cancel()
+    world.stop()
+    shutil.rmtree(kept.paths.root)
+    world.start("60s")
+    assert kept.read() == ["a", "b"]
+
+
+def test_a_stop_tries_again_where_catching_up_fails(kept, monkeypatch):
+    world = kept.world
+    world.helpers.takes = {"capture": 100}
+    kept.write("a")
+    world.stop()
+    world.helpers.takes = {"capture": 10}
+    capture, failures = saver.capture, [OSError("the disk is busy")]
+
+    @functools.wraps(capture)
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return capture(*arguments)
+
+    monkeypatch.setattr(saver, "capture", fail_once)
+    world.start("60s")
+    world.stop()
+    assert (failures, bool(kept.chunks), world.box.storage.unsaved()) == ([], True, [])

@@ -85,6 +85,7 @@ class Holding:
         self.transferring = asyncio.Lock()
         self._chores: set[asyncio.Task[Any]] = set()
         self.reminder: asyncio.Task[None] | None = None
+        self.changes = 0  # a park settles only those that came before it began
 
         self.running = False
         self.migrating = False

@@ -1,5 +1,6 @@
 """Taking snapshots: of a sleeper's copy, which parks it, and of one that is in use."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +19,17 @@ Saved = tuple[Snapshot | None]  # None inside: there has never been anything to 
 
 
 class Saver:
-    def __init__(self, services: Services, custody: Custody, uploader: Uploader) -> None:
+    def __init__(
+        self,
+        services: Services,
+        custody: Custody,
+        uploader: Uploader,
+        note_unsaved: Callable[[Holding], None],
+    ) -> None:
         self._services = services
         self._custody = custody
         self._uploader = uploader
+        self._note_unsaved = note_unsaved
 
     async def save(self, holding: Holding, occasion: Occasion) -> Snapshot | None:
         """Whatever the instance is doing, and whatever it does meanwhile. Raises Damaged."""
@@ -38,7 +46,9 @@ class Saver:
 
     async def repair(self, holding: Holding) -> Snapshot | None:
         """Save and upload all of it, building on nothing that the store has."""
-        await in_thread(holding.local.distrust_store)
+        async with holding.capturing:  # a capture under way would put its trust back
+            self._note_unsaved(holding)
+            await in_thread(holding.local.distrust_store)
         snapshot = await self.save(holding, Occasion.REPAIR)
         await self._uploader.send(holding)
         return snapshot

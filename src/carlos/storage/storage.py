@@ -36,10 +36,10 @@ class Storage:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.custody = Custody(services)
-        self.uploader = Uploader(services, self._park_soon)
-        self.saver = Saver(services, self.custody, self.uploader)
+        self.uploader = Uploader(services, self._save_soon)
+        self.saver = Saver(services, self.custody, self.uploader, self._note_unsaved)
         self.replacer = Replacer(
-            services, self.custody, self.saver, self.uploader, self._keep_reminding
+            services, self.custody, self.saver, self.uploader, self._note_unsaved
         )
         self.migrations = Migrations(services, self.custody, self.saver)
         self.holdings: dict[str, Holding] = {}
@@ -84,7 +84,7 @@ class Storage:
         """Return once the app may start on its data directory. Raises CarlosError."""
         holding = self.holding(blueprint.instance)
         if holding.in_doubt:  # this may cancel the park that would settle that, and then fail
-            self._keep_reminding(holding)
+            self._note_unsaved(holding)
         async with holding.ahead_of_chores():
             finding = await self.custody.sound_copy(holding)
             holding.migrated = migrated(finding.label)
@@ -102,7 +102,7 @@ class Storage:
             if (shipping := self.services.shipping) and blueprint.app.replicate:
                 holding.shipment = Shipper(self.services, shipping, holding, is_behind=is_behind)
             holding.left_unshipped = None
-        self._keep_reminding(holding)
+        self._note_unsaved(holding)
 
     def must_migrate(self, blueprint: Blueprint) -> bool:
         """Known once the instance's data has been opened."""
@@ -135,7 +135,7 @@ class Storage:
             finally:
                 holding.running = holding.migrating = False
                 holding.shipment = None
-                self._park_soon(holding)
+                self._save_soon(holding)
 
     async def keep(self, record: InstanceRecord) -> None:
         """A deleted instance's data stays as it is, with a last snapshot."""
@@ -168,10 +168,9 @@ class Storage:
         self._go_round.ring()
 
     async def _save_what_is_owed(self) -> None:
-        for holding in self.holdings.values():
-            if holding.reminder:  # its park may have been cancelled, or have failed
-                self._park_soon(holding)
+        self._park_all_owed()
         await self._resumed.wait()
+        self._park_all_owed()  # those at which catching up failed
         for _ in range(2):  # a snapshot that is found damaged on its way is taken again
             await self.services.tasks.join()
             for holding in [one for one in self.holdings.values() if one.lagging_since]:
@@ -181,6 +180,11 @@ class Storage:
                     raise
                 except (CarlosError, OSError) as error:
                     holding.complain(f"its snapshot could not be uploaded: {error}")
+
+    def _park_all_owed(self) -> None:
+        for holding in self.holdings.values():
+            if holding.reminder:  # its park may have been cancelled, or have failed
+                self._park_soon(holding)
 
     def _doubt_all(self) -> None:
         self._resumed.clear()
@@ -214,12 +218,16 @@ class Storage:
             await holding.note_contents(label.contents)
         return label.contents
 
+    def _save_soon(self, holding: Holding) -> None:
+        self._note_unsaved(holding)
+        self._park_soon(holding)
+
     def _park_soon(self, holding: Holding) -> None:
-        self._keep_reminding(holding)
         self.services.tasks.spawn(self._park(holding), f"parking {holding.record.host}")
 
     async def _park(self, holding: Holding) -> None:
         async def park() -> None:
+            changes = holding.changes
             try:
                 await self.saver.park(holding, Occasion.PARK)
                 holding.problem = None
@@ -227,10 +235,10 @@ class Storage:
                 holding.complain(f"{error}; the next wake restores the newest good snapshot")
             except (CarlosError, OSError) as error:
                 holding.complain(f"its data could not be saved: {error}")
-                self._keep_reminding(holding)
+                self._note_unsaved(holding)
                 return
             holding.in_doubt = False
-            if holding.reminder:
+            if holding.reminder and holding.changes == changes:
                 holding.reminder.cancel()
                 holding.reminder = None
             for listener in self.listeners:
@@ -239,7 +247,8 @@ class Storage:
         with suppress(NotFound):  # purged meanwhile
             await holding.unless_woken(park)
 
-    def _keep_reminding(self, holding: Holding) -> None:
+    def _note_unsaved(self, holding: Holding) -> None:
+        holding.changes += 1
         if holding.reminder is None:
             name = f"saving {holding.record.host}"
             holding.reminder = self._loops.spawn(self._remind(holding), name)

@@ -93,11 +93,14 @@ class Uploader:
             await self._newest_alone(holding)
             raise
         except Damaged:
-            await in_thread(holding.local.distrust_store)
-            await self._dequeue(holding, [snapshot])
-            self._save_again(holding)
+            await finishing(self._take_again(holding, snapshot))
             raise
         self.note(None)
+
+    async def _take_again(self, holding: Holding, snapshot: Snapshot) -> None:
+        await in_thread(holding.local.distrust_store)
+        await self._dequeue(holding, [snapshot])
+        self._save_again(holding)
 
     async def _note_stored(self, holding: Holding, snapshot: Snapshot) -> None:
         await in_thread(holding.local.note_stored, snapshot)
