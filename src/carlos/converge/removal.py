@@ -73,6 +73,7 @@ class Remover:
         kept: dict[str, Record] = {}
         if deletion == "purge":
             await self._storage.purge(instance)
+            statuses.append(keys.owner(instance.id))
         else:
             await self._storage.keep(instance)
             kept[keys.kept(instance.id)] = instance
@@ -87,11 +88,12 @@ class Remover:
         instances = await self._own_instances(app)
         for stored in instances:
             self.remove_instance(stored.record, stored.record.deletion or app.deletion)
-        await asyncio.gather(*(self._under_way[stored.record.id] for stored in instances))
-        if await self._own_instances(app):
+        tried = {stored.record.id for stored in instances}  # more may be taken over meanwhile
+        await asyncio.gather(*(self._under_way[instance_id] for instance_id in tried))
+        if any(stored.record.id in tried for stored in await self._own_instances(app)):
             raise CarlosError(f"an instance of {app.name} could not be deleted")
         if (await self._catalog.page(keys.instance(app.id), limit=1)).entries:
-            return  # another box has yet to delete its own, and then does the rest
+            return  # whichever box deletes the last of them does the rest
         if app.deletion == "purge":
             for stored in await load_all(self._catalog, keys.kept(), InstanceRecord):
                 if stored.record.app_id == app.id:

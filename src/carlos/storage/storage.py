@@ -144,15 +144,16 @@ class Storage:
 
     async def purge(self, record: InstanceRecord) -> None:
         """The store's part is left to whoever watches the catalog, as the store may be down."""
-        holding = self.holding(record)
+        holding, catalog = self.holding(record), self.services.catalog
+        gone = [keys.data(record.id), keys.kept(record.id)]
+        # One that is still declared keeps its owner, or another box would claim it.
+        if await catalog.get(keys.instance(record.app_id, record.id)) is None:
+            gone.append(keys.owner(record.id))
         await cancel(holding.reminder)
         async with holding.ahead_of_chores(), holding.capturing, holding.transferring:
             holding.purged = True
             await asyncio.to_thread(files.remove_tree, holding.local.paths.root)
-            await self.services.catalog.commit(
-                puts={keys.purged(record.id): Record()},
-                deletes=[of(record.id) for of in (keys.data, keys.kept, keys.owner)],
-            )
+            await catalog.commit(puts={keys.purged(record.id): Record()}, deletes=gone)
             del self.holdings[record.id]
             self.services.meter.note_size(record, 0)
 
