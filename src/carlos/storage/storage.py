@@ -170,8 +170,9 @@ class Storage:
 
     async def _save_what_is_owed(self) -> None:
         self._park_all_owed()
-        await self._resumed.wait()
-        self._park_all_owed()  # those at which catching up failed
+        if not self._resumed.is_set():
+            await self._resumed.wait()
+            self._park_all_owed()  # those at which catching up failed
         for _ in range(2):  # a snapshot that is found damaged on its way is taken again
             await self.services.tasks.join()
             for holding in [one for one in self.holdings.values() if one.lagging_since]:
