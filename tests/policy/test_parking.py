@@ -12,7 +12,7 @@ from carlos.operations import apps, instances
 from carlos.operations import data as operations
 from carlos.snapshots import thin
 from tests.support import data
-from tests.support.keeping import WINDOW, Kept, store_down
+from tests.support.keeping import WINDOW, Kept, empty_the_store_under_a_photo, store_down
 
 
 def test_a_sleep_takes_a_snapshot_only_if_something_changed(kept):
@@ -128,11 +128,7 @@ def test_while_the_store_is_down_one_snapshot_waits_and_the_lag_shows(kept):
 
 
 def test_what_a_store_has_lost_is_sent_again(kept):
-    kept.world.visit()
-    (kept.paths.data / "photo").write_text("old")
-    kept.park("a")
-    for chunk in kept.chunks:
-        chunk.unlink()
+    empty_the_store_under_a_photo(kept)
     kept.park("b")
     assert kept.verify().ok
 

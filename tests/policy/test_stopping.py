@@ -11,7 +11,7 @@ from carlos.snapshots.series import MANIFEST
 from carlos.storage import saver, uploader
 from carlos.system.tasks import finishing, in_thread
 from tests.support import data
-from tests.support.keeping import Kept, store_down
+from tests.support.keeping import Kept, empty_the_store_under_a_photo, store_down
 
 
 def slow_down(monkeypatch, module, step, seconds):
@@ -24,15 +24,6 @@ def slow_down(monkeypatch, module, step, seconds):
         return outcome
 
     monkeypatch.setattr(module, "in_thread", slowly)
-
-
-def empty_the_store_under_a_photo(kept):
-    """The next snapshot builds on a chunk that is gone, and its upload finds that out."""
-    kept.world.visit()
-    (kept.paths.data / "photo").write_text("old")
-    kept.park("a")
-    for chunk in kept.chunks:
-        chunk.unlink()
 
 
 @pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
@@ -102,10 +93,16 @@ def test_a_stop_saves_a_sleeper_whose_restored_data_has_no_snapshot_yet(kept):
     assert kept.read() == ["a"]
 
 
-def test_a_snapshot_that_must_be_taken_again_is_unsaved_until_it_is(kept):
+@pytest.mark.parametrize(
+    ("upload_takes", "park_lingers"), [(20, 0), (10, 20)], ids=["after its park", "during its park"]
+)
+def test_a_snapshot_that_must_be_taken_again_is_unsaved_until_it_is(
+    kept, monkeypatch, upload_takes, park_lingers
+):
     world = kept.world
     empty_the_store_under_a_photo(kept)
-    world.helpers.takes = {"upload": 20}
+    slow_down(monkeypatch, saver, "mark_parked", park_lingers)
+    world.helpers.takes = {"upload": upload_takes}
     kept.park("b")
     world.helpers.takes = {"capture": 1000}
     world.advance(30)
@@ -175,18 +172,6 @@ def test_a_stop_finishes_a_repair_or_knows_it_unsaved(kept, capture_takes, is_sa
         shutil.rmtree(kept.paths.root)
         world.start("60s")
         assert kept.read() == ["a"]
-
-
-def test_a_park_that_is_ending_does_not_settle_a_save_that_fell_due_meanwhile(kept, monkeypatch):
-    world = kept.world
-    empty_the_store_under_a_photo(kept)
-    slow_down(monkeypatch, saver, "mark_parked", 20)
-    world.helpers.takes = {"upload": 10}
-    kept.park("b")
-    world.helpers.takes = {"capture": 1000}
-    world.advance(30)
-    world.stop()
-    assert world.box.storage.unsaved() == [kept.instance.record.id]
 
 
 def test_a_command_that_leaves_as_its_upload_finds_damage_leaves_the_save_owed(kept, monkeypatch):

@@ -17,6 +17,15 @@ def store_down(world):
     away.rename(world.store.root)
 
 
+def empty_the_store_under_a_photo(kept):
+    """The next snapshot builds on a chunk that is gone, and its upload finds that out."""
+    kept.world.visit()
+    (kept.paths.data / "photo").write_text("old")
+    kept.park("a")
+    for chunk in kept.chunks:
+        chunk.unlink()
+
+
 class Kept:
     def __init__(self, world, host=HOST):
         self.world, self.host = world, host
