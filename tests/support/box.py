@@ -7,13 +7,14 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 import httpx
 
-from tests.support.waiting import until
+from tests.support.waiting import descendants, until
 
 CARLOS = [sys.executable, "-m", "carlos"]
 APP_SOURCE = Path(__file__).with_name("app.py")
@@ -92,6 +93,15 @@ class Box:
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         return self.process.wait(90)
+
+    def kill(self):
+        """Kills the box and all that it has started, at one moment."""
+        doomed = [self.process.pid, *descendants(self.process.pid)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in doomed:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        self.process.wait()
 
     @property
     def log(self):

@@ -7,13 +7,12 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from carlos.process.family import all_processes
-from tests.support.box import Box, run_cli
+from tests.support.box import CARLOS, Box, run_cli
 from tests.support.etcd import Cluster, require
 from tests.support.minio import Minio
 from tests.support.ports import free_port
@@ -43,10 +42,10 @@ class Fleet:
         options |= {"box": name, "advertise": f"127.0.0.1:{free_port()}"} | changes
         return [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
 
-    def start(self, name, idle="15m", *flags, **changes):
+    def start(self, name, idle="15m", *flags, command=CARLOS, **changes):
         (home := self.directory / name).mkdir(exist_ok=True)
         options, shared = self.options(name, **changes), self.directory / "shared"
-        box = Box(home, idle, *options, *flags, env=self.minio.env, shared=shared)
+        box = Box(home, idle, *options, *flags, env=self.minio.env, command=command, shared=shared)
         box.name = name
         self.started.append(box)
         self.boxes[name] = box.start()
@@ -76,16 +75,7 @@ class Fleet:
         assert self.boxes.pop(name).stop() == 0
 
     def kill(self, name):
-        """The box and all that it has started, at one moment."""
-        box, processes = self.boxes.pop(name), list(all_processes())
-        doomed = {box.process.pid}
-        while more := {one.pid for one in processes if one.parent in doomed} - doomed:
-            doomed |= more
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in doomed:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-        box.process.wait()
+        self.boxes.pop(name).kill()
 
     def close(self):
         with self._stack, ThreadPoolExecutor() as pool:
