@@ -102,9 +102,9 @@ def test_a_changed_variable_restarts_and_a_changed_schedule_does_not(world, inst
     world.visit()
     world.schedule(every="1d")
     world.advance_to(10)
-    world.add(env={"COLOUR": "red"})
+    world.set_env(COLOUR="red")
     world.advance_to(20)
-    world.add(env={"COLOUR": "red"})
+    world.set_env(COLOUR="red")
     world.advance_to(30)
     assert world.lifetimes == [(0, 10), (10, None)]
 

@@ -8,7 +8,7 @@ import pytest
 from carlos.activator import WakeFailed
 from carlos.core.errors import Conflict
 from carlos.operations import data as data_operations
-from carlos.operations import instances, releases, rollouts, variables
+from carlos.operations import instances, releases, rollouts
 from carlos.snapshots import survey
 from tests.support import data
 from tests.support.fake_runtime import answering
@@ -22,7 +22,7 @@ def with_migrations(world, *versions, failing_on=()):
         return int(blueprint.instance.host in failing_on)
 
     world.runtime.migrate = migrate
-    world.runtime.procfiles |= {version: {"web": "", "release": ""} for version in versions}
+    world.runtime.procfiles |= {version: {"web": "", "release": "migrate"} for version in versions}
 
 
 def crash_starts(world, is_bad):
@@ -35,11 +35,6 @@ def crash_starts(world, is_bad):
         return server
 
     world.runtime.start_server, world.runtime.start_takes = breaking, 5
-
-
-def set_env(world, **values):
-    change = variables.VariableChange(set=values)
-    return world.do(variables.change_variables, "app", "env", None, change)
 
 
 def roll_back(world):
@@ -69,7 +64,7 @@ def test_after_a_failed_hold_those_who_waited_get_what_ran_before(world, instanc
     crash_starts(world, lambda blueprint: blueprint.version == "v2" or blueprint.app.env)
     visit = world.spawn(later(3, world.box.activator.visit(instance.record.host, b"/", b"")))
     with pytest.raises(WakeFailed, match="before it was ready"):
-        world.deploy("v2") if change == "release" else set_env(world, BAD="1")
+        world.deploy("v2") if change == "release" else world.set_env(BAD="1")
     world.run(visit).leave()
     world.advance(600)
     assert (world.visit(), len(world.runtime.servers)) == ("v1", 3)
@@ -184,8 +179,8 @@ def test_pruning_spares_what_a_rollback_or_a_sleeper_could_need(world):
 def test_a_change_of_variables_or_a_restart_replaces_only_awake_processes(world, instance):
     world.add("sleeper.localhost")
     world.visit()
-    assert set_env(world, A="1").restarted == ["app.localhost"]
-    set_env(world, A="1")
+    assert world.set_env(A="1").restarted == ["app.localhost"]
+    world.set_env(A="1")
     world.do(rollouts.restart, "app", None)
     assert [server.blueprint.app.env for server in world.runtime.servers] == [{}, *[{"A": "1"}] * 2]
 
@@ -294,7 +289,7 @@ def test_a_bad_variable_does_not_take_down_an_instance_that_is_set_back(kept):
     world.advance(5)
     crash_starts(world, lambda blueprint: blueprint.app.env)
     with pytest.raises(WakeFailed):
-        set_env(world, BAD="1")
+        world.set_env(BAD="1")
     assert (world.visit(), world.runtime.running()[0].blueprint.app.env) == ("v1", {})
 
 

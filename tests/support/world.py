@@ -15,7 +15,7 @@ from carlos.core.names import OPERATOR
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.core.times import parse_time
-from carlos.operations import apps, instances, releases, rollouts, schedules, why
+from carlos.operations import apps, instances, releases, rollouts, schedules, variables, why
 from carlos.operations.context import caller_for
 from carlos.operations.keyring import BOXS_OWN
 from carlos.system import files
@@ -187,6 +187,10 @@ class World:
 
     def configure(self, **settings):
         self.do(apps.set_app, "app", apps.AppSettings(**settings))
+
+    def set_env(self, host=None, **values):
+        change = variables.VariableChange(set=values)
+        return self.do(variables.change_variables, "app", "env", host, change)
 
     def schedule(self, name="job", path="/tick", app="app", **when):
         settings = schedules.ScheduleSettings(path=path, **when)

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from carlos.activator.instance import Failure, Instance, Trial
@@ -131,13 +131,19 @@ class Activator:
                     self._lifecycle.stop(instance, Ending.COMMAND)
                 await instance.changed()
 
-    @contextmanager
-    def trial(self, instance: Instance, trial: Trial) -> Iterator[None]:
-        """Run a release on this instance alone. Nothing is stored, so a crash ends the trial."""
+    async def try_out(self, instance_id: str, trial: Trial, command: str) -> None:
+        """Run a change on this instance alone, and commit it if it answers. Raises WakeFailed.
+
+        Nothing is stored before that, so a crash of the box ends the trial.
+        """
+        instance = self.find(instance_id)
+        while instance.trial:
+            await instance.changed()
         instance.trial = trial
         self._lifecycle.aim(instance)
         try:
-            yield
+            await self.confirm(instance_id, command)
+            await trial.commit()  # in case it needed no new process
         finally:
             instance.trial = None
             self._lifecycle.aim(instance)

@@ -27,6 +27,12 @@ from carlos.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
+_BAD_REQUEST = 400  # what Django and others answer for a host that they do not allow
+
+
+class _RefusesRequests(StartFailed):
+    pass
+
 
 @dataclass
 class _Attempt:
@@ -108,17 +114,34 @@ class Crew:
         try:
             if attempt.migrates:
                 await self._migrate(instance, attempt)
-            await self._serve(instance, attempt)
+            server = await self._serve(instance, attempt)
         except StartFailed:
             await self.runtime.require_release_untouched(blueprint, ready=False)
             raise
         await self.runtime.require_release_untouched(blueprint, ready=True)
 
-        if instance.trial and instance.trial.release == blueprint.release:
-            await instance.trial.promote()
+        trial = instance.trial if instance.trial and instance.trial.is_in(blueprint) else None
+        healthy_path = None if server.last_probe == _BAD_REQUEST else blueprint.app.health
+        is_change = trial or not blueprint.has_release(instance.standing.release)
+        if (
+            is_change
+            and not healthy_path
+            and instance.standing.healthy_path == blueprint.app.health
+        ):
+            raise _RefusesRequests(
+                f"answered GET {blueprint.app.health} with 400, where it did not before",
+                f"does it allow the host {blueprint.instance.host}? If 400 is right for that path, "
+                "name another with `carlos apps set --health`",
+            )
+        if trial:
+            await trial.commit()
         setback = instance.standing.setback
         still_set_back = setback and setback.instead == blueprint.signature
-        standing = Standing(release=blueprint.release, setback=setback if still_set_back else None)
+        standing = Standing(
+            release=blueprint.release,
+            setback=setback if still_set_back else None,
+            healthy_path=healthy_path,
+        )
         await self.standings.store(instance.record.id, standing)
         if attempt.migrates:
             await self.storage.keep_migration(blueprint)
@@ -126,7 +149,7 @@ class Crew:
 
     async def _serve(
         self, instance: Instance, attempt: _Attempt, failed: Server | None = None
-    ) -> None:
+    ) -> Server:
         """Only a plain start's failure counts."""
         blueprint = attempt.blueprint
         server = self.runtime.start_server(blueprint, may_be_warm=failed is None)
@@ -140,7 +163,8 @@ class Crew:
             self.trouble(instance, f"a {server.kind} start {error}; trying a plain one")
             await self.retire(instance, attempt.worker)
             return await self._serve(instance, attempt, server)
-        return self.runtime.note_ready(blueprint, server, failed)
+        self.runtime.note_ready(blueprint, server, failed)
+        return server
 
     async def _migrate(self, instance: Instance, attempt: _Attempt) -> None:
         blueprint = attempt.blueprint
@@ -148,10 +172,18 @@ class Crew:
         reason = f"the migration to version {blueprint.version} was interrupted"
         if interrupted := _set_back(instance, blueprint, reason, ""):
             await self.standings.store(instance.record.id, interrupted)
-        self.journal.record(instance.record, EventKind.MIGRATING, version=blueprint.version)
-        attempt.process = self.runtime.start_migration(blueprint)
-        if failure := await run_to_success(attempt.process, self.timeouts.migrate):
-            raise StartFailed(f"could not migrate: its release: line {failure}")
+        for release in self.storage.migrations_owed(blueprint):
+            is_missed = not blueprint.has_release(release)
+            of_its_time = blueprint.with_release(release) if is_missed else blueprint
+            if is_missed:
+                await self.runtime.prepare(of_its_time)
+            self.journal.record(instance.record, EventKind.MIGRATING, version=release.version)
+            attempt.process = self.runtime.start_migration(of_its_time)
+            if failure := await run_to_success(attempt.process, self.timeouts.migrate):
+                line = "its release: line"
+                if is_missed:
+                    line = f"the release: line of version {release.version}, which it had missed,"
+                raise StartFailed(f"could not migrate: {line} {failure}")
 
     async def _note_failed_start(
         self, instance: Instance, attempt: _Attempt, error: Exception, *, alone: bool
@@ -170,6 +202,7 @@ class Crew:
             instance.failed_overlap = blueprint.signature
         is_change = (
             instance.last_served is not None
+            or isinstance(error, _RefusesRequests)
             or self.storage.must_migrate(blueprint)
             or instance.failed_overlap == blueprint.signature
         )

@@ -11,7 +11,7 @@ from carlos.core import usage
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import back_off
 from carlos.core.lifecycle import TICK, TRANSITIONS, Cause, State, Step, can
-from carlos.core.records import InstanceRecord, Release, Standing
+from carlos.core.records import InstanceRecord, Standing
 from carlos.core.screen import Screen, screen_for
 from carlos.core.sleep import Facts, NextTimer
 from carlos.meter import Tally
@@ -42,10 +42,13 @@ class Period:
 
 @dataclass(frozen=True)
 class Trial:
-    """A deploy's release, which is promoted once it has answered and before it has a visitor."""
+    """A change that one instance runs first. It is committed once that instance has answered."""
 
-    release: Release
-    promote: Callable[[], Awaitable[object]]
+    change: Callable[[Blueprint], Blueprint]
+    commit: Callable[[], Awaitable[object]]
+
+    def is_in(self, blueprint: Blueprint) -> bool:
+        return self.change(blueprint).runs_like(blueprint)
 
 
 class Instance:
@@ -89,7 +92,7 @@ class Instance:
 
     @property
     def wanted(self) -> Blueprint:
-        return self.declared.with_release(self.trial.release) if self.trial else self.declared
+        return self.trial.change(self.declared) if self.trial else self.declared
 
     @property
     def fallback(self) -> Blueprint | None:

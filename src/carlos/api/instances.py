@@ -1,6 +1,8 @@
 """Routes for instances. A host is unique, so those that need no app lie under /hosts."""
 
-from fastapi import APIRouter
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header
 
 from carlos.api.inputs import PAGE, Box, Limit, Who
 from carlos.operations import instances, why
@@ -19,9 +21,16 @@ async def list_instances(
 
 @router.put("/apps/{app}/instances/{host}")
 async def create_instance(
-    box: Box, who: Who, app: str, host: str, settings: InstanceSettings | None = None
-) -> InstanceRow:
-    return await instances.create_instance(box, who, app, host, settings or InstanceSettings())
+    box: Box,
+    who: Who,
+    app: str,
+    host: str,
+    settings: InstanceSettings | None = None,
+    if_none_match: Annotated[Literal["*"] | None, Header()] = None,
+) -> instances.CreatedInstance:
+    return await instances.create_instance(
+        box, who, app, host, settings or InstanceSettings(), only_if_new=bool(if_none_match)
+    )
 
 
 @router.delete("/apps/{app}/instances/{host}")

@@ -47,7 +47,8 @@ def create(
     settings = {"env": assignments.from_arguments(env or []), "hibernate": hibernate, "wait": wait}
     client = Client()
     row = client.send("PUT", f"/apps/{client.app(app)}/instances/{host}", json=settings)
-    say(f"{row['url']} is an instance of {row['app']} ({row['state']})")
+    verb = "is" if row.get("created", True) else "was already"
+    say(f"{row['url']} {verb} an instance of {row['app']} ({row['state']})")
 
 
 @cli.command()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from carlos.core.records import App, InstanceRecord, Release
@@ -23,11 +24,15 @@ class Blueprint:
             return "sidecar" in self.release.procfile
         return self.app.sidecar
 
-    @property
-    def migration(self) -> str | None:
-        """The id of its release, if that has a `release:` line."""
-        release = self.release
-        return release.id if release and "release" in (release.procfile or ()) else None
+    def migrations_after(self, done: Collection[str]) -> list[Release]:
+        """The releases whose `release:` lines have yet to run, given the ids of those that have."""
+        owed = [
+            past.release
+            for past in self.app.past_migrations
+            if past.replaced_at > self.instance.created_at
+        ]
+        owed += [self.release] if self.release and self.release.migration else []
+        return [release for release in owed if release.id not in done]
 
     @property
     def signature(self) -> str:
@@ -35,8 +40,14 @@ class Blueprint:
         settings = json.dumps(self._launch_settings(), sort_keys=True)
         return hashlib.sha256(settings.encode()).hexdigest()
 
+    def has_release(self, release: Release | None) -> bool:
+        return release is not None and release.id == self.app.release_id
+
     def with_release(self, release: Release) -> "Blueprint":
-        return Blueprint(self.app.but(release_id=release.id), self.instance, release)
+        """The same with an earlier release, which owes nothing to the releases after it."""
+        earlier = [p for p in self.app.past_migrations if p.release.created_at < release.created_at]
+        app = self.app.but(release_id=release.id, past_migrations=earlier)
+        return Blueprint(app, self.instance, release)
 
     def runs_like(self, other: "Blueprint") -> bool:
         """Whether a process started from one can stand for the other."""

@@ -53,6 +53,11 @@ class Conflict(CarlosError):
     http_status = 409
 
 
+class AlreadyExists(CarlosError):
+    code = "already_exists"
+    http_status = 412
+
+
 class TooLarge(CarlosError):
     code = "too_large"
     http_status = 413

@@ -9,6 +9,7 @@ OPERATOR = "operator"  # the account that every box starts with
 OWN_ACCOUNT = "-"  # in the API, stands for the token's
 MAX_ENVIRONMENT_BYTES = 64 * 1024
 MAX_RELEASE_BYTES = 1024**3
+MAX_RELEASE_ENTRIES = 100_000  # files, directories and links
 
 _LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 

@@ -4,6 +4,8 @@ Records only ever gain fields. A new field needs a default, and a rewrite keeps 
 this version does not know.
 """
 
+import hashlib
+import json
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -40,6 +42,11 @@ class Configurable(Declaration):
     secrets: dict[str, str] = {}  # sealed
     restarts: int = 0
 
+    @property
+    def variables_digest(self) -> str:
+        variables = json.dumps([self.env, self.secrets], sort_keys=True)
+        return hashlib.sha256(variables.encode()).hexdigest()[:16]
+
 
 class Account(Declaration):
     name: str
@@ -69,6 +76,36 @@ class Schedule(Record):
         return Cron(self.cron, self.tz)
 
 
+class Release(Declaration):
+    app_id: str
+    version: str
+    sha256: str
+    size: int
+    procfile: dict[str, str] | None = None  # None for an executable
+    built_with: str | None = None  # a digest of the app's variables as its `build:` line saw them
+
+    @property
+    def is_directory(self) -> bool:
+        return self.procfile is not None
+
+    @property
+    def migration(self) -> str | None:
+        return (self.procfile or {}).get("release")
+
+    def has_stale_build(self, app: Configurable) -> bool:
+        return "build" in (self.procfile or ()) and self.built_with != app.variables_digest
+
+
+class PastMigration(Record):
+    """A replaced release whose `release:` line differs from its successor's.
+
+    An instance that slept through it runs that line before the later ones.
+    """
+
+    release: Release
+    replaced_at: float
+
+
 class App(Configurable):
     account_id: str
     name: str
@@ -80,6 +117,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    past_migrations: list[PastMigration] = []  # oldest first
     replicate: bool = True
     warm: bool = False
     memory: int | None = None  # the limit, in bytes
@@ -99,18 +137,6 @@ class Tenure(Record):
         return cls(id=app.id, name=app.name, began=app.created_at, ended=until)
 
 
-class Release(Declaration):
-    app_id: str
-    version: str
-    sha256: str
-    size: int
-    procfile: dict[str, str] | None = None  # None for an executable
-
-    @property
-    def is_directory(self) -> bool:
-        return self.procfile is not None
-
-
 class InstanceRecord(Configurable):
     app_id: str
     host: str
@@ -119,6 +145,7 @@ class InstanceRecord(Configurable):
     sealed_admin_token: str
     sealed_instance_key: str
     key_lost: bool = False  # the box was recovered without the key that sealed those two
+    deleted_at: float | None = None  # of one whose data was kept
 
     @property
     def hosts(self) -> list[str]:
@@ -161,6 +188,7 @@ class Setback(Record):
 class Standing(Record):
     release: Release | None = None  # the last that answered on this instance
     setback: Setback | None = None
+    healthy_path: str | None = None  # the path of its last probe, unless the answer was 400
 
 
 class Identity(Record):

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from carlos.catalog import Stored
 from carlos.core import names
-from carlos.core.errors import NotFound
 from carlos.core.records import Configurable
 from carlos.operations.context import Caller, Context, find_app, find_instance, ids_of
 
@@ -23,25 +24,51 @@ async def find_scope(
     return instance, [instance.record.id]
 
 
-def with_variables(
-    box: Context, scope: C, kind: str, values: Mapping[str, str], unset: Collection[str] = ()
-) -> C:
-    names.environment(values, secret=kind == "secrets")
-    if missing := [name for name in unset if name not in getattr(scope, kind)]:
-        raise NotFound(
-            f"{missing[0]!r} is not set there", "see `carlos env list` and `carlos secrets list`"
-        )
-    leaving = {*values, *unset}
-    env = {name: value for name, value in scope.env.items() if name not in leaving}
-    secrets = {name: sealed for name, sealed in scope.secrets.items() if name not in leaving}
-    if kind == "env":
-        env |= values
-    else:
-        secrets |= {
-            name: box.vault.reseal(values[name], scope.secrets.get(name)) for name in values
+class Variables(BaseModel):
+    """A change of variables. Its secrets are sealed once, so it gives the same result each time."""
+
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    unset: list[str] = []
+
+    @classmethod
+    def sealed(
+        cls,
+        box: Context,
+        scope: Configurable,
+        env: Mapping[str, str],
+        secrets: Mapping[str, str],
+        unset: Collection[str] = (),
+    ) -> "Variables":
+        """Raises BadInput if the scope cannot take it."""
+        names.environment(secrets, secret=True)
+        sealed = {
+            name: box.vault.reseal(secrets[name], scope.secrets.get(name)) for name in secrets
         }
-    names.require_room(
-        sum(len(f"{name}={value}".encode()) for name, value in env.items())
-        + sum(len(name) + 1 + box.vault.size_of(sealed) for name, sealed in secrets.items())
-    )
-    return scope.but(env=env, secrets=secrets)
+        change = cls(env=names.environment(env), secrets=sealed, unset=list(unset))
+        after = change.applied_to(scope)
+        names.require_room(
+            sum(len(f"{name}={value}".encode()) for name, value in after.env.items())
+            + sum(len(name) + 1 + box.vault.size_of(one) for name, one in after.secrets.items())
+        )
+        return change
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.env, *self.secrets, *self.unset}
+
+    def applied_to(self, scope: C) -> C:
+        """A name is a variable or a secret, never both."""
+        leaving = self.names
+        env = {name: value for name, value in scope.env.items() if name not in leaving}
+        secrets = {name: sealed for name, sealed in scope.secrets.items() if name not in leaving}
+        env |= {name: value for name, value in self.env.items() if name not in self.secrets}
+        return scope.but(env=env, secrets=secrets | self.secrets)
+
+    def undone_for(self, before: Configurable) -> "Variables":
+        changed = self.names
+        return Variables(
+            env={name: value for name, value in before.env.items() if name in changed},
+            secrets={name: sealed for name, sealed in before.secrets.items() if name in changed},
+            unset=sorted(changed),
+        )

@@ -96,7 +96,11 @@ async def import_data(
     holding = await _to_replace(box, caller, host)
     stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     had_database = DATABASE_NAME in holding.status.databases
-    replaced = await box.storage.replacer.take_in(holding, upload, stop, is_archive=is_archive)
+    # Nothing says how old the data is, so it gets only the current release's migration.
+    past = [each.release.id for each in box.declared.apps[holding.record.app_id].past_migrations]
+    replaced = await box.storage.replacer.take_in(
+        holding, upload, stop, past, is_archive=is_archive
+    )
     result = _replacement(holding, replaced)
     if had_database and DATABASE_NAME not in holding.status.databases:
         result.warnings.append(f"the new data has no {DATABASE_NAME} with tables at its top level")

@@ -8,11 +8,11 @@ from pydantic import BaseModel
 from carlos.activator import Instance
 from carlos.catalog import Stored, keys, load, load_all
 from carlos.core import names
-from carlos.core.errors import Conflict, NotFound
+from carlos.core.errors import AlreadyExists, Conflict, NotFound
 from carlos.core.lifecycle import State
 from carlos.core.records import App, InstanceRecord
 from carlos.core.times import format_time
-from carlos.operations.configuring import with_variables
+from carlos.operations.configuring import Variables
 from carlos.operations.context import (
     Caller,
     Context,
@@ -54,8 +54,12 @@ class InstanceRow(BaseModel):
     notices: list[NoticeRow]
 
 
+class CreatedInstance(InstanceRow):
+    created: bool  # False: it was there already
+
+
 class InstanceSettings(BaseModel, extra="forbid"):
-    """Repeating a creation changes only what is given."""
+    """A repeat may change `hibernate`, and nothing else."""
 
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
@@ -118,28 +122,44 @@ async def show_instance(box: Context, caller: Caller, host: str) -> InstanceRow:
 
 
 async def create_instance(
-    box: Context, caller: Caller, app_name: str, host: str, settings: InstanceSettings
-) -> InstanceRow:
+    box: Context,
+    caller: Caller,
+    app_name: str,
+    host: str,
+    settings: InstanceSettings,
+    *,
+    only_if_new: bool = False,
+) -> CreatedInstance:
     host = names.host_name(host)
 
-    def configured(instance: InstanceRecord) -> InstanceRecord:
-        hibernate = instance.hibernate if settings.hibernate is None else settings.hibernate
-        instance = with_variables(box, instance, "env", settings.env)
-        return with_variables(box, instance, "secrets", settings.secrets).but(hibernate=hibernate)
+    def variables_for(instance: InstanceRecord) -> Variables:
+        return Variables.sealed(box, instance, settings.env, settings.secrets)
+
+    def with_hibernate(instance: InstanceRecord) -> InstanceRecord:
+        wanted = settings.hibernate
+        return instance if wanted is None else instance.but(hibernate=wanted)
 
     while True:
         app = await find_app(box, caller, app_name)
         if existing := await own_instance_at(box, caller, app.record, host):
-            instance = await amend(box, existing, configured)
+            if only_if_new:
+                raise AlreadyExists(f"there is already an instance at {host!r}")
+            # Or a second customer who picks this name would get the first one's data.
+            if variables_for(existing.record).applied_to(existing.record) != existing.record:
+                raise Conflict(
+                    f"there is already an instance at {host!r}, with other variables or secrets",
+                    "choose another host, or change those with `carlos env set --host`",
+                )
+            instance = await amend(box, existing, with_hibernate)
             break
-        instance = configured(_new_instance(box, app.record, host))
-        key = keys.instance(instance.app_id, instance.id)
+        instance = _new_instance(box, app.record, host)
+        instance = with_hibernate(variables_for(instance).applied_to(instance))
         if await take_name(box, caller, host, instance, app.unchanged):
-            await until_observed(box, key, instance)
+            await until_observed(box, keys.instance(instance.app_id, instance.id), instance)
             break
     if settings.wait:
         await _until_it_answers(box, instance.id)
-    return await _one_row(box, instance.id)
+    return CreatedInstance(**dict(await _one_row(box, instance.id)), created=existing is None)
 
 
 async def delete_instance(

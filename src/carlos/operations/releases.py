@@ -1,15 +1,16 @@
 """Releases: ship, list, promote and prune."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from carlos.catalog import commit_all, keys, load_all
+from carlos.catalog import ABSENT, commit_all, keys, load_all
 from carlos.core import names
 from carlos.core.errors import Conflict, NotFound
 from carlos.core.procfile import unused_lines
-from carlos.core.records import App, Release
+from carlos.core.records import App, Name, Release
 from carlos.core.times import format_time
 from carlos.operations.apps import ensure_app
 from carlos.operations.context import (
@@ -17,13 +18,13 @@ from carlos.operations.context import (
     Context,
     Listing,
     amend,
-    create_named,
     find_app,
     here,
     ids_of,
     named,
 )
 from carlos.operations.errands import at_their_owners
+from carlos.operations.migrations import past_migrations
 from carlos.releases import Upload
 from carlos.system.files import new_id
 from carlos.system.tasks import in_thread
@@ -76,13 +77,20 @@ async def shelve(box: Context, app: App, upload: Upload, version: str | None) ->
             f"version {version!r} of {app.name} already has other content",
             "choose another --version",
         )
-    release = existing.record if existing else _new_release(box, app, upload, version)
+    if existing and not existing.record.has_stale_build(app):
+        release = existing.record
+    else:
+        release = _new_release(box, app, upload, version)
     await box.shelf.keep(upload, release)
     if upload.is_directory:
         release = release.but(procfile=await box.runtime.build(app, release))
-    if not existing:
+    if not (existing and existing.record.id == release.id):
         await box.shelf.share(release)
-        if not await create_named(box, name_key, keys.release(app.id, release.id), release):
+        key = keys.release(app.id, release.id)
+        # A version that is built again leads to the new build. The old one stays for a rollback.
+        conditions = existing.unchanged if existing else {name_key: ABSENT}
+        puts = {key: release, name_key: Name(key=key)}
+        if not await box.catalog.commit(conditions=conditions, puts=puts):
             raise Conflict(
                 f"version {version!r} was shipped through another box just now", "try again"
             )
@@ -104,16 +112,28 @@ async def promote(box: Context, caller: Caller, app_name: str, version: str) -> 
 async def point_at(
     box: Context, caller: Caller, app: App, release: Release, *, going_back: bool = False
 ) -> App:
-    """Going back leaves no trail, so a second rollback goes further back."""
+    stored = await find_app(box, caller, app.name)
+    pointed = await promotion(box, stored.record, release, going_back=going_back)
+    return await amend(box, stored, pointed)
+
+
+async def promotion(
+    box: Context, app: App, release: Release, *, going_back: bool
+) -> Callable[[App], App]:
+    """The change that points an app at a release.
+
+    Going back leaves no trail, so a second rollback goes further back.
+    """
+    past = await past_migrations(box, app, release, going_back=going_back)
 
     def pointed(app: App) -> App:
         if app.release_id == release.id:
             return app
         trail = [*app.earlier_releases, *([] if going_back else [app.release_id])]
         earlier = [each for each in trail if each and each != release.id][-KEPT_RELEASES:]
-        return app.but(release_id=release.id, earlier_releases=earlier)
+        return app.but(release_id=release.id, earlier_releases=earlier, past_migrations=past)
 
-    return await amend(box, await find_app(box, caller, app.name), pointed)
+    return pointed
 
 
 async def prune(box: Context, caller: Caller, app: App) -> None:
@@ -121,12 +141,18 @@ async def prune(box: Context, caller: Caller, app: App) -> None:
     app = (await find_app(box, caller, app.name, doomed_too=True)).record
     releases = await newest_first(box, app)
     needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
+    needed.update(past.release.id for past in app.past_migrations)
     if any(release.id not in needed for release in releases):
         needed.update(await _in_use(box, ids_of(box, app)))
+    kept_builds = {one.version: one for one in reversed(releases) if one.id in needed}
     for release in releases:
         if release.id not in needed:
-            gone = keys.version_name(app.id, release.version), keys.release(app.id, release.id)
-            await commit_all(box.catalog, dict.fromkeys(gone))
+            other = kept_builds.get(release.version)
+            name = Name(key=keys.release(app.id, other.id)) if other else None
+            gone = keys.release(app.id, release.id)
+            await commit_all(
+                box.catalog, {keys.version_name(app.id, release.version): name, gone: None}
+            )
     await box.shelf.keep_only(app.id, {release.id for release in releases if release.id in needed})
 
 
@@ -172,4 +198,5 @@ def _new_release(box: Context, app: App, upload: Upload, version: str) -> Releas
         sha256=upload.sha256,
         size=upload.size,
         procfile={} if upload.is_directory else None,
+        built_with=app.variables_digest if upload.is_directory else None,
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 from heapq import nsmallest
 from pathlib import Path
 
@@ -11,8 +10,9 @@ from pydantic import BaseModel
 from carlos.activator import Closed, Instance, Trial, WakeFailed
 from carlos.catalog import keys
 from carlos.core import names
-from carlos.core.errors import CarlosError, Conflict
-from carlos.core.records import App, Release
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.records import App, InstanceRecord, Release
 from carlos.operations import instances, releases
 from carlos.operations.apps import ensure_app
 from carlos.operations.configuring import find_scope
@@ -51,8 +51,12 @@ async def deploy(
     create_instance: bool,
 ) -> Deployment:
     upload = await releases.checked(app_name, path, version)
-    host = names.host_name(f"{app_name}.{box.site.domain}" if host is None else host)
     before = await named(box, keys.app_name(caller.account.id, app_name), App)
+    if host is not None:
+        existing = box.declared.living(before.record.id) if before else []
+        is_callers = before and caller.may_see(before.record.account_id, before.record.id)
+        _require_sole_host(names.host_name(host), existing if is_callers else [], create_instance)
+    host = names.host_name(f"{app_name}.{box.site.domain}" if host is None else host)
     create_instance = create_instance and not (before and ids_of(box, before.record))
     if create_instance:
         await instances.own_instance_at(box, caller, before.record if before else None, host)
@@ -67,6 +71,19 @@ async def deploy(
             return await _roll_out(box, caller, app, release, "deploy")
         finally:
             await releases.prune(box, caller, app)
+
+
+def _require_sole_host(host: str, existing: list[InstanceRecord], create_instance: bool) -> None:
+    """A release goes to every instance, so --host must not seem to choose among them."""
+    if others := [record.host for record in existing if host not in record.hosts]:
+        more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+        raise Conflict(
+            f"--host names an app's first instance, and this deploy would reach {others[0]}{more}",
+            "nothing was shipped; for a separate copy choose another --app, or leave out --host "
+            "to deploy to all",
+        )
+    if not create_instance:
+        raise BadInput("--host means nothing with --no-instance")
 
 
 async def roll_back(box: Context, caller: Caller, app_name: str, version: str | None) -> Deployment:
@@ -152,30 +169,17 @@ async def _one_and_then_all(
     box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """One instance goes first, and the release is promoted only once it has answered there."""
-    promote = partial(
-        releases.point_at, box, caller, app, release, going_back=command == "rollback"
-    )
     everyone = ids_of(box, app)
     first = None if first_id == _NONE else box.activator.find(first_id)
     if first:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     if first is None or first.declared.release in (None, release):
-        app = await promote()
+        await releases.point_at(box, caller, app, release, going_back=command == "rollback")
         if first:
             await box.activator.confirm(first.record.id, command)
     else:
-        if first.is_down and not (first.current_failure or _has_yet_to_migrate(first)):
-            # So that its visitors are served meanwhile, and do not wait on an unproven release.
-            with suppress(WakeFailed):
-                (await box.activator.enter_for_command(first.record.id, command)).leave()
-        with box.activator.trial(first, Trial(release, promote)):
-            try:
-                await box.activator.confirm(first.record.id, command)
-            except WakeFailed as error:
-                error.hint = f"{app.name} stays on version {first.declared.version}"
-                raise
-            app = await promote()
-
+        await _try_and_promote(box, first, caller, release, command)
+    app = (await find_app(box, caller, app.name)).record
     others = [id for id in everyone if id != first_id]
     try:
         rows = await see_through(box, await running(box, others), command)
@@ -196,6 +200,29 @@ async def _one_and_then_all(
     )
 
 
+async def _try_and_promote(
+    box: Context, first: Instance, caller: Caller, release: Release, command: str
+) -> None:
+    app = (await find_app(box, caller, first.declared.app.name)).record
+    pointed = await releases.promotion(box, app, release, going_back=command == "rollback")
+
+    def promoted(declared: Blueprint) -> Blueprint:
+        return Blueprint(pointed(declared.app), declared.instance, release)
+
+    async def promote() -> None:
+        await amend(box, await find_app(box, caller, app.name), pointed)
+
+    if first.is_down and not (first.current_failure or _has_yet_to_migrate(first)):
+        # So that its visitors are served meanwhile, and do not wait on an unproven release.
+        with suppress(WakeFailed):
+            (await box.activator.enter_for_command(first.record.id, command)).leave()
+    try:
+        await box.activator.try_out(first.record.id, Trial(promoted, promote), command)
+    except WakeFailed as error:
+        error.hint = f"{app.name} stays on version {first.declared.version}"
+        raise
+
+
 def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
     return instance.is_down, bool(instance.current_failure), _has_yet_to_migrate(instance)
 
@@ -203,7 +230,8 @@ def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
 def _has_yet_to_migrate(instance: Instance) -> bool:
     """To the version that is being replaced, perhaps because its migration is bad."""
     declared = instance.declared
-    return declared.migration is not None and instance.standing.release != declared.release
+    has_line = bool(declared.release and declared.release.migration)
+    return has_line and not declared.has_release(instance.standing.release)
 
 
 async def _exposures(server: Server) -> list[str]:

@@ -37,7 +37,7 @@ class Migrations:
             )
         except Damaged:
             holding.migrated = migrated((await self._custody.sound_copy(holding)).label)
-        if blueprint.migration in holding.migrated:
+        if not blueprint.migrations_after(holding.migrated):
             return
         local = holding.local
         label = await holding.read_label()
@@ -48,13 +48,20 @@ class Migrations:
             )
             await in_thread(local.leave_undo, built, plan)
 
-    async def keep(self, holding: Holding, release_id: str) -> None:
+    async def keep(self, holding: Holding, blueprint: Blueprint) -> None:
         async with holding.capturing:
-            await finishing(self._keep(holding, release_id))
+            await finishing(self._keep(holding, blueprint))
 
-    async def _keep(self, holding: Holding, release_id: str) -> None:
+    async def _keep(self, holding: Holding, blueprint: Blueprint) -> None:
         label = await holding.read_label()
-        done = [*migrated(label), release_id][-_REMEMBERED:]
+        done = migrated(label)
+        done += [release.id for release in blueprint.migrations_after(done)]
+        # A past migration that was forgotten would run again.
+        needed = {
+            *done[-_REMEMBERED:],
+            *(past.release.id for past in blueprint.app.past_migrations),
+        }
+        done = [release_id for release_id in done if release_id in needed]
         label = label.but(about=label.about | {"migrated": " ".join(done)}, snapshot=None)
         with self._services.workspace() as trash:
             await in_thread(holding.local.write_label, label)

@@ -54,9 +54,12 @@ class Replacer:
         return replaced
 
     async def take_in(
-        self, holding: Holding, upload: Path, stop: Stop, *, is_archive: bool
+        self, holding: Holding, upload: Path, stop: Stop, migrated: list[str], *, is_archive: bool
     ) -> Replaced:
-        """A lone database takes the place of the instance's own; its other files stay."""
+        """A lone database takes the place of the instance's own; its other files stay.
+
+        The releases in `migrated` count as having run their `release:` lines on the new data.
+        """
         with self._services.workspace() as built:
             try:
                 contents = await self._services.helpers.run(
@@ -67,7 +70,9 @@ class Replacer:
             replaced = await self._swap_in(
                 holding,
                 built,
-                Label(contents=contents),
+                Label(
+                    contents=contents, about={"migrated": " ".join(migrated)} if migrated else {}
+                ),
                 Occasion.BEFORE_IMPORT,
                 stop,
                 keep_others=not is_archive,

@@ -9,7 +9,7 @@ from carlos.catalog import entries_below, keys
 from carlos.core.blueprint import Blueprint
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, NotFound
-from carlos.core.records import DataStatus, InstanceRecord, Record
+from carlos.core.records import DataStatus, InstanceRecord, Record, Release
 from carlos.core.snapshots import Occasion
 from carlos.snapshots import Contents, Damaged, Survey, settle, survey
 from carlos.storage.custody import Custody, Finding
@@ -104,14 +104,16 @@ class Storage:
             holding.left_unshipped = None
         self._note_unsaved(holding)
 
-    def must_migrate(self, blueprint: Blueprint) -> bool:
+    def migrations_owed(self, blueprint: Blueprint) -> list[Release]:
         """Known once the instance's data has been opened."""
-        return blueprint.migration not in (None, *self.holding(blueprint.instance).migrated)
+        return blueprint.migrations_after(self.holding(blueprint.instance).migrated)
+
+    def must_migrate(self, blueprint: Blueprint) -> bool:
+        return bool(self.migrations_owed(blueprint))
 
     async def keep_migration(self, blueprint: Blueprint) -> None:
         """Without this, the data goes back to how `open` found it."""
-        assert blueprint.migration is not None
-        await self.migrations.keep(self.holding(blueprint.instance), blueprint.migration)
+        await self.migrations.keep(self.holding(blueprint.instance), blueprint)
 
     async def before_release(self, old: Blueprint, new: Blueprint, *, is_retry: bool) -> None:
         """A running instance is about to change. A failure here does not prevent that."""
