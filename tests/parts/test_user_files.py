@@ -83,7 +83,7 @@ def test_what_is_left_out_of_an_upload(tmp_path):
         ".env",
         ".env.local",
         "sub/.env",
-        ".git/HEAD",
+        "sub/__pycache__/x",
         ".venv/x",
         "env/pyvenv.cfg",
         "__pycache__/x",
@@ -94,8 +94,8 @@ def test_what_is_left_out_of_an_upload(tmp_path):
     assert packed(root)[0] == {"Procfile", "keep.log", "tmp"}
     write(root, {".carlosignore": ".*\ntmp\nProcfile"})
     names, content = packed(root)
-    assert names == {"Procfile", "a.log", "keep.log", "dist/x"}
-    (root / "a.log").touch()
+    assert names == {"Procfile", "keep.log"}
+    (root / "keep.log").touch()
     assert packed(root)[1] == content
 
 

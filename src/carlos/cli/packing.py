@@ -3,34 +3,36 @@
 import gzip
 import os
 import tarfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from carlos.cli.bars import Bars
-from carlos.core import procfile
+from carlos.cli.selection import selected
 from carlos.core.errors import BadInput
-from carlos.core.names import MAX_RELEASE_BYTES
+from carlos.core.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
+from carlos.core.sizes import format_size
 from carlos.system import source
-from carlos.system.texts import read_text
 
-NEVER_SENT = {".git", ".venv", ".env", "__pycache__"}
-_UNLESS_ASKED_FOR = GitIgnoreSpec.from_lines([".env.*", "!.env.example", "!.env.sample"])
 _DATABASES = (".sqlite3", ".sqlite", ".db")
-
-Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the directory that it is for, outermost first
+_LEAVE_OUT = "list what the app does not need in .carlosignore"
 
 
 def pack(root: Path, target: Path, bar: Bars) -> None:
-    ignore_file = ".carlosignore" if (root / ".carlosignore").exists() else ".gitignore"
-    paths, total = [], 0
-    for path in _wanted(root, root, ignore_file, [(root, _UNLESS_ASKED_FOR)]):
-        paths.append(path)
-        total += max(path.lstat().st_size, tarfile.BLOCKSIZE)
+    root = root.resolve()
+    names, sizes, total = [], [], 0
+    for entry in selected(root):
+        names.append(os.fsdecode(entry.path))
+        size = entry.stat(follow_symlinks=False).st_size
+        total += max(size, tarfile.BLOCKSIZE)
+        if not entry.is_dir(follow_symlinks=False):
+            sizes.append(size)
         if total > MAX_RELEASE_BYTES:
-            hint = "list what the app does not need in .carlosignore"
-            raise BadInput(f"{str(root)!r} holds over 1 GiB", hint)
+            raise BadInput(f"{str(root)!r} holds over 1 GiB", _LEAVE_OUT)
+        if len(names) > MAX_RELEASE_ENTRIES:
+            many = f"{MAX_RELEASE_ENTRIES:,} files and directories"
+            raise BadInput(f"{str(root)!r} holds over {many}", _LEAVE_OUT)
+    paths = list(map(Path, names))
+    files = "1 file" if len(sizes) == 1 else f"{len(sizes):,} files"
+    bar.hear({"step": f"uploading {files}, {format_size(sum(sizes))}"})
     for path in [path for path in paths if path.suffix in _DATABASES and path.is_file()][:1]:
         bar.hear(
             {
@@ -46,36 +48,6 @@ def pack(root: Path, target: Path, bar: Bars) -> None:
         for path in paths:
             _add(tar, root, path)
             bar.show("packing", min(tar.offset, total), total)
-
-
-def _wanted(root: Path, directory: Path, ignore_file: str, rules: Rules) -> Iterator[Path]:
-    if (directory / ignore_file).is_file():
-        rules = [*rules, (directory, _read_rules(directory / ignore_file))]
-    for path in sorted(directory.iterdir()):
-        is_directory = path.is_dir() and not path.is_symlink()
-        if path.name in NEVER_SENT or (is_directory and (path / "pyvenv.cfg").exists()):
-            continue
-        if _is_ignored(path, is_directory, rules) and path != root / procfile.NAME:
-            continue
-        if is_directory or path.is_symlink() or path.is_file():
-            yield path
-        if is_directory:
-            yield from _wanted(root, path, ignore_file, rules)
-
-
-def _read_rules(path: Path) -> GitIgnoreSpec:
-    try:
-        return GitIgnoreSpec.from_lines(read_text(path).split("\n"))
-    except ValueError as error:
-        raise BadInput(f"{str(path)!r} has a bad pattern: {error}") from None
-
-
-def _is_ignored(path: Path, is_directory: bool, rules: Rules) -> bool:
-    for directory, spec in reversed(rules):
-        name = f"{path.relative_to(directory)}{'/' if is_directory else ''}"
-        if (ignored := spec.check_file(name).include) is not None:
-            return ignored
-    return False
 
 
 def _add(tar: tarfile.TarFile, root: Path, path: Path) -> None:
