@@ -24,6 +24,10 @@ def add_neighbour(box: Box) -> None:
 
 
 def p99_during(box: Box, action: Callable[[], object]) -> float:
+    return quantiles(latencies_during(box, action), n=100)[-1]
+
+
+def latencies_during(box: Box, action: Callable[[], object]) -> list[float]:
     over, latencies = threading.Event(), []
 
     def keep_asking() -> None:
@@ -37,7 +41,7 @@ def p99_during(box: Box, action: Callable[[], object]) -> float:
         finally:
             over.set()
     asking.result()
-    return quantiles(latencies, n=100)[-1]
+    return latencies
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -11,7 +11,7 @@ from carlos.core.errors import BadInput
 from carlos.core.prices import DEFAULT_RATES, GB, Rate, parse_rates
 from carlos.meter import Meter
 from carlos.meter.tables import MIGRATIONS
-from carlos.operations import apps, instances
+from carlos.operations import deleting
 from carlos.operations.bills import bill
 from carlos.operations.forecasts import forecast_app
 from carlos.operations.usage import list_usage
@@ -82,7 +82,7 @@ def test_each_month_has_its_allowances_and_a_deleted_app_is_still_billed(make_wo
         world.advance(2 * HOUR)
     world.schedule(every="1m")
     assert world.do(forecast_app, "app", None).usd_per_month == 73
-    world.do(apps.delete_app, "app", purge=True)
+    world.do(deleting.delete_app, "app", purge=True)
     world.wall_offset += 10 * DAY
     world.release(app="other")
 
@@ -112,10 +112,10 @@ def test_stored_data_is_metered_while_it_sleeps_or_is_kept_and_until_it_is_purge
 
     kept.park("a")
     size = world.box.storage.holding(kept.instance.record).stored.size
-    world.do(instances.delete_instance, "app", HOST, purge=False)
+    world.do(deleting.delete_instance, "app", HOST, purge=False)
     world.advance(5 * HOUR)
     assert gb_hours("4h") == pytest.approx(4 * size / GB, rel=0.001)
-    world.do(instances.purge_kept, HOST)
+    world.do(deleting.purge_kept, HOST)
     world.advance(3 * HOUR)
     assert gb_hours("4h") == pytest.approx(size / GB, rel=0.001)
 
@@ -134,7 +134,7 @@ def test_a_crash_just_after_a_purge_does_not_bill_that_data_for_ever(kept):
     world.add("on.localhost", hibernate=False)
     kept.park("a")
     world.advance(HOUR)
-    world.do(instances.delete_instance, "app", HOST, purge=True)
+    world.do(deleting.delete_instance, "app", HOST, purge=True)
     world.crash()
     world.advance(2 * HOUR)
     row, _ = world.do(list_usage, None, "2030-01-07", None).items

@@ -5,7 +5,7 @@ import pytest
 from carlos.catalog import keys
 from carlos.core.errors import CarlosError
 from carlos.core.records import Schedule
-from carlos.operations import apps, instances
+from carlos.operations import apps, deleting, instances
 from carlos.operations.context import find_app
 
 
@@ -18,7 +18,7 @@ def test_a_creation_that_races_the_apps_deletion_ends(world, head_start):
         )
         for _ in range(head_start):
             await asyncio.sleep(0)
-        await apps.delete_app(world.box, world.caller, "app", purge=True)
+        await deleting.delete_app(world.box, world.caller, "app", purge=True)
         return await asyncio.gather(creating, return_exceptions=True)
 
     [outcome] = world.run(race())

@@ -4,7 +4,7 @@ import pytest
 
 from carlos.activator import Closed, WakeFailed
 from carlos.core.errors import NotFound, Unavailable
-from carlos.operations.instances import delete_instance
+from carlos.operations.deleting import delete_instance
 from tests.support.fake_runtime import answering
 from tests.support.world import HOST, MIDNIGHT
 

@@ -7,7 +7,7 @@ import pytest
 
 from carlos.core.durations import DAY, HOUR
 from carlos.core.times import format_time
-from carlos.operations import instances
+from carlos.operations import deleting
 from carlos.operations.usage import list_usage
 from tests.support.fake_runtime import answering, due_at
 from tests.support.world import MIDNIGHT
@@ -60,7 +60,7 @@ def test_the_other_ways_to_wake(world, instance):
 def test_a_day_of_hourly_ticks_is_rolled_up_and_outlives_the_box_and_the_instance(world, instance):
     world.schedule(cron="0 * * * *")
     world.advance_to(DAY + HOUR / 2)
-    world.do(instances.delete_instance, "app", instance.record.host, purge=True)
+    world.do(deleting.delete_instance, "app", instance.record.host, purge=True)
     world.stop()
     world.advance(70 * DAY)
     world.start()

@@ -8,8 +8,8 @@ import pytest
 
 from carlos.blobs import StoreDown
 from carlos.core.durations import DAY, HOUR
-from carlos.operations import apps, instances
 from carlos.operations import data as operations
+from carlos.operations import deleting
 from carlos.snapshots import thin
 from tests.support import data
 from tests.support.keeping import WINDOW, Kept, empty_the_store_under_a_photo, store_down
@@ -259,16 +259,16 @@ def test_a_purge_reaches_the_store_even_one_that_is_down(kept, way):
     if way == "at once":
         kept.sleep()
     else:
-        world.do(instances.delete_instance, "app", kept.host, purge=False)
+        world.do(deleting.delete_instance, "app", kept.host, purge=False)
         world.advance(1)
     assert kept.chunks
     with store_down(world):
         if way == "at once":
-            world.do(instances.delete_instance, "app", kept.host, purge=True)
+            world.do(deleting.delete_instance, "app", kept.host, purge=True)
         elif way == "later":
-            kept.do(instances.purge_kept)
+            kept.do(deleting.purge_kept)
         else:
-            world.do(apps.delete_app, "app", purge=True)
+            world.do(deleting.delete_app, "app", purge=True)
         world.advance(5)
     world.advance(20)
     assert not (kept.in_store.exists() or kept.paths.root.exists())

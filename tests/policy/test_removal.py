@@ -4,7 +4,7 @@ import pytest
 
 from carlos.catalog import keys
 from carlos.core.fleet import Owner
-from carlos.operations import apps, instances
+from carlos.operations import deleting
 from tests.support.keeping import Kept
 
 
@@ -23,10 +23,10 @@ def test_an_instance_has_its_owner_for_as_long_as_it_is_declared(kept, is_kept_f
         return revision
 
     monkeypatch.setattr(catalog, "commit", commit_and_look)
-    world.do(instances.delete_instance, "app", kept.host, purge=not is_kept_first)
+    world.do(deleting.delete_instance, "app", kept.host, purge=not is_kept_first)
     if is_kept_first:
         assert world.run(catalog.get(owner))
-        kept.do(instances.purge_kept)
+        kept.do(deleting.purge_kept)
     world.advance(1)
     assert declared_and_owned - {(False, True)} == {(True, True), (False, False)}
 
@@ -38,7 +38,7 @@ def test_an_instance_taken_over_during_its_apps_deletion_is_no_failure(kept):
     kept.read()
     newcomer.write("a")
     world.runtime.stop_takes, world.helpers.takes = 2, {"capture": 10}
-    deletion = world.spawn(apps.delete_app(world.box, world.caller, "app", purge=False))
+    deletion = world.spawn(deleting.delete_app(world.box, world.caller, "app", purge=False))
     world.advance(1)
     held.add(newcomer.instance.record.id)
     world.run(deletion)

@@ -9,6 +9,7 @@ import pytest
 from carlos.operations import data as operations
 from carlos.snapshots.series import MANIFEST
 from carlos.storage import saver, uploader
+from carlos.system import progress
 from carlos.system.tasks import finishing, in_thread
 from tests.support import data
 from tests.support.keeping import Kept, empty_the_store_under_a_photo, store_down
@@ -208,3 +209,19 @@ def test_a_stop_tries_again_where_catching_up_fails(kept, monkeypatch):
     world.start("60s")
     world.stop()
     assert (failures, bool(kept.chunks), world.box.storage.unsaved()) == ([], True, [])
+
+
+def test_a_stop_goes_on_for_as_long_as_an_upload_advances(kept, monkeypatch):
+    world, run = kept.world, kept.world.helpers.run
+
+    async def slowly(lane, job, *arguments, **options):
+        for done in range(1, 20) if job.__name__ == "upload" else ():
+            await asyncio.sleep(50)
+            progress.tell({"stage": "uploading", "done": done, "total": 20})
+        return await run(lane, job, *arguments, **options)
+
+    monkeypatch.setattr(world.helpers, "run", slowly)
+    kept.write("a")
+    world.stop()
+    assert len(list(kept.in_store.glob("snapshots/*"))) == 1
+    world.engine.require_all_saved()

@@ -8,7 +8,7 @@ import pytest
 from carlos.activator import WakeFailed
 from carlos.core.errors import Conflict
 from carlos.operations import data as data_operations
-from carlos.operations import instances, releases, rollouts
+from carlos.operations import deleting, releases, rollouts
 from carlos.snapshots import survey
 from tests.support import data
 from tests.support.fake_runtime import answering
@@ -226,7 +226,7 @@ def test_a_rollback_runs_the_bad_migration_nowhere_new(kept):
     with_migrations(world, "v2")
     kept.write("a")
     world.deploy("v2")
-    world.do(instances.delete_instance, "app", kept.host, purge=True)
+    world.do(deleting.delete_instance, "app", kept.host, purge=True)
     assert roll_back(world) == "v1"
     assert [sleeper.read() for sleeper in sleepers] == [["a"]] * 6
 

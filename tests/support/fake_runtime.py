@@ -131,6 +131,9 @@ class FakeRuntime:
     async def prepare(self, blueprint):
         pass
 
+    async def supersede(self, blueprint, previous):
+        pass
+
     async def require_release_untouched(self, blueprint, *, ready):
         pass
 

@@ -107,6 +107,8 @@ class Crew:
     async def _start(self, instance: Instance, attempt: _Attempt, *, alone: bool) -> None:
         blueprint = attempt.blueprint
         await self.runtime.prepare(blueprint)
+        if (previous := instance.standing.release) and not blueprint.has_release(previous):
+            await self.runtime.supersede(blueprint, previous)
         if alone:
             await self.storage.open(blueprint)
             await self.runtime.open(blueprint)

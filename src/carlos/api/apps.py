@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from carlos.api.inputs import PAGE, AnyCaller, Box, Limit, Who
-from carlos.operations import apps
+from carlos.operations import apps, deleting
 from carlos.operations.context import Listing
 from carlos.operations.instances import Deleted
 
@@ -24,4 +24,4 @@ async def set_app(box: Box, who: Who, app: str, settings: apps.AppSettings) -> a
 
 @router.delete("/apps/{app}")
 async def delete_app(box: Box, who: Who, app: str, purge: bool = False) -> Listing[Deleted]:
-    return await apps.delete_app(box, who, app, purge=purge)
+    return await deleting.delete_app(box, who, app, purge=purge)

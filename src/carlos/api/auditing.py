@@ -11,7 +11,7 @@ from carlos.core.names import printable
 from carlos.journal import Act
 from carlos.operations.context import Caller, Context
 
-_READS_THAT_COUNT = {"pull"}
+_READS_THAT_COUNT = {"pull", "pull_kept"}
 _UNLOGGED = {"account", "session"}
 _LONGEST_PART = 300
 _LONGEST_DETAIL = 4000

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import BinaryIO
 
 from fastapi import APIRouter
@@ -12,7 +13,7 @@ from carlos.api.inputs import Box, Upload, Who
 from carlos.api.news import Narrated
 from carlos.operations import data
 from carlos.operations.context import Listing, find_instance
-from carlos.operations.uploads import received
+from carlos.operations.uploads import received, require_archive, require_database
 
 router = APIRouter(prefix="/hosts/{host}")
 
@@ -47,7 +48,8 @@ async def import_data(
     box: Box, who: Who, host: str, content: Upload, narrator: Narrated, dir: bool = False
 ) -> Response:
     await find_instance(box, who, host)
-    upload = await narrator.held.enter_async_context(received(box, content))
+    check = require_archive if dir else require_database
+    upload = await narrator.held.enter_async_context(received(box, content, check))
     return await narrator.tell_of(lambda: data.import_data(box, who, host, upload, is_archive=dir))
 
 
@@ -56,10 +58,14 @@ async def pull(
     box: Box, who: Who, host: str, snapshot: int | None = None, dir: bool = False
 ) -> Response:
     async with data.pulled(box, who, host, snapshot, as_archive=dir) as path:
-        file = path.open("rb")  # it stays readable once its name has gone
+        return download(path, is_archive=dir)
+
+
+def download(path: Path, *, is_archive: bool) -> Response:
+    file = path.open("rb")  # it stays readable once its name has gone
     return StreamingResponse(
         _pieces(file),
-        media_type="application/x-tar" if dir else "application/vnd.sqlite3",
+        media_type="application/x-tar" if is_archive else "application/vnd.sqlite3",
         headers={"Content-Length": str(os.fstat(file.fileno()).st_size)},
     )
 

@@ -48,7 +48,7 @@ def install(api: FastAPI) -> None:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
             return respond(BadInput(f"the body is not JSON at character {first['loc'][-1]}"))
-        return respond(BadInput(f"bad {'.'.join(map(str, first['loc']))!r}", first["msg"]))
+        return respond(BadInput(f"bad {'.'.join(map(str, first['loc']))[:200]!r}", first["msg"]))
 
     @api.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> JSONResponse:

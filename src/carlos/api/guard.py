@@ -1,7 +1,10 @@
 """Checks the token before anything is read, so that a new route cannot go unguarded."""
 
 import asyncio
+import json
+import re
 from contextlib import suppress
+from itertools import islice
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -13,6 +16,8 @@ from carlos.core.throttle import Throttle
 from carlos.operations.context import Context
 
 MAX_JSON_BYTES = 1024 * 1024
+MAX_JSON_VALUES = 4000
+_JSON_TOKEN = re.compile(r""""(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:\[\]{}"]++""", re.DOTALL)
 _OPEN_PATHS = {"/healthz"}
 _CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 
@@ -54,15 +59,26 @@ class Guard:
 
 
 def _bounded(scope: Scope, receive: Receive) -> Receive:
-    """A route that streams an upload lifts this limit and keeps its own."""
-    size = 0
+    """Refuse a body that is over a limit. A route that streams an upload keeps its own."""
+    body = bytearray()
 
     async def bounded_receive() -> Message:
-        nonlocal size
         message = await receive()
-        size += len(message.get("body", b""))
-        if size > MAX_JSON_BYTES and not scope["state"].get("streams_upload"):
-            raise HTTPException(413, "the request's body is over 1 MiB")
+        if message["type"] == "http.request" and not scope["state"].get("streams_upload"):
+            body.extend(message.get("body", b""))
+            if len(body) > MAX_JSON_BYTES:
+                raise HTTPException(413, "the request's body is over 1 MiB")
+            if not message.get("more_body"):
+                _require_few_values(bytes(body))
         return message
 
     return bounded_receive
+
+
+def _require_few_values(body: bytes) -> None:
+    """Count before parsing, because validation spends time and memory on every wrong item."""
+    tokens = _JSON_TOKEN.finditer(body.decode(json.detect_encoding(body), "replace"))
+    if next(islice(tokens, MAX_JSON_VALUES, None), None):
+        raise HTTPException(
+            413, f"the request's body has over {MAX_JSON_VALUES:,} names and values"
+        )

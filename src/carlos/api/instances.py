@@ -3,9 +3,11 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header
+from starlette.responses import Response
 
-from carlos.api.inputs import PAGE, Box, Limit, Who
-from carlos.operations import instances, why
+from carlos.api.data import download
+from carlos.api.inputs import PAGE, AnyCaller, Box, Limit, Who
+from carlos.operations import deleting, instances, why
 from carlos.operations.context import Listing
 from carlos.operations.instances import Deleted, InstanceRow, InstanceSettings
 
@@ -35,12 +37,37 @@ async def create_instance(
 
 @router.delete("/apps/{app}/instances/{host}")
 async def delete_instance(box: Box, who: Who, app: str, host: str, purge: bool = False) -> Deleted:
-    return await instances.delete_instance(box, who, app, host, purge=purge)
+    return await deleting.delete_instance(box, who, app, host, purge=purge)
+
+
+@router.get("/kept")
+async def list_kept(box: Box, who: AnyCaller) -> Listing[deleting.KeptRow]:
+    return await deleting.list_kept(box, who)
 
 
 @router.delete("/kept/{host}")
-async def purge_kept(box: Box, who: Who, host: str) -> Deleted:
-    return await instances.purge_kept(box, who, host)
+async def purge_kept(box: Box, who: Who, host: str, app: str | None = None) -> Deleted:
+    return await deleting.purge_kept(box, who, host, app)
+
+
+@router.post("/kept/{host}/undelete")
+async def undelete(
+    box: Box, who: Who, host: str, app: str | None = None, id: str | None = None
+) -> InstanceRow:
+    return await deleting.undelete(box, who, host, app, id)
+
+
+@router.get("/kept/{host}/data")
+async def pull_kept(
+    box: Box,
+    who: Who,
+    host: str,
+    id: str | None = None,
+    snapshot: int | None = None,
+    dir: bool = False,
+) -> Response:
+    async with deleting.pulled(box, who, host, id, snapshot, as_archive=dir) as path:
+        return download(path, is_archive=dir)
 
 
 @router.get("/hosts/{host}")

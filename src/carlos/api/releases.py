@@ -9,7 +9,7 @@ from carlos.core.names import MAX_RELEASE_BYTES
 from carlos.operations import releases, rollouts
 from carlos.operations.context import Listing
 from carlos.operations.instances import InstanceRow
-from carlos.operations.uploads import received
+from carlos.operations.uploads import received, require_release
 
 router = APIRouter(prefix="/apps/{app}")
 
@@ -23,7 +23,9 @@ async def list_releases(box: Box, who: Who, app: str) -> Listing[releases.Releas
 async def ship(
     box: Box, who: Who, app: str, content: Upload, narrator: Narrated, version: str | None = None
 ) -> Response:
-    path = await narrator.held.enter_async_context(received(box, content, MAX_RELEASE_BYTES))
+    path = await narrator.held.enter_async_context(
+        received(box, content, require_release, MAX_RELEASE_BYTES)
+    )
     return await narrator.tell_of(lambda: releases.ship(box, who, app, path, version))
 
 
@@ -43,7 +45,9 @@ async def deploy(
     host: str | None = None,
     instance: bool = True,
 ) -> Response:
-    path = await narrator.held.enter_async_context(received(box, content, MAX_RELEASE_BYTES))
+    path = await narrator.held.enter_async_context(
+        received(box, content, require_release, MAX_RELEASE_BYTES)
+    )
     return await narrator.tell_of(
         lambda: rollouts.deploy(
             box, who, app, path, version=version, host=host, create_instance=instance

@@ -34,6 +34,7 @@ from carlos.reports.metrics import Metrics
 from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
 from carlos.storage import Services, Shipping, Storage
+from carlos.system import progress
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
 from carlos.system.home import operator_token
@@ -43,6 +44,9 @@ from carlos.system.tasks import Tasks
 from carlos.system.vault import Vault
 from carlos.ticks import Runner
 from carlos.timers import Timers
+
+_HOSTS_NAMED = 50
+_START_AGAIN = "nothing is lost from this disk; start the box again, and it carries on"
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,7 @@ class Engine:
             )
         )
         self._settings = settings
+        self.are_records_saved = False  # the box's own, by its stop
         crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
         self.lifecycle = lifecycle = Lifecycle(crew, timers, meter, settings.admission)
         activator = Activator(lifecycle, journal, clock, timeouts)
@@ -160,6 +165,26 @@ class Engine:
             async with self._journalling(own), self._keeping_data(own), self._serving():
                 yield
 
+    def require_all_saved(self) -> None:
+        """After a stop: raise CarlosError, naming whatever the store lacks."""
+        box = self.context
+        if box.fleet and box.fleet.lost.is_set():
+            return
+        holdings = [
+            one
+            for one in box.storage.holdings.values()
+            if one.may_be_unsaved() or (one.problem and one.size)
+        ]
+        if hosts := sorted(one.record.host for one in holdings):
+            more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
+            raise CarlosError(
+                f"instances whose data is not in the store: {len(hosts)} "
+                f"({', '.join(hosts[:_HOSTS_NAMED])}{more})",
+                "they wait for this box, so start it again" if box.fleet else _START_AGAIN,
+            )
+        if not (self.are_records_saved or box.fleet):
+            raise CarlosError("the box's own records could not be saved to the store", _START_AGAIN)
+
     async def _own_kept(self) -> list[InstanceRecord]:
         fleet, kept = (
             self.context.fleet,
@@ -204,7 +229,9 @@ class Engine:
                 await loops.cancel()
         if not (box.fleet and box.fleet.lost.is_set()):
             with suppress(TimeoutError):
-                await asyncio.wait_for(box_copy.try_to_save(), settings.timeouts.save)
+                self.are_records_saved = await progress.unless_stalled(
+                    box_copy.try_to_save(), settings.timeouts.save
+                )
         await box.storage.services.tasks.join()
 
     @asynccontextmanager

@@ -20,11 +20,10 @@ from carlos.box.listening import listen, tell_systemd_ready
 from carlos.box.options import Options
 from carlos.catalog.gateway import until_etcd_answers
 from carlos.core.durations import format_duration
-from carlos.core.errors import CarlosError, Unavailable
+from carlos.core.errors import Unavailable
 from carlos.edge import return_free_memory
 from carlos.fleet import Fleet, Joining, joined
 from carlos.journal import Logbook
-from carlos.operations.context import Context
 from carlos.process import Launcher
 from carlos.releases import Builder, Shelf
 from carlos.runtime import Environments, Launches, LocalRuntime, Templates
@@ -93,19 +92,14 @@ class Life:
             joining, settings.layout, settings.store, settings.window, recovery
         ) as fleet:
             log.info("joined the fleet as %s, at %s", joining.name, joining.address)
-            box = await self._serve(sockets, fleet)
-            if (unsaved := box.storage.unsaved()) and not fleet.lost.is_set():
-                raise CarlosError(
-                    f"instances whose data is not in the store: {len(unsaved)}",
-                    "they wait for this box, so start it again",
-                )
+            await self._serve(sockets, fleet)
 
-    async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> Context:
+    async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> None:
         """Until it is stopped, or has lost its lease."""
         options, layout = self.options, self.settings.layout
         gc.disable()  # it would scan the instances over and over as they are loaded
         engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
-        box, front = engine.context, Front(engine.context, options, self.directory)
+        front = Front(engine.context, options, self.directory)
         async with front.prepared(*sockets, self.launcher), engine.running():
             gc.enable()
             gc.freeze()  # what exists by now lives for ever, and need not be scanned again
@@ -129,7 +123,7 @@ class Life:
                     log.info("shutting down")
                 else:
                     log.error("this box has lost its lease; it stops every app, and then rejoins")
-        return box
+        engine.require_all_saved()
 
     def _make_runtime(
         self, vault: Vault, timers: Timers, logbook: Logbook, shelf: Shelf

@@ -6,8 +6,9 @@ import typer
 
 from carlos.cli.client import Client
 from carlos.cli.instances import say_deleted
-from carlos.cli.options import App, Json, Purge
+from carlos.cli.options import App, Json, Purge, Yes, confirm
 from carlos.cli.output import say, say_json, say_table
+from carlos.core import names
 from carlos.core.errors import BadInput
 from carlos.core.sizes import format_size
 
@@ -89,10 +90,13 @@ def set_app(
 
 
 @cli.command()
-def delete(name: Name = None, app: App = None, purge: Purge = False) -> None:
+def delete(name: Name = None, app: App = None, purge: Purge = False, yes: Yes = False) -> None:
     """Delete an app with its instances, schedules and releases. The data is kept."""
-    client = Client()
-    app = client.app(_either(name, app))
+    if (app := _either(name, app)) is None:
+        raise BadInput("name the app to delete", "see `carlos apps list`")
+    client, app = Client(), names.app_name(app)
+    also = "and destroy all its data and snapshots" if purge else "with its releases and schedules"
+    confirm(f"Delete the app {app} {also}", yes=yes)
     for instance in client.send("DELETE", f"/apps/{app}", query={"purge": purge})["items"]:
         say_deleted(instance, purge)
     say(f"deleted app {app}")

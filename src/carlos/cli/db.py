@@ -7,10 +7,11 @@ import typer
 
 from carlos.cli import transfers
 from carlos.cli.bars import bars
-from carlos.cli.client import Client
-from carlos.cli.options import App, Json, OneHost
+from carlos.cli.client import Client, Refused
+from carlos.cli.options import App, Json, KeptId, OneHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_table
-from carlos.core.errors import BadInput, CarlosError
+from carlos.core import names
+from carlos.core.errors import BadInput, CarlosError, NotFound
 from carlos.core.sizes import format_size
 
 cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
@@ -70,15 +71,20 @@ def pull(
     out: Annotated[Path | None, typer.Option(help="A new file; with --dir, a directory.")] = None,
     whole: Whole = False,
     snapshot: Number = None,
+    kept_id: KeptId = None,
 ) -> None:
-    """Download the database as it is now, or as a snapshot holds it. Wakes nothing."""
+    """Download the database as it is now, or as a snapshot holds it. Wakes nothing.
+
+    It also takes the host of a deleted instance whose data is kept.
+    """
     out = _one_path(path, out, "--out")
     transfers.require_vacant(out, whole=whole)
     client = Client()
-    host = client.host(host, app)
+    kind, host = _source_of_pull(client, host, app, kept_id)
+    query = {"snapshot": snapshot, "dir": whole, "id": kept_id}
     with bars() as bar:
-        size = transfers.download(client, host, out, bar, snapshot=snapshot, whole=whole)
-    say(f"pulled {host} to {out} ({format_size(size)})")
+        size = transfers.download(client, f"/{kind}/{host}/data", query, out, bar)
+    say(f"pulled {'the deleted ' * (kind == 'kept')}{host} to {out} ({format_size(size)})")
 
 
 @cli.command("import")
@@ -136,6 +142,24 @@ def dismiss(
     for name in hosts:
         client.send("DELETE", f"/hosts/{name}/notices")
     say(f"cleared the notices of {one_or_many(hosts)}")
+
+
+def _source_of_pull(
+    client: Client, host: str | None, app: str | None, kept_id: str | None
+) -> tuple[str, str]:
+    """The host, and whether its route is below /hosts or, once deleted, below /kept."""
+    if kept_id is not None:
+        if host is None:
+            raise BadInput("--id needs --host", "see `carlos instances list --deleted`")
+        return "kept", names.host_name(host)
+    try:
+        return "hosts", client.host(host, app)
+    except Refused as error:
+        if host and error.code == NotFound.code:
+            for row in client.items("/kept"):
+                if row["host"] == names.host_name(host) and app in (None, row["app"]):
+                    return "kept", row["host"]
+        raise
 
 
 def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import Json
+from carlos.cli.options import Json, Yes, confirm
 from carlos.cli.output import say, say_json, say_table
 from carlos.core import names
 from carlos.core.durations import format_duration
@@ -46,8 +46,11 @@ def remove(
     discard: Annotated[
         bool, typer.Option("--discard", help="Give up data that only it has.")
     ] = False,
+    yes: Yes = False,
 ) -> None:
     """Forget a box that is down for good."""
+    if discard:
+        confirm(f"Give up the writes that only box {box} has", yes=yes)
     Client().send("DELETE", f"/v1/fleet/boxes/{names.box_name(box)}", query={"discard": discard})
     say(f"removed {box}")
 

@@ -6,19 +6,29 @@ import typer
 
 from carlos.cli import assignments
 from carlos.cli.client import Client, Refused
-from carlos.cli.options import App, AppFilter, Host, Json, Purge
+from carlos.cli.options import App, AppFilter, Host, Json, KeptId, Purge, Yes, confirm
 from carlos.cli.output import relative, say, say_json, say_table
 from carlos.core import names
 from carlos.core.durations import roughly
 from carlos.core.errors import NotFound
+from carlos.core.sizes import format_size
 
 cli = typer.Typer(name="instances", help="List, create and delete instances.")
 
 
 @cli.command("ls", hidden=True)
 @cli.command("list")
-def list_instances(app: AppFilter = None, json: Json = False) -> None:
+def list_instances(
+    app: AppFilter = None,
+    deleted: Annotated[
+        bool, typer.Option("--deleted", help="List deleted instances whose data is kept.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """List instances and their states."""
+    if deleted:
+        _list_deleted(app, json=json)
+        return
     rows = Client().instances(app)
     if json:
         say_json(rows)
@@ -52,9 +62,11 @@ def create(
 
 
 @cli.command()
-def delete(host: Host, app: App = None, purge: Purge = False) -> None:
+def delete(host: Host, app: App = None, purge: Purge = False, yes: Yes = False) -> None:
     """Stop an instance and free its host. The data is kept."""
     host = names.host_name(host)
+    if purge:
+        confirm(f"Delete {host} and destroy all its data and snapshots", yes=yes)
     client = Client()
     try:
         path = f"/apps/{client.app_at(host, app)}/instances/{host}"
@@ -62,8 +74,38 @@ def delete(host: Host, app: App = None, purge: Purge = False) -> None:
     except Refused as error:
         if not (purge and error.code == NotFound.code):
             raise
-        client.send("DELETE", f"/kept/{host}")
+        client.send("DELETE", f"/kept/{host}", query={"app": app})
         say(f"destroyed the data that was kept of {host}")
+
+
+@cli.command()
+def undelete(
+    host: Host,
+    app: Annotated[
+        str | None, typer.Option("--app", "-a", help="[default: the app that it belonged to]")
+    ] = None,
+    kept_id: KeptId = None,
+) -> None:
+    """Bring a deleted instance back, with its data, snapshots and variables."""
+    route = f"/kept/{names.host_name(host)}/undelete"
+    row = Client().send("POST", route, query={"app": app, "id": kept_id})
+    say(f"{row['url']} is an instance of {row['app']} again ({row['state']})")
+
+
+def _list_deleted(app: str | None, *, json: bool) -> None:
+    rows = [row for row in Client().items("/kept") if app in (None, row["app"])]
+    if json:
+        say_json(rows)
+    elif rows:
+        say_table(
+            ["HOST", "APP", "ID", "DELETED", "SIZE"],
+            (
+                [r["host"], r["app"], r["id"], relative(r["deleted_at"]), format_size(r["size"])]
+                for r in rows
+            ),
+        )
+    else:
+        say("no data is kept of deleted instances")
 
 
 def say_deleted(instance: dict[str, Any], purged: bool) -> None:

@@ -1,10 +1,12 @@
 """Options that several verbs share."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from carlos.core.errors import BadInput
 from carlos.core.prices import DEFAULT_RATES, Rates, parse_rates
 from carlos.system.texts import read_text
 
@@ -19,6 +21,11 @@ Account = Annotated[
 Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for good.")]
+KeptId = Annotated[
+    str | None,
+    typer.Option("--id", help="A deleted instance, from `carlos instances list --deleted`."),
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying data.")]
 OneHost = Annotated[
     str | None, typer.Option("--host", help="The instance; may be left out if there is only one.")
 ]
@@ -27,6 +34,12 @@ Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, a date
 RateSheet = Annotated[
     Path | None, typer.Option("--rates", envvar="CARLOS_RATES", help="A TOML file of prices.")
 ]
+
+
+def confirm(action: str, *, yes: bool) -> None:
+    """On a terminal, ask before an action that cannot be undone."""
+    if not yes and sys.stdin.isatty() and not typer.confirm(f"{action}?", err=True):
+        raise BadInput("nothing was deleted")
 
 
 def was_typed(context: typer.Context, parameter: str) -> bool:

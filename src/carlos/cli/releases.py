@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +22,16 @@ from carlos.system.source import read_procfile
 _HOSTS_SHOWN = 10
 
 Source = Annotated[Path, typer.Argument(help="A directory with a Procfile, or an executable.")]
+Target = Annotated[
+    str | None,
+    typer.Option("--app", "-a", help="The app, created if missing. [default: the folder's name]"),
+]
 Version = Annotated[str | None, typer.Option(help="[default: the start of its SHA-256]")]
 
 
 def deploy(
     path: Source,
-    app: App = None,
+    app: Target = None,
     version: Version = None,
     host: Annotated[
         str | None, typer.Option(help="For the app's first instance. [default: APP.DOMAIN]")
@@ -42,11 +45,9 @@ def deploy(
     _say_rolled_out("deployed {app} version {version}", result)
     if not result["answered"]:
         say("it has no instance yet; add one with `carlos instances create --host HOST`")
-    elif host and all(instance["host"] != host for instance in result["answered"]):
-        say("--host only names an app's first instance; add others with `carlos instances create`")
 
 
-def ship(path: Source, app: App = None, version: Version = None) -> None:
+def ship(path: Source, app: Target = None, version: Version = None) -> None:
     """Store and build a release without running it."""
     release = _upload("releases", path, app, version)
     say(f"shipped {release['app']} version {release['version']}")
@@ -139,17 +140,19 @@ def _check(path: Path) -> None:
 
 
 def _app_for(client: Client, path: Path, given: str | None) -> str:
-    """A directory gives its name to a box's first app, and picks out its namesake later."""
-    if given is None and path.is_dir():
-        name = re.sub("[^a-z0-9]+", "-", path.resolve().name.lower())[:63].strip("-")
-        known = client.apps(None)
-        if name and (name in known or not known):
-            return name
-        if len(known) == 1:
-            question = f"{path.resolve().name!r} goes to {known[0]}, the only app"
-            if sys.stdin.isatty() and not typer.confirm(f"{question}. Go on?", err=True):
-                raise BadInput("nothing was deployed", "name a new app with --app")
-    return client.app(given)
+    """The app that was named, or the token's own app, or the app named like the path.
+
+    It is never "the only app": that would replace one project with another.
+    """
+    if given is not None:
+        return names.app_name(given)
+    if (token := client.send("GET", "/v1/whoami"))["scope"] == "app":
+        return str(token["app"])
+    stem = path.resolve().name if path.is_dir() else path.stem
+    name = re.sub("[^a-z0-9]+", "-", stem.lower())[:63].strip("-")
+    if name and (path.is_dir() or name in client.apps(None)):
+        return name
+    raise BadInput("name the app with --app", "see `carlos apps list`, or choose a new name")
 
 
 def _say_rolled_out(headline: str, result: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from carlos.cli.bars import Bars
 from carlos.cli.client import Client
@@ -23,26 +24,23 @@ def require_vacant(out: Path, *, whole: bool) -> None:
             raise BadInput(f"{str(taken)!r} already exists", "remove it, or choose another path")
 
 
-def download(
-    client: Client, host: str, out: Path, bar: Bars, *, snapshot: int | None, whole: bool
-) -> int:
+def download(client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars) -> int:
     """`out` appears whole or not at all. Returns the bytes received."""
     from carlos.system.trees import unpack
 
     bar.show("preparing")
-    query = {"snapshot": snapshot, "dir": whole}
     with tempfile.TemporaryDirectory(prefix=".carlos-", dir=out.parent) as work:
         arrived = Path(work, "download")
         arrived.touch(0o600)
         with (
-            client.stream("GET", f"/hosts/{host}/data", query=query) as response,
+            client.stream("GET", route, query=query) as response,
             arrived.open("wb") as file,
         ):
             for piece in response.iter_bytes():
                 file.write(piece)
                 bar.show("receiving", file.tell(), int(response.headers["content-length"]))
         size = arrived.stat().st_size
-        if whole and out.suffix != ".tar":
+        if query["dir"] and out.suffix != ".tar":
             bar.show("unpacking")
             unpack(arrived, arrived := Path(work, "data"))
         files.publish(arrived, out)

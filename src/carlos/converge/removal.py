@@ -76,7 +76,8 @@ class Remover:
             statuses.append(keys.owner(instance.id))
         else:
             await self._storage.keep(instance)
-            kept[keys.kept(instance.id)] = instance
+            now = self._storage.services.clock.utc()
+            kept[keys.kept(instance.id)] = instance.but(deleted_at=now)
         await self._catalog.commit(
             puts=kept, deletes=[key, *map(keys.host_name, instance.hosts), *statuses]
         )

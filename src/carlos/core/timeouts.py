@@ -14,7 +14,7 @@ class Timeouts:
     build: float = 30 * MINUTE
     migrate: float = 10 * MINUTE
     tick: float = 30 * MINUTE
-    # How long a shutdown waits for parks and uploads.
+    # How long a shutdown waits for snapshots and uploads that make no progress.
     save: float = MINUTE
     # How long one start may keep others queued, so that a hung app cannot block the box.
     start_slot: float = 3

@@ -19,7 +19,7 @@ class EventKind(StrEnum):
     SWAPPED = "swapped"
     MIGRATING = "migrating"
     RAN = "ran"  # a one-off command has ended
-    SAVED = "saved"  # a snapshot was taken
+    SAVED = "saved"  # a snapshot has reached the store
     DATA = "data"  # anything else that went well with the data
     TROUBLE = "trouble"
     SLEPT = "slept"  # the period ends: no process is left

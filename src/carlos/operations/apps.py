@@ -1,12 +1,12 @@
-"""Apps: list, set and delete."""
+"""Apps: list, create and set."""
 
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
-from carlos.catalog import Stored, keys, list_all, load, load_all
+from carlos.catalog import Stored, keys, list_all, load
 from carlos.core import names
-from carlos.core.records import App, InstanceRecord, Name, Release, Swap
+from carlos.core.records import App, Name, Release, Swap
 from carlos.core.screen import path_globs
 from carlos.core.sizes import parse_memory_limit
 from carlos.core.times import format_time
@@ -18,10 +18,8 @@ from carlos.operations.context import (
     amend,
     create_named,
     find_app,
-    mark_deleted,
 )
 from carlos.operations.errands import on_every_box
-from carlos.operations.instances import Deleted, left_of
 from carlos.reports.posting import checked_url
 from carlos.system.files import new_id
 
@@ -94,24 +92,12 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
         changes["sealed_webhook"] = box.vault.seal(url) if url else None
     app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
     if settings.warm is False:
-        await _forget_templates(box, app.id)
+        await forget_templates(box, app.id)
     return await _row(box, app)
 
 
-async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) -> Listing[Deleted]:
-    caller.require_whole_account()
-    stored = await find_app(box, caller, name, doomed_too=True)
-    instances = await load_all(box.catalog, keys.instance(stored.record.id), InstanceRecord)
-    kept = await load_all(box.catalog, keys.kept(), InstanceRecord) if purge else []
-    await mark_deleted(box, stored, purge=purge)
-    await _forget_templates(box, stored.record.id)
-    if earlier := [one.record for one in kept if one.record.app_id == stored.record.id]:
-        await left_of(box, earlier, purge=True)
-    return Listing(items=await left_of(box, [one.record for one in instances], purge=purge))
-
-
 @on_every_box
-async def _forget_templates(box: Context, app_id: str) -> None:
+async def forget_templates(box: Context, app_id: str) -> None:
     box.runtime.forget_templates(app_id)
 
 

@@ -1,6 +1,6 @@
 """An instance's data: its snapshots, backup, restore, pull, import and verify."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -8,16 +8,25 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from carlos.blobs import StoreDown
-from carlos.core.errors import CarlosError, NotFound
+from carlos.core.errors import CarlosError, Conflict, NotFound
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.operations.context import Caller, Context, Listing, find_instance
 from carlos.operations.errands import at_its_owner
-from carlos.snapshots import Damaged, export_database, export_directory, restore
+from carlos.snapshots import (
+    Damaged,
+    Order,
+    export_database,
+    export_directory,
+    holds_the_same,
+    restore,
+)
 from carlos.storage import Holding, Replaced
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.tasks import in_thread
+
+_EARLIER_SHOWN = 5
 
 
 class SnapshotRow(BaseModel):
@@ -81,6 +90,8 @@ async def restore_snapshot(
 ) -> Replacement:
     holding = await _to_replace(box, caller, host)
     snapshot = await _find_snapshot(box, holding, settings.snapshot)
+    if settings.snapshot is None:
+        await _refuse_if_unchanged(box, holding, snapshot)
     stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
     try:
         replaced = await box.storage.replacer.restore(holding, snapshot, stop)
@@ -112,7 +123,16 @@ async def pulled(
     box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
 ) -> AsyncIterator[Path]:
     """The data as it is now, or as a snapshot holds it. Wakes nothing."""
-    holding = await _holding(box, caller, host)
+    async with exported(
+        box, await _holding(box, caller, host), number, as_archive=as_archive
+    ) as out:
+        yield out
+
+
+@asynccontextmanager
+async def exported(
+    box: Context, holding: Holding, number: int | None, *, as_archive: bool
+) -> AsyncIterator[Path]:
     if number is None:
         await box.storage.moves.secure(holding)
     services = box.storage.services
@@ -129,12 +149,15 @@ async def pulled(
             snapshot, root = await _find_snapshot(box, holding, number), work / "data"
             async with holding.transferring:
                 await services.helpers.run(Lane.URGENT, restore, holding.series, snapshot, root)
-        if as_archive:
-            await services.helpers.run(Lane.URGENT, export_directory, root, work / "out")
-        else:
-            database = root / DATABASE_NAME
-            await services.helpers.run(Lane.URGENT, export_database, database, work / "out")
-        yield work / "out"
+        yield await export(box, root, work / "out", as_archive=as_archive)
+
+
+async def export(box: Context, root: Path, out: Path, *, as_archive: bool) -> Path:
+    job, source = (
+        (export_directory, root) if as_archive else (export_database, root / DATABASE_NAME)
+    )
+    await box.storage.services.helpers.run(Lane.URGENT, job, source, out)
+    return out
 
 
 async def verify(box: Context, caller: Caller, host: str, *, everything: bool) -> DrillRow:
@@ -175,11 +198,39 @@ async def _snapshots(box: Context, holding: Holding) -> dict[Snapshot, bool]:
 
 
 async def _find_snapshot(box: Context, holding: Holding, number: int | None) -> Snapshot:
-    for snapshot in await _snapshots(box, holding):
+    return choose(await _snapshots(box, holding), number, holding.record.host)
+
+
+def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> Snapshot:
+    """The snapshot with this number, or the newest."""
+    for snapshot in newest_first:
         if number in (None, snapshot.number):
             return snapshot
     which = "yet" if number is None else number
-    raise NotFound(f"{holding.record.host} has no snapshot {which}", "see `carlos db snapshots`")
+    raise NotFound(f"{host} has no snapshot {which}", "see `carlos db snapshots`")
+
+
+async def _refuse_if_unchanged(box: Context, holding: Holding, newest: Snapshot) -> None:
+    """Whoever restores wants other data than the present, so they must choose a snapshot."""
+    services = box.storage.services
+    if holding.status.dropped:
+        is_same = holding.stored == newest
+    else:
+        is_rotten = (await in_thread(holding.local.look)).rot
+        at_rest = None if holding.running else holding.sealed
+        order = Order(holding.local.paths.data, newest, holding.series, at_rest=at_rest)
+        with services.workspace() as work:
+            is_same = not is_rotten and await services.helpers.run(
+                Lane.URGENT, holds_the_same, order, work
+            )
+    if is_same:
+        earlier = [str(one) for one in await _snapshots(box, holding) if one < newest]
+        raise Conflict(
+            f"the data of {holding.record.host} already equals {newest}, the newest",
+            f"choose an earlier one with --snapshot: {', '.join(earlier[:_EARLIER_SHOWN])}"
+            if earlier
+            else "there is no earlier one",
+        )
 
 
 def _replacement(

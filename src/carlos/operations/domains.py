@@ -1,5 +1,7 @@
 """An instance's other names, and which names an account may take."""
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel
 
 from carlos.catalog import ABSENT, Stored, keys, load
@@ -70,7 +72,12 @@ async def detach(box: Context, caller: Caller, host: str, domain: str) -> None:
 
 
 async def take_name(
-    box: Context, caller: Caller, host: str, instance: InstanceRecord, conditions: dict[str, int]
+    box: Context,
+    caller: Caller,
+    host: str,
+    instance: InstanceRecord,
+    conditions: dict[str, int],
+    deletes: Sequence[str] = (),
 ) -> bool:
     """Store the instance with this name of its. False if somebody else got in first."""
     key = keys.instance(instance.app_id, instance.id)
@@ -79,6 +86,7 @@ async def take_name(
     return await box.catalog.commit(
         conditions={keys.host_name(host): ABSENT, **zone_conditions, **conditions},
         puts={key: instance, **leading_there},
+        deletes=deletes,
     )
 
 

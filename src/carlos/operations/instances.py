@@ -1,4 +1,4 @@
-"""Instances: list, create and delete."""
+"""Instances: list and create, and report what a deletion left."""
 
 import secrets
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from carlos.activator import Instance
-from carlos.catalog import Stored, keys, load, load_all
+from carlos.catalog import Stored, keys
 from carlos.core import names
-from carlos.core.errors import AlreadyExists, Conflict, NotFound
+from carlos.core.errors import AlreadyExists, Conflict
 from carlos.core.lifecycle import State
 from carlos.core.records import App, InstanceRecord
 from carlos.core.times import format_time
@@ -20,7 +20,6 @@ from carlos.operations.context import (
     amend,
     find_app,
     find_instance,
-    mark_deleted,
     named,
     until_observed,
 )
@@ -162,30 +161,6 @@ async def create_instance(
     return CreatedInstance(**dict(await _one_row(box, instance.id)), created=existing is None)
 
 
-async def delete_instance(
-    box: Context, caller: Caller, app_name: str, host: str, *, purge: bool
-) -> Deleted:
-    _, stored = await find_instance(box, caller, host, app_name)
-    if stored.record.host != names.host_name(host):
-        raise Conflict(
-            f"{host!r} is only attached to {stored.record.host}", "see `carlos domains detach`"
-        )
-    await mark_deleted(box, stored, purge=purge)
-    return (await left_of(box, [stored.record], purge=purge))[0]
-
-
-async def purge_kept(box: Context, caller: Caller, host: str) -> Deleted:
-    """Destroy what deleted instances at this host left behind."""
-    host = names.host_name(host)
-    kept = await load_all(box.catalog, keys.kept(), InstanceRecord)
-    there = (stored.record for stored in kept if stored.record.host == host)
-    if not (doomed := [one for one in there if await _was_callers(box, caller, one.app_id)]):
-        raise NotFound(f"no instance or kept data at {host!r}", "see `carlos instances list`")
-    for instance in doomed:
-        await box.storage.purge(instance)
-    return (await left_of(box, doomed, purge=True))[0]
-
-
 async def own_instance_at(
     box: Context, caller: Caller, app: App | None, host: str
 ) -> Stored[InstanceRecord] | None:
@@ -257,13 +232,6 @@ def _deleted(box: Context, instance: InstanceRecord) -> Deleted:
         kept_at=str(data) if data.exists() else None,
         kept_in_store=bool(holding and holding.stored),
     )
-
-
-async def _was_callers(box: Context, caller: Caller, app_id: str) -> bool:
-    if app := await load(box.catalog, keys.app(app_id), App):
-        return caller.may_see(app.record.account_id, app_id)
-    tenure = await box.catalog.get(keys.tenure(caller.account.id, app_id))
-    return caller.oversees_all or (tenure is not None and caller.may_see(caller.account.id, app_id))
 
 
 def _new_instance(box: Context, app: App, host: str) -> InstanceRecord:

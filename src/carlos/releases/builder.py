@@ -5,7 +5,9 @@ caught by name and in its deploy. From then on it is read-only.
 """
 
 import asyncio
+import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,6 +71,26 @@ class Builder:
             if built is None or await self._is_touched(release, built):
                 built = await self._build(release, environment())
         return built.procfile
+
+    async def make_newer(self, release: Release, previous: Release) -> None:
+        """Date this build's files after those of `previous`.
+
+        After a rollback a browser asks for a page "if modified since" the bad one's date. With
+        older files the app would answer 304, and the browser would keep the bad page.
+        """
+        paths, record = self._paths(release), self._paths(previous).record
+        after = int(record.stat().st_mtime if record.exists() else previous.created_at)
+        async with self._turn(release.id):
+            built = await self._built(release)
+            if built is None or int((paths.code / "Procfile").stat().st_mtime) > after:
+                return
+            is_watched = built.fingerprint and not await self._is_touched(release, built)
+            moment = max(time.time(), after + 1)
+            await self._helpers.run(Lane.URGENT, tree.set_times, paths.code, moment)
+            if is_watched:
+                now = await self._helpers.run(Lane.URGENT, survey, paths.code)
+                await self._note(paths, built.model_copy(update={"fingerprint": now.fingerprint}))
+            os.utime(paths.record, (moment, moment))
 
     async def require_untouched(self, release: Release, *, seal: bool) -> None:
         if release.id in self._sealed:
@@ -138,7 +160,7 @@ class Builder:
         paths, isolation = self._paths(release), self._launcher.confinement.isolation
         read = [paths.venv, self._layout.library, *paths.fence]
         read += isolation.also(installers.files()) if isolation else []
-        write = [paths.code, paths.stand_in.data, paths.stand_in.scratch, *filling]
+        write = [paths.code, paths.stand_in.data, paths.stand_in.temporary, *filling]
         return Access(read, write, [self._layout.app(release.app_id)])
 
     def _install(

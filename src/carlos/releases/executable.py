@@ -10,9 +10,9 @@ _KERNEL_READS = 256
 _EXPECTED = "expected a Linux binary, or a script whose first line is like #!/usr/bin/env python3"
 
 
-def check_startable(path: Path) -> None:
-    with path.open("rb") as file:
-        head = file.read(_KERNEL_READS)
+def check_startable(head: bytes) -> None:
+    """Raise BadInput unless a file with these first bytes can be run."""
+    head = head[:_KERNEL_READS]
     if head.startswith(b"\x7fELF"):
         return
     if head.startswith(b"\xef\xbb\xbf#!"):

@@ -12,12 +12,10 @@ from carlos.blobs import Store
 from carlos.core.records import Release
 from carlos.releases.depot import fetch_release, send_release
 from carlos.releases.executable import check_startable
-from carlos.system import files
+from carlos.system import files, trees
 from carlos.system.helpers import Helpers, Lane
 from carlos.system.layout import Layout
 from carlos.system.tasks import in_thread
-
-_GZIP = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,9 @@ class Upload:
         """An executable, or a tar file of a directory. Blocks."""
         with path.open("rb") as file:
             head = file.read(tarfile.BLOCKSIZE)
-            is_directory = head.startswith(_GZIP) or head.startswith(b"ustar", 257)
+            is_directory = trees.is_archive(head)
             if not is_directory:
-                check_startable(path)
+                check_startable(head)
             file.seek(0)
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         return cls(path, digest, path.stat().st_size, is_directory)

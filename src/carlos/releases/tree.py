@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from carlos.core.names import MAX_RELEASE_BYTES
+from carlos.core.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
 from carlos.system import files, source, trees
 from carlos.system.layout import BuildPaths
 
@@ -12,9 +12,9 @@ def unpack(archive: Path, build: BuildPaths) -> dict[str, str]:
     """Start a build afresh. Returns its Procfile."""
     build.record.unlink(missing_ok=True)
     files.remove_tree(build.root)
-    for directory in (build.stand_in.data, build.stand_in.scratch):
+    for directory in (build.stand_in.data, build.stand_in.temporary):
         files.make_directory(directory)
-    trees.unpack(archive, build.code, MAX_RELEASE_BYTES)
+    trees.unpack(archive, build.code, MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES)
     for path in _everything(build.code):
         if path.is_symlink():
             source.require_inside(build.code, path)
@@ -25,6 +25,13 @@ def make_read_only(root: Path) -> None:
     for path in (root, *_everything(root)):
         if not path.is_symlink():
             path.chmod(path.stat().st_mode & 0o555)
+
+
+def set_times(root: Path, moment: float) -> None:
+    """Python sources keep their times, which their compiled files record."""
+    for path in _everything(root):
+        if path.suffix != ".py":
+            os.utime(path, (moment, moment), follow_symlinks=False)
 
 
 def last_written(root: Path) -> str:

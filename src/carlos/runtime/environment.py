@@ -37,12 +37,14 @@ class Environments:
         instance = blueprint.instance
         return self._vault.unseal(instance.sealed_admin_token, or_stand_in=instance.key_lost)
 
-    def of_instance(self, blueprint: Blueprint, release: Release, **more: str) -> Environment:
+    def of_instance(
+        self, blueprint: Blueprint, release: Release, sockets: Path, **more: str
+    ) -> Environment:
         instance = blueprint.instance
         paths = self._layout.instance(instance.app_id, instance.id)
         key = self._vault.unseal(instance.sealed_instance_key, or_stand_in=instance.key_lost)
         return self._assemble(
-            self._base(release) | _homes(paths) | _NO_BYTECODE,
+            self._base(release) | _homes(sockets / "home", sockets / "tmp") | _NO_BYTECODE,
             [blueprint.app, instance],
             self._where(instance.hosts, paths) | more,
             {"CARLOS_ADMIN_TOKEN": self.token(blueprint), "CARLOS_INSTANCE_KEY": key},
@@ -56,7 +58,7 @@ class Environments:
         """A build loads the app's settings, so it gets a stand-in for all that they may read."""
         paths = self._layout.build(app.id, release.id).stand_in
         return self._assemble(
-            self._base(release) | _homes(paths) | installers.variables(),
+            self._base(release) | _homes(paths.temporary, paths.temporary) | installers.variables(),
             [app],
             self._where([f"{app.name}.{self._site.domain}"], paths),
             {name: secrets.token_hex(32) for name in ("CARLOS_ADMIN_TOKEN", "CARLOS_INSTANCE_KEY")},
@@ -105,5 +107,6 @@ class Environments:
         }
 
 
-def _homes(paths: InstancePaths) -> dict[str, str]:
-    return dict.fromkeys(("HOME", "TMPDIR"), str(paths.scratch))
+def _homes(home: Path, temporary: Path) -> dict[str, str]:
+    # npm writes a log at each start, which would otherwise make each wake a new snapshot.
+    return {"HOME": str(home), "TMPDIR": str(temporary), "npm_config_cache": f"{home}/.cache/npm"}

@@ -26,6 +26,9 @@ class Runtime(Protocol):
     async def prepare(self, blueprint: Blueprint) -> None:
         """Provide its release."""
 
+    async def supersede(self, blueprint: Blueprint, previous: Release) -> None:
+        """Make its release's files look newer than those of the release that ran before."""
+
     async def open(self, blueprint: Blueprint) -> None:
         """Make ready what the instance needs for as long as it has a process."""
 

@@ -36,11 +36,13 @@ class Launches:
         release, paths = release_of(blueprint), self.paths(blueprint)
         sockets = self.socket_directory(blueprint)
         control = {"CARLOS_CONTROL_SOCKET": str(self.control_socket(blueprint))}
-        writable, ports = [paths.data, paths.scratch, sockets], [place.port] if place.port else []
+        writable, ports = [paths.data, paths.temporary, sockets], [place.port] if place.port else []
         return Launch(
             command,
             self._code(release) if release.is_directory else paths.data,
-            self.environments.of_instance(blueprint, release, **control, **place.variables),
+            self.environments.of_instance(
+                blueprint, release, sockets, **control, **place.variables
+            ),
             partial(self.logbook.write, blueprint.instance, role),
             Access(self._program(release), writable, [paths.root, sockets], ports),
             Limits(blueprint.app.memory),

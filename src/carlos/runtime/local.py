@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import NoReturn
 
 from carlos.core.blueprint import Blueprint
@@ -28,6 +30,7 @@ from carlos.runtime.launches import Launches, release_of
 from carlos.runtime.ports import Ports
 from carlos.runtime.templates import Templates
 from carlos.system import files
+from carlos.system.layout import InstancePaths
 from carlos.timers import ControlSockets
 
 
@@ -62,11 +65,14 @@ class LocalRuntime:
         if release.is_directory and not await self.builder.is_built(release):
             await self.build(app, release)
 
+    async def supersede(self, blueprint: Blueprint, previous: Release) -> None:
+        if (release := release_of(blueprint)).is_directory:
+            await self.builder.make_newer(release, previous)
+
     async def open(self, blueprint: Blueprint) -> None:
         launches = self.launches
-        if not (scratch := launches.paths(blueprint).scratch).is_dir():
-            await asyncio.to_thread(files.make_directory, scratch)
-        launches.socket_directory(blueprint).mkdir(parents=True, exist_ok=True)
+        sockets = launches.socket_directory(blueprint)
+        await asyncio.to_thread(_make_homes, launches.paths(blueprint), sockets)
         token = launches.environments.token(blueprint)
         await self.control.open(blueprint.instance, launches.control_socket(blueprint), token)
 
@@ -143,3 +149,13 @@ class LocalRuntime:
 
     def _new_place(self, blueprint: Blueprint, port: int | None) -> Place:
         return Place(self.launches.socket_directory(blueprint) / f"{next(self._starts)}.sock", port)
+
+
+def _make_homes(paths: InstancePaths, sockets: Path) -> None:
+    """Make $HOME and $TMPDIR as short links, because a socket's path may have only 107 bytes."""
+    sockets.mkdir(parents=True, exist_ok=True)
+    for name, directory in (("home", paths.home), ("tmp", paths.temporary)):
+        with suppress(OSError):  # it is there already, or a full disk must not prevent a wake
+            directory.mkdir(0o700)
+        files.remove_tree(sockets / name)
+        (sockets / name).symlink_to(directory)

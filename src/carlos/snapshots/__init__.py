@@ -1,7 +1,7 @@
 """The snapshot format, and all slow work on data. It blocks, so the box runs it in helpers."""
 
 from carlos.snapshots import marker
-from carlos.snapshots.capture import Capture, Order, capture
+from carlos.snapshots.capture import Capture, Order, capture, holds_the_same
 from carlos.snapshots.databases import Damaged
 from carlos.snapshots.examine import Difference, compare, examine, settle
 from carlos.snapshots.exchange import (
@@ -44,6 +44,7 @@ __all__ = [
     "examine",
     "export_database",
     "export_directory",
+    "holds_the_same",
     "marker",
     "mend_manifest",
     "mirror",

@@ -65,6 +65,19 @@ def capture(order: Order, out: Path) -> Capture:
     return Capture(snapshot, True, manifest.contents)
 
 
+def holds_the_same(order: Order, work: Path) -> bool:
+    """Whether the directory has the same files and contents as `order.snapshot`."""
+
+    def contents(manifest: Manifest) -> list[object]:
+        return [(e.path, e.target, e.chunks) for e in manifest.files if e.kind != "directory"]
+
+    try:
+        saved = order.series.manifest(order.snapshot)
+        return contents(saved) == contents(_Reader(order, work, saved).read())
+    except Damaged:
+        return False
+
+
 def _basis(order: Order) -> Manifest | None:
     if order.basis and order.stored and order.stored.epoch == order.snapshot.epoch:
         return Manifest.at(order.basis, order.stored)

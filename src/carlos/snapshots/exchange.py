@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from carlos.core.errors import NotFound
+from carlos.core.names import MAX_RELEASE_ENTRIES
 from carlos.snapshots import databases
 from carlos.snapshots.databases import Damaged
 from carlos.snapshots.examine import is_vital, settle
@@ -49,7 +50,7 @@ def accept(upload: Path, target: Path, *, is_archive: bool) -> Contents:
     """Make a checked directory of an upload. Raises Damaged or BadInput."""
     Stage("checking")
     if is_archive:
-        trees.unpack(upload, target)
+        trees.unpack(upload, target, shutil.disk_usage(upload).free, MAX_RELEASE_ENTRIES)
     else:
         databases.check(upload, "the file")
         files.publish(upload, target / DATABASE_NAME)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from carlos.system.layout import DATABASE_NAME
+from carlos.system.layout import DATABASE_NAME, HOME_NAME
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 LOGS = ("-wal", "-journal")
 COMPANIONS = (*LOGS, "-shm")
+_CACHE = f"{HOME_NAME}/.cache"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,10 @@ class Found:
 
 
 def walk(root: Path) -> Iterator[Found]:
-    """Files, directories and links by name, parents first. A missing root is empty."""
+    """Files, directories and links by name, parents first. A missing root is empty.
+
+    The app's ~/.cache is left out, and so is a home directory that holds nothing else.
+    """
     if root.is_dir():
         yield from _walk(os.open(root, os.O_RDONLY), "")
 
@@ -82,6 +86,8 @@ def _walk(directory: int, prefix: str) -> Iterator[Found]:
         for name in sorted(os.listdir(directory)):
             with suppress(FileNotFoundError):  # a running app removes files
                 found = Found(prefix + name, directory, name, os.lstat(name, dir_fd=directory))
+                if found.path == _CACHE or (found.path == HOME_NAME and _is_unused_home(found)):
+                    continue
                 if found.is_file or found.is_link:
                     yield found
                 elif found.is_directory:
@@ -119,6 +125,16 @@ def survey(root: Path) -> Survey:
         if found.path == DATABASE_NAME and (page_size := found.page_size()):
             has_database = found.stat.st_size > page_size
     return Survey(digest.hexdigest(), size, has_files, has_database, has_logs)
+
+
+def _is_unused_home(found: Found) -> bool:
+    if not found.is_directory:
+        return False
+    home = os.open(found.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=found.parent)
+    try:
+        return set(os.listdir(home)) <= {".cache"}  # noqa: PTH208
+    finally:
+        os.close(home)
 
 
 def _is_shared_memory(found: Found) -> bool:

@@ -86,6 +86,8 @@ class Custody:
         return await self._passed(holding, look, label)
 
     async def _passed(self, holding: Holding, look: Look, label: Label) -> Finding:
+        if holding.local.paths.old_home.exists() and await in_thread(holding.local.move_old_home):
+            look = await in_thread(holding.local.look)
         holding.sealed = look.survey.fingerprint
         await holding.update(dropped=False)  # a crash may have cut a drop short
         return Finding(look, label)

@@ -90,6 +90,18 @@ class LocalCopy:
     def write_label(self, label: Label) -> None:
         files.write(self.paths.label, label.model_dump_json().encode())
 
+    def move_old_home(self) -> bool:
+        """Move a version 1 home directory into the data. Returns whether it held anything."""
+        paths = self.paths
+        files.remove_if_empty(paths.old_home)
+        if not paths.old_home.exists():
+            return False
+        self.mark_awake()  # so that the change is not taken for a stranger's
+        files.remove_if_empty(paths.home)
+        is_taken = os.path.lexists(paths.home)
+        files.publish(paths.old_home, paths.set_aside / files.new_id() if is_taken else paths.home)
+        return True
+
     def mark_awake(self) -> None:
         files.make_directory(self.paths.data)
         with suppress(OSError):  # a full disk must not prevent a wake
@@ -171,7 +183,7 @@ class LocalCopy:
         if kept := bool(set_aside_as and survey(paths.data).has_files):
             files.publish(paths.data, paths.set_aside / (set_aside_as or ""))
         notes = (paths.staged, paths.undo, paths.outbox, paths.basis, paths.awake)
-        for path in (*notes, paths.data, paths.scratch, paths.label):
+        for path in (*notes, paths.data, paths.temporary, paths.label):
             files.remove_tree(path)
         files.sync(paths.root)
         return kept
@@ -190,7 +202,8 @@ def sizes_if_saved(
     def size(paths: InstancePaths, stored: str | None) -> int | None:
         with suppress(OSError, CarlosError):
             look = LocalCopy(paths).look()
-            if look.was_awake or look.staged or look.rot or any(paths.outbox.glob("*")):
+            is_waiting = any(paths.outbox.glob("*")) or any(paths.old_home.glob("*"))
+            if look.was_awake or look.staged or look.rot or is_waiting:
                 return None
             if look.label and (look.label.fingerprint, look.label.snapshot) == (
                 look.survey.fingerprint,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from carlos.core.errors import Conflict
 from carlos.core.snapshots import ROUTINE, Occasion, Snapshot
-from carlos.journal import EventKind
 from carlos.snapshots import Capture, Damaged, Order, capture
 from carlos.storage.custody import Custody, Finding
 from carlos.storage.holding import Holding, Services
@@ -122,13 +121,6 @@ class Saver:
                 await holding.shipment.overtake(snapshot.number)
             await in_thread(local.enqueue, out, snapshot)
             await self._uploader.enqueue(holding, snapshot)
-            self._services.journal.record(
-                holding.record,
-                EventKind.SAVED,
-                number=snapshot.number,
-                occasion=snapshot.occasion,
-                size=snapshot.size,
-            )
         label = label.but(contents=taken.contents, fingerprint=at_rest, rot=None)
         if at_rest:
             await in_thread(local.mark_parked, label.but(snapshot=snapshot.name))

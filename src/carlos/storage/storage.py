@@ -21,7 +21,7 @@ from carlos.storage.replacer import Replacer
 from carlos.storage.saver import Saver
 from carlos.storage.shipper import Shipper
 from carlos.storage.uploader import CARRIERS, Uploader
-from carlos.system import files
+from carlos.system import files, progress
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.tasks import Bell, Tasks, cancel, finishing, in_thread, repeat
@@ -60,7 +60,7 @@ class Storage:
     async def running(
         self, records: Iterable[InstanceRecord], patience: float
     ) -> AsyncIterator[None]:
-        """Leaving gives parks and uploads `patience` seconds. The next start does the rest."""
+        """Leaving saves all data, unless that makes no progress for `patience` seconds."""
         catalog = self.services.catalog
         async for key, value, _ in entries_below(catalog, keys.data()):
             self._statuses[key.removeprefix(keys.data())] = DataStatus.model_validate_json(value)
@@ -75,8 +75,7 @@ class Storage:
             yield
         finally:
             with suppress(TimeoutError, StoreDown):
-                async with asyncio.timeout(patience):
-                    await self._save_what_is_owed()
+                await progress.unless_stalled(self._save_what_is_owed(), patience)
             await self._loops.cancel()
             await self.services.tasks.cancel()
 

@@ -9,6 +9,7 @@ from carlos.blobs import StoreDown
 from carlos.core.durations import DAY, back_off
 from carlos.core.errors import CarlosError
 from carlos.core.snapshots import Occasion, Snapshot
+from carlos.journal import EventKind
 from carlos.snapshots import THIN_EVERY, Damaged, thin, upload
 from carlos.storage.holding import Holding, Services
 from carlos.system.helpers import Lane
@@ -114,6 +115,8 @@ class Uploader:
             number=max(snapshot.number, holding.status.number),
             drill_due=holding.status.drill_due or self._services.clock.utc() + DAY,
         )
+        facts = {"number": snapshot.number, "occasion": snapshot.occasion, "size": snapshot.size}
+        self._services.journal.record(holding.record, EventKind.SAVED, ago=0, **facts)
         await self._dequeue(holding, [snapshot])
         if self._services.shipping and (is_outdated or not holding.running):
             await holding.erase_unused_replicas()  # also one that a short wake left unfinished

@@ -1,6 +1,7 @@
 """Taking a data directory for one box, and finding the box that has it."""
 
 import fcntl
+import hashlib
 import os
 import secrets
 import shutil
@@ -87,9 +88,16 @@ def operator_token(layout: Layout) -> str:
 
 @contextmanager
 def socket_directory(layout: Layout) -> Iterator[Path]:
-    """A private directory under /tmp, because a socket's path is limited to about 104 bytes."""
+    """A private directory under /tmp, because a socket's path is limited to about 104 bytes.
+
+    It has the same name at each start if it can, since apps store paths that begin with $HOME.
+    """
     _remove_socket_directory(layout)
-    path = Path(tempfile.mkdtemp(prefix="carlos-", dir="/tmp"))
+    path = Path("/tmp", f"carlos-{hashlib.sha256(bytes(layout.root)).hexdigest()[:8]}")
+    try:
+        path.mkdir(0o700)
+    except FileExistsError:
+        path = Path(tempfile.mkdtemp(prefix="carlos-", dir="/tmp"))
     descriptor = os.open(path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)  # also tells systemd-tmpfiles to leave it alone
     layout.sockets.symlink_to(path)

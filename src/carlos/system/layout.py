@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DATABASE_NAME = "app.db"
+HOME_NAME = ".home"
 
 
 def default_data_directory() -> Path:
@@ -24,7 +25,16 @@ class InstancePaths:
         return self.data / DATABASE_NAME
 
     @property
-    def scratch(self) -> Path:
+    def home(self) -> Path:
+        return self.data / HOME_NAME
+
+    @property
+    def temporary(self) -> Path:
+        return self.root / "tmp"
+
+    @property
+    def old_home(self) -> Path:
+        """Where version 1 of the data directory had both $HOME and $TMPDIR."""
         return self.root / "scratch"
 
     @property

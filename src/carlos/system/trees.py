@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -16,6 +17,8 @@ from carlos.core.errors import BadInput, TooLarge
 from carlos.system import files
 
 _BAD_COMPRESSION = (zlib.error, gzip.BadGzipFile, lzma.LZMAError)
+_ARCHIVE_STARTS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", bytes(tarfile.BLOCKSIZE))
+_FLUSHED_ONE_BY_ONE = 200  # for more files, one flush of the whole file system is quicker
 
 
 class TreeWriter:
@@ -26,6 +29,7 @@ class TreeWriter:
         self._root = root
         self._directories = {root: 0o700}
         self._links: dict[Path, str] = {}
+        self._files = 0
 
     def directory(self, name: str, mode: int) -> None:
         path = self._place(name)
@@ -42,14 +46,19 @@ class TreeWriter:
             file.flush()
             os.fchmod(file.fileno(), mode & 0o777 | 0o400)
             os.utime(file.fileno(), (modified, modified))
-            os.fsync(file.fileno())
+            self._files += 1
+            if self._files <= _FLUSHED_ONE_BY_ONE:
+                os.fsync(file.fileno())
 
     def finish(self) -> None:
         for path, target in self._links.items():
             path.symlink_to(target)
         for path, mode in self._directories.items():
             path.chmod(mode)
-            files.sync(path)
+            if self._files <= _FLUSHED_ONE_BY_ONE:
+                files.sync(path)
+        if self._files > _FLUSHED_ONE_BY_ONE:
+            files.sync_all(self._root)
 
     def _place(self, name: str) -> Path:
         relative = PurePosixPath(name)
@@ -61,20 +70,31 @@ class TreeWriter:
         return self._root / relative
 
 
-def unpack(archive: Path, root: Path, most_bytes: float = float("inf")) -> None:
-    """Takes a tar file, compressed or not, of files, directories and links."""
+def is_archive(head: bytes) -> bool:
+    """Whether a file's first block is that of a tar file, or of a compressed file."""
+    return head.startswith(_ARCHIVE_STARTS) or head.startswith(b"ustar", 257)
+
+
+def unpack(archive: Path, root: Path, most_bytes: float = inf, most_entries: float = inf) -> None:
+    """Takes a tar file, compressed or not, of files, directories and links.
+
+    One that is over a limit is refused before anything is written.
+    """
     writer, size = TreeWriter(root), 0
     try:
         with tarfile.open(archive) as tar:
-            for member in tar:
+            for count, member in enumerate(tar, 1):
                 size += max(member.size, tarfile.BLOCKSIZE)
                 if size > most_bytes:
-                    raise TooLarge(f"the archive unpacks to over {most_bytes / 2**30:g} GiB")
-                _unpack_member(tar, member, writer)
+                    raise TooLarge(f"the archive unpacks to over {most_bytes / 2**30:.3g} GiB")
+                if count > most_entries:
+                    raise TooLarge(f"the archive holds over {most_entries:,} files and folders")
             # The library takes a cut between two members for the end.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError
+            for member in tar:
+                _unpack_member(tar, member, writer)
         writer.finish()
     except (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError, *_BAD_COMPRESSION):
         raise BadInput("the archive is cut short, damaged or not a tar file") from None
