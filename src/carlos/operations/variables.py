@@ -111,7 +111,12 @@ async def _roll_out(
     scope, chosen = await find_scope(box, caller, app_name, host)
     overridden = sorted(variables.names) if host is None else []
     is_change = variables.applied_to(scope.record) != scope.record
-    working = sorted(await _working(box, chosen, overridden)) if is_change else []
+    try:
+        working = sorted(await _working(box, chosen, overridden)) if is_change else []
+    except CarlosError as error:
+        if error.code != NotFound.code:
+            raise
+        working = []  # in a rolling upgrade, an older owner cannot try a change first
     if working:
         await _try_first(box, working[0][1], caller, app_name, host, variables)
     await _commit(box, caller, app_name, host, variables)
