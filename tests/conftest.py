@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.box import Box
+from tests.support.fleet import Fleet
 
 settings.register_profile(
     "seeded",
@@ -40,3 +41,25 @@ def start_box(tmp_path):
         print(box.log)
     for box in boxes:
         assert "Traceback" not in box.log
+
+
+@pytest.fixture
+def make_fleet(tmp_path):
+    """Checks at the end that no box logged a traceback."""
+    made = []
+
+    def make(members=1):
+        made.append(Fleet(tmp_path, members))
+        return made[0]
+
+    yield make
+    for fleet in made:
+        fleet.close()
+        for box in fleet.started:
+            print(f"--- {box.name}\n{box.log}")
+        assert [box.name for box in fleet.started if "Traceback" in box.log] == []
+
+
+@pytest.fixture
+def fleet(make_fleet):
+    return make_fleet()

@@ -1,0 +1,54 @@
+"""Today's code opens all that a single box of the released version stored."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.support.released import released_command
+from tests.upgrade.contents import (
+    SITE,
+    assert_all_can_be_used,
+    assert_all_is_there,
+    assert_usage_and_audit_are_there,
+    fill,
+    set_one_shot,
+)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def contents(start_box, store):
+    """What a released box held when it stopped, with a timer that comes due soon afterwards."""
+    old = start_box("15m", "--store", store, command=released_command())
+    contents = fill(old)
+    set_one_shot(old, SITE, "soon", time.time() + 3)
+    assert old.stop() == 0
+    return contents
+
+
+def lose_the_disk(tmp_path):
+    """Returns a copy of the box's key."""
+    key = shutil.copy(tmp_path / "data/box/secret.key", tmp_path)
+    (tmp_path / "data").rename(tmp_path / f"lost-{time.time_ns()}")
+    return key
+
+
+def test_an_upgrade_in_place(contents, start_box, store):
+    box = start_box()
+    box.until_events("tick", host=SITE, target="/soon")
+    assert_usage_and_audit_are_there(box, contents)
+    assert_all_is_there(box, contents)
+    assert box.instance()["notices"] == []
+    assert_all_can_be_used(box, contents, store)
+
+
+def test_a_recovery_from_its_store(contents, start_box, store, tmp_path):
+    box = start_box("15m", "--store", store, "--recover", "--key", lose_the_disk(tmp_path))
+    box.until_events("tick", host=SITE, target="/soon")
+    assert_all_is_there(box, contents)
+    assert_all_can_be_used(box, contents, store)
