@@ -31,7 +31,7 @@ class Screen:
     passive: re.Pattern[str]
 
     def judge(self, method: bytes, target: bytes) -> Screened | None:
-        path = re.sub("//+", "/", unquote(target.partition(b"?")[0].decode("latin-1")))
+        path = re.sub("//+", "/", unquote(target.partition(b"?")[0]))
         if self.blocked.match(path):
             return Screened.BLOCKED
         return (

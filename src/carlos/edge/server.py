@@ -163,4 +163,5 @@ def _describe(client: Client) -> str:
     if request is None:
         return "a connection"
     path = request.target.partition(b"?")[0][:200]
-    return (b"%b %b%b" % (request.method, request.values.get(b"host", b""), path)).decode("latin-1")
+    described = b"%b %b%b" % (request.method, request.values.get(b"host", b""), path)
+    return described.decode("ascii", "backslashreplace")

@@ -28,6 +28,8 @@ THIS_HOP_ONLY = (
 )
 _NO_OPTIONS: frozenset[bytes] = frozenset()
 _AT_START, _AT_END = slice(8), slice(-8, None)  # where a start line has its version
+_METHOD = re.compile(rb"\A(?!CONNECT |PRI \*)[A-Z_-]{1,32}(?= |\Z)")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
 
 
 def _fields_named(*names: bytes) -> re.Pattern[bytes]:
@@ -56,8 +58,8 @@ class Head:
             self._parser(None).feed_data(raw)
         except HttpParserUpgrade:
             pass  # whether to switch protocols is the caller's decision
-        except HttpParserError as error:
-            raise ProtocolError(f"malformed headers: {error}") from None
+        except HttpParserError:
+            _check_again(self._parser, raw)
 
         parts = self._notable.split(raw[:-2])
         start_line, _, self.lines = b"".join(parts[::3]).partition(b"\r\n")
@@ -193,6 +195,24 @@ def _take_head(
     # What is not HTTP at all, such as a TLS greeting, should not have to wait for a timeout.
     try:
         parser(None).feed_data(buffer[:1024])
-    except (HttpParserError, HttpParserUpgrade) as error:
+    except HttpParserUpgrade as error:
         raise ProtocolError(f"malformed headers: {error}") from None
+    except HttpParserError:
+        _check_again(parser, buffer[:1024])
     return b""
+
+
+def _check_again(parser: type[HttpRequestParser | HttpResponseParser], raw: bytes) -> None:
+    """Refuse a head that httptools refused, unless that was only for its method or target.
+
+    It knows a fixed list of methods and only ASCII targets, where other proxies pass on any.
+    """
+    if parser is HttpRequestParser:
+        line, end, fields = raw.partition(b"\r\n")
+        raw = _NOT_ASCII.sub(b"x", _METHOD.sub(b"GET", line)) + end + fields
+    try:
+        parser(None).feed_data(raw)
+    except HttpParserUpgrade:
+        pass
+    except HttpParserError as error:
+        raise ProtocolError(f"malformed headers: {error}") from None
