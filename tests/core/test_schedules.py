@@ -58,6 +58,21 @@ def test_a_bad_zone_is_named(zone):
         Cron.parse("@daily", zone, NOW)
 
 
+@pytest.mark.parametrize(
+    ("days", "numbers"),
+    [
+        ("sat-sun", "6,0"),
+        ("wed,FRI-Sun", "3,5,6,0"),
+        ("6-0", "6,0"),
+        ("mon-sun/3", "1,4,0"),
+        ("sun-sun", "0"),
+    ],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(days, numbers):
+    named, numbered = (Cron.parse(f"30 9 * * {each}", None, 0) for each in (days, numbers))
+    assert list(islice(named.after(0), 9)) == list(islice(numbered.after(0), 9))
+
+
 def test_the_grid_offset_never_changes():
     assert grid_offset("app.localhost") == 53460116717673
 

@@ -1,5 +1,6 @@
 """Five-field cron lines, by Debian cron's rules."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,6 +23,8 @@ _ALIASES = {
     "@annually": "0 0 1 1 *",
 }
 _EXPECTED = "expected five fields (minute hour day month weekday) like '*/5 * * * *', or @daily"
+# Sunday is both 0 and 7, and a range of weekdays that ends on it needs the 7.
+_UP_TO_SUNDAY = re.compile(r"(?i)\b(mon|tue|wed|thu|fri|sat|0*[1-7])-(?:sun|0+)\b(?=\S*$)")
 _CALENDAR_CYCLE = 28 * 366 * DAY  # after which dates fall on the same weekdays again
 
 
@@ -32,7 +35,8 @@ class Cron:
 
     @classmethod
     def parse(cls, line: str, zone: str | None, now: float) -> "Cron":
-        cron = cls(" ".join(line.split()), _checked_zone("UTC" if zone is None else zone))
+        fields = _UP_TO_SUNDAY.sub(r"\1-7", " ".join(line[:513].split()))
+        cron = cls(fields, _checked_zone("UTC" if zone is None else zone))
         # cronsim would read a sixth field as seconds.
         if len(cron._fields) != 5 or len(line) > 512:
             raise BadInput(f"bad cron line {line!r}", _EXPECTED)
