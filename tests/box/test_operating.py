@@ -38,6 +38,20 @@ def test_an_instances_variables_override_the_apps_and_reach_its_process(start_bo
     assert "are the box's" in refusal(box.try_cli("env", "set", "CARLOS_DB=x"))
 
 
+def test_an_import_keeps_secrets_secret_and_says_when_to_build_again(start_box, tmp_path):
+    box = start_box()
+    (tmp_path / ".env").write_text(f'NAME=Notes\nFROM="${{NAME}}"\nSTRIPE_SECRET_KEY={SECRET}')
+    said = box.cli("env", "import", "--app", "app", ".env")
+    assert "set NAME, FROM for app\nset STRIPE_SECRET_KEY for app as secrets" in said
+    assert "deploy" not in said
+    box.cli("deploy", box.project("build: true"), "--app", "app")
+    assert "`carlos deploy`" in box.cli("secrets", "set", "WORD=first")
+    assert "`carlos deploy`" in box.cli("env", "import", "-", input="WORD=second")
+    assert [row["name"] for row in box.json("env", "list")] == ["FROM", "NAME"]
+    env = box.get("/env").json()["env"]
+    assert (env["FROM"], env["STRIPE_SECRET_KEY"], env["WORD"]) == ("Notes", SECRET, "second")
+
+
 def test_a_secret_reaches_the_app_and_shows_nowhere(start_box):
     box = deployed(start_box)
     shown = [box.cli("secrets", "set", "WORD", input=f"{SECRET}\n")]

@@ -46,6 +46,20 @@ def test_a_copy_of_the_ledger_stops_nothing(tmp_path):
     asyncio.run(scenario())
 
 
+def test_a_secret_is_hidden_however_it_is_escaped(tmp_path):
+    pieces = []
+
+    async def scenario():
+        script = (
+            r"printf '%s\n' 'a%2Fb%20%C3%A9%3D' 'a%2Fb+%C3%A9%3D' 'a/b \xc3\xa9='; printf ready"
+        )
+        launcher = Launcher(Ledger(tmp_path / "running", 5), Confinement())
+        await (await launched(launcher, tmp_path, script, pieces.append, ["a/b é="])).stop()
+
+    asyncio.run(scenario())
+    assert "".join(pieces).split() == [*["[secret]"] * 3, "ready"]
+
+
 def test_a_secret_is_hidden_however_it_is_split(tmp_path):
     pieces = []
 

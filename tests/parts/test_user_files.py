@@ -1,5 +1,6 @@
 """Procfiles, .env files, ignore files and requirements, as people really save them."""
 
+import subprocess
 import tarfile
 
 import pytest
@@ -59,7 +60,7 @@ def test_a_dotenv_reads_the_same(tmp_path, saving):
     text = """export A=1 # why\nB = "two\nlines"\nC='${A} #é'\nD=\nE=a=b#c\n"""
     (tmp_path / ".env").write_bytes(SAVINGS[saving](text))
     expected = {"A": "1", "B": "two\nlines", "C": "${A} #é", "D": "", "E": "a=b#c"}
-    assert from_file(tmp_path / ".env", secret=False) == expected
+    assert from_file(tmp_path / ".env") == (expected, set())
 
 
 @pytest.mark.parametrize(
@@ -67,8 +68,47 @@ def test_a_dotenv_reads_the_same(tmp_path, saving):
 )
 def test_a_bad_dotenv_line_is_numbered_and_never_quoted(tmp_path, line):
     with pytest.raises(BadInput, match="line 3 of") as refused:
-        from_file(write(tmp_path, {".env": f"OK=1\n\n{line}\n"}) / ".env", secret=False)
+        from_file(write(tmp_path, {".env": f"OK=1\n\n{line}\n"}) / ".env")
     assert "hunter2" not in str(refused.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *('"${NAME}"', "${NAME}s", "$NAME/x", '"$NAME <a@$NAME>"', "'${NAME}'", "${TWICE}"),
+        *(r'"\${NAME}"', r"pa\$NAME", r'"C:\\${NAME}"', '"5$ or $"', "$LITERAL"),
+        *("${NAME:-x}", "${EMPTY:-x}", "${EMPTY-x}", "${OTHER-x}", "${OTHER:-${NAME}}"),
+    ],
+)
+def test_a_dotenv_is_expanded_as_bash_would(tmp_path, value):
+    text = f"NAME=Old\nNAME=Notes\nEMPTY=\nTWICE=$NAME$NAME\nLITERAL='$NAME'\nA={value} # $B\nB=\n"
+    by_bash = subprocess.check_output(["/bin/bash", "-c", f'{text}printf %s "$A"'], env={})
+    assert from_file(write(tmp_path, {".env": text}) / ".env")[0]["A"] == by_bash.decode()
+
+
+def test_a_name_that_a_dotenv_does_not_define_stays_literal(tmp_path):
+    values = {"A": "${HOME}/x", "B": "pa$word$2b$12$", "PATH": "$PATH:x", "C": "${A"}
+    text = "\n".join(map("=".join, values.items()))
+    assert from_file(write(tmp_path, {".env": text}) / ".env")[0] == values
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("A=${B}\nB=1", "line 1 .* uses B"), (f"A={'a' * 60_000}\nB={'$A' * 400_000}", "too large")],
+    ids=["early", "huge"],
+)
+def test_a_dotenv_that_cannot_be_expanded_is_refused(tmp_path, text, cause):
+    with pytest.raises(BadInput, match=cause):
+        from_file(write(tmp_path, {".env": text}) / ".env")
+
+
+def test_which_values_of_a_dotenv_are_secrets(tmp_path):
+    secret = "STRIPE_SECRET_KEY SECRET_KEY_BASE PGPASSWORD db_pass GITHUB_TOKEN APP_KEY SENTRY_DSN"
+    plain = "STRIPE_PUBLISHABLE_KEY TOKEN_TTL PASSWORD_MIN_LENGTH KEYBOARD MAX_TOKENS BYPASS PWD"
+    text = "".join(f"{name}=x\n" for name in f"{secret} {plain}".split())
+    text += "URL=postgres://me:pw@db/x\nLOGIN=me:${db_pass}\nSITE=http://a:80/@me\nB=$SITE"
+    found = from_file(write(tmp_path, {".env": text}) / ".env")[1]
+    assert found == {*secret.split(), "URL", "LOGIN"}
 
 
 def packed(root):

@@ -11,6 +11,21 @@ from carlos.core.errors import BadInput
 from carlos.system.texts import read_text
 
 _STDIN = Path("/dev/stdin")
+_REFERENCE = re.compile(
+    r"\$(?P<bare>\w+)"
+    r"|\$\{(?P<name>\w+)(?:(?P<colon>:?)-(?P<default>(?:[^{}]|\{[^{}]*\})*+))?\}",
+    re.ASCII,
+)
+_SECRET_NAME = re.compile(
+    r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(API|ACCESS|PRIVATE|SECRET)KEY)S?\d*(_|$)"
+    r"|(TOKEN|_PWD|(^|_)(KEYS?|PASS|SALT|PEPPER|DSN|WEBHOOK_URL))\d*(_|$)"
+)
+# These say something about a secret, or are meant for the browser.
+_SETTING_NAME = re.compile(
+    r"_(FILE|PATH|DIR|ID|NAME|PREFIX|HEADER|LENGTH|ROUNDS|TTL|TIMEOUT|LIFETIME|EXPIRY|SECONDS"
+    r"|MINUTES|HOURS|DAYS|ENABLED|REQUIRED)$|^(?!.*(SECRET|PASSW|PRIVATE)).*(PUBLIC|PUBLISHABLE)_"
+)
+_SECRET_VALUE = re.compile(r"://[^/:\s]*+:[^/@\s]++@|PRIVATE KEY-----|(?i:\bpassword=)")
 
 
 def from_arguments(pairs: list[str], *, secret: bool = False) -> dict[str, str]:
@@ -27,25 +42,65 @@ def from_arguments(pairs: list[str], *, secret: bool = False) -> dict[str, str]:
     return names.environment(variables, secret=secret)
 
 
-def from_file(path: Path, *, secret: bool) -> dict[str, str]:
-    """Nothing is expanded: `$NAME` stays as it is. An error never quotes the file."""
+def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
+    """Return a file's variables, and the names of those that plainly hold secrets.
+
+    An error never quotes a value.
+    """
     from dotenv.parser import parse_stream
 
     variables: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(read_text(_STDIN if str(path) == "-" else path))):
-        text = binding.original.string
+    secrets: set[str] = set()
+    bindings = list(parse_stream(io.StringIO(read_text(_STDIN if str(path) == "-" else path))))
+    defined = {binding.key for binding in bindings}
+    for binding in bindings:
+        name, value, text = binding.key, binding.value, binding.original.string
         line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
         try:
-            if binding.error or (binding.key and binding.value is None):
+            if binding.error or (name and value is None):
                 raise BadInput("it is not NAME=VALUE", "check its quotes")
-            if binding.key and binding.value is not None:
-                _refuse_curly_quotes(text)
-                variables |= names.environment({binding.key: binding.value}, secret=True)
+            if not name or value is None:
+                continue
+            _refuse_curly_quotes(text)
+            used: set[str] = set()
+            if not re.match(r"[^=]*=\s*'", text):
+                # The parser would make \$ and \\$ alike, so a NUL stands for the first meanwhile.
+                marked = re.sub(r"\\.", lambda pair: "\0" if pair[0] == r"\$" else pair[0], text)
+                value, used = _expand(str(next(parse_stream(io.StringIO(marked))).value), variables)
+            for early in sorted((used & defined) - {name, *variables})[:1]:
+                raise BadInput(f"it uses {early}, which is set further down", "swap the lines")
+            variables |= names.environment({name: value.replace("\0", "$")}, secret=True)
+            if _holds_secret(name, value) or used & secrets:
+                secrets.add(name)
         except BadInput as error:
             raise BadInput(f"line {line} of {path}: {error.message}", error.hint) from None
     if not variables:
         raise BadInput(f"{path} sets no variable", "expected lines like NAME=VALUE")
-    return names.environment(variables, secret=secret)
+    return names.environment(variables, secret=True), secrets
+
+
+def _holds_secret(name: str, value: str) -> bool:
+    name = name.upper()
+    is_named_so = _SECRET_NAME.search(name) and not _SETTING_NAME.search(name)
+    return bool(is_named_so or _SECRET_VALUE.search(value))
+
+
+def _expand(value: str, variables: dict[str, str]) -> tuple[str, set[str]]:
+    """Return the value with its references filled in, and the names that it refers to."""
+    used, added = set(), 0
+
+    def fill(reference: re.Match[str]) -> str:
+        nonlocal added
+        name, default = reference["bare"] or reference["name"], reference["default"]
+        used.add(name)
+        is_set = variables.get(name) if reference["colon"] else name in variables
+        if default is not None and not is_set:
+            return _REFERENCE.sub(fill, default)
+        added += len(filled := variables.get(name, reference[0]))
+        names.require_room(added)
+        return filled
+
+    return _REFERENCE.sub(fill, value), used
 
 
 def _refuse_curly_quotes(line: str) -> None:

@@ -9,6 +9,13 @@ from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
 from carlos.cli.output import one_or_many, say, say_json, say_table
+from carlos.core.errors import CarlosError, NotFound
+
+_DONE = {
+    "set": "set {names} for {scope}",
+    "unset": "unset {names} for {scope}",
+    "secrets": "set {names} for {scope} as secrets, which are encrypted and never shown",
+}
 
 
 def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
@@ -37,8 +44,15 @@ def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
         app: App = None,
         host: OnlyHost = None,
     ) -> None:
-        """Set all that a .env file sets."""
-        _change(kind, app, host, set=assignments.from_file(file, secret=secret))
+        """Set all that a .env file sets. What plainly holds a secret is stored as one."""
+        values, hidden = assignments.from_file(file)
+        if secret:
+            _change(kind, app, host, set=values)
+            return
+        hidden |= _secrets_of(app, host)
+        plain = {name: value for name, value in values.items() if name not in hidden}
+        secrets = {name: value for name, value in values.items() if name in hidden}
+        _change(kind, app, host, set=plain, secrets=secrets)
 
     @cli.command("ls", hidden=True)
     @cli.command("list")
@@ -63,10 +77,24 @@ def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None
     result = client.send("PATCH", f"/apps/{app}/{kind}", query={"host": host}, json=change)
     if result["app_created"]:
         say(f"created app {app}, which has no release yet")
-    ((verb, changed),) = change.items()
-    say(f"{verb} {', '.join(changed)} for {host or app}")
+    for part, changed in change.items():
+        if changed:
+            say(_DONE[part].format(names=", ".join(changed), scope=host or app))
     if hosts := result["restarted"]:
         say(f"in effect on {one_or_many(hosts, 'awake instances')}")
+    if result["needs_build"]:
+        say("the release was built with other values; run `carlos deploy` to build it again")
+
+
+def _secrets_of(app: str | None, host: str | None) -> set[str]:
+    client = Client()
+    route = f"/apps/{client.app_for(host, app)}/secrets"
+    try:
+        return {row["name"] for row in client.send("GET", route, query={"host": host})["items"]}
+    except CarlosError as error:
+        if error.code != NotFound.code:
+            raise
+        return set()  # the import creates the app
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from urllib.parse import quote, quote_plus
 
 Sink = Callable[[str], None]
 
@@ -21,7 +22,7 @@ class Output:
     def __init__(self, pipe: int, sink: Sink, secrets: Collection[str]) -> None:
         self._pipe: int | None = pipe
         self._sink = sink
-        spellings = (s for x in secrets for s in (x, repr(x)[1:-1], json.dumps(x)[1:-1]))
+        spellings = (spelling for secret in secrets for spelling in _spellings(secret))
         lines = {line.strip() for spelling in spellings for line in spelling.splitlines()}
         self._secrets = sorted((s for s in lines if len(s) >= SHORTEST_SECRET), key=len)[::-1]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -80,3 +81,9 @@ class Output:
             self._pipe = None
             if self._unfinished:
                 self._take("\n")
+
+
+def _spellings(secret: str) -> set[str]:
+    """A secret as it is, quoted as text or bytes, and escaped in a URL."""
+    quoted = repr(secret)[1:-1], json.dumps(secret)[1:-1], repr(secret.encode())[2:-1]
+    return {secret, *quoted, quote(secret), quote(secret, safe=""), quote_plus(secret)}
