@@ -64,6 +64,11 @@ def test_a_rolling_upgrade(fleet):
     assert (a.instance()["box"], a.instance()["notices"]) == ("a", [])
     assert_all_is_there(b, contents)
     assert_usage_and_audit_are_there(b, contents)
+    audit = rows(b, "/audit")
+    fleet.stop("a")
+    until(lambda: fleet.rows(b)["a"]["state"] == "stopped", "b to hear that a has stopped")
+    assert rows(b, "/audit") == audit
+    a = fleet.start("a")
     assert_all_can_be_used(b, contents, fleet.minio.directory / "bucket/fleet")
 
 

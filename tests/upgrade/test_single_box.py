@@ -38,13 +38,18 @@ def lose_the_disk(tmp_path):
     return key
 
 
-def test_an_upgrade_in_place(contents, start_box, store):
+def test_an_upgrade_in_place(contents, start_box, store, tmp_path):
     box = start_box()
     box.until_events("tick", host=SITE, target="/soon")
     assert_usage_and_audit_are_there(box, contents)
     assert_all_is_there(box, contents)
     assert box.instance()["notices"] == []
     assert_all_can_be_used(box, contents, store)
+
+    # The released version kept these on its disk alone.
+    assert box.stop() == 0
+    box = start_box("15m", "--store", store, "--recover", "--key", lose_the_disk(tmp_path))
+    assert_usage_and_audit_are_there(box, contents)
 
 
 def test_a_recovery_from_its_store(contents, start_box, store, tmp_path):

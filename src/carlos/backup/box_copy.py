@@ -1,9 +1,10 @@
-"""Keeps the releases, the catalog and the timers in the store, and erases what was purged."""
+"""Keeps the box's releases and databases in the store, and erases what was purged."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,16 +15,20 @@ from carlos.core.durations import MINUTE, back_off
 from carlos.core.errors import CarlosError
 from carlos.core.records import Identity
 from carlos.core.snapshots import Occasion, Snapshot
+from carlos.journal import Audit
 from carlos.releases import RELEASES
 from carlos.snapshots import Contents, Order, Series, mirror, series_below
 from carlos.storage import Services, Storage
 from carlos.system.helpers import Lane
 from carlos.system.home import keep_reserve
+from carlos.system.layout import Layout
 from carlos.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
 BOX_SERIES = "box"
+METERS = "meters"  # below it, a series of each box's meter and audit log
+METER_SAVED_EVERY = 2 * MINUTE
 _PROMPTLY = 1
 _STATUS_WITHIN = MINUTE
 _LONGEST_PAUSE = 15
@@ -71,12 +76,21 @@ class StoreCopy(ABC):
 
 
 class BoxCopy(StoreCopy):
-    def __init__(self, storage: Storage, identity: Identity) -> None:
+    def __init__(self, storage: Storage, identity: Identity, audit: Audit) -> None:
         super().__init__(storage, identity)
+        self._audit = audit
+        self._meter_saved_at = -inf
+        self._saved_changes: tuple[int, int] | None = None
         self._revision = 0
         self._stale = False
         storage.listeners.append(self._note_sleep)
         self._releases: set[str] | None = None  # those in the store, as APP_ID/RELEASE_ID
+
+    async def run(self) -> NoReturn:
+        try:
+            await super().run()
+        finally:
+            self._meter_saved_at, self._saved_changes = -inf, None  # a stop always saves the meter
 
     async def _until_due(self) -> None:
         """What a member was told is recorded goes at once. Status and next-due times can wait."""
@@ -85,7 +99,7 @@ class BoxCopy(StoreCopy):
                 await asyncio.wait_for(self._until_declared(), _STATUS_WITHIN)
                 return await asyncio.sleep(_PROMPTLY)
             except TimeoutError:
-                if self._stale:
+                if self._stale or self._meter_is_due:
                     return None
 
     async def _until_declared(self) -> None:
@@ -123,9 +137,28 @@ class BoxCopy(StoreCopy):
             await run(Lane.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
             self._releases.discard(release)
         await erase_purged(self._services)
+        if self._meter_is_due:
+            await self._save_meter()
+
+    @property
+    def _changes(self) -> tuple[int, int]:
+        return self._services.meter.changes, self._audit.changes
+
+    @property
+    def _meter_is_due(self) -> bool:
+        """The meter can be far larger than the catalog, so it does not go with every change."""
+        age = self._services.clock.monotonic() - self._meter_saved_at
+        return age >= METER_SAVED_EVERY and self._changes != self._saved_changes
+
+    async def _save_meter(self) -> None:
+        services, identity = self._services, self._identity
+        await services.meter.catch_up()
+        now, changes = services.clock.monotonic(), self._changes
+        await mirror_meter_and_audit(services, services.layout, identity.id, identity.epoch)
+        self._meter_saved_at, self._saved_changes = now, changes
 
     async def _start_over(self) -> None:
-        self._releases = None
+        self._releases = self._saved_changes = None
         await self._storage.save_all_anew()
 
 
@@ -134,6 +167,13 @@ async def erase_purged(services: Services) -> None:
         series = Series.of_instance(services.store, entry.key.removeprefix(keys.purged()))
         await services.helpers.run(Lane.TRANSFER, series.erase)
         await services.catalog.commit(deletes=[entry.key])
+
+
+async def mirror_meter_and_audit(
+    services: Services, source: Layout, name: str, epoch: int = 1
+) -> None:
+    databases = source.meter.name, source.audit.name
+    await mirror_to_store(services, source.box, f"{METERS}/{name}", epoch, databases)
 
 
 async def mirror_to_store(

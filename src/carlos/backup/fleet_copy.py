@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from carlos.backup.attachment import hold_claim
-from carlos.backup.box_copy import StoreCopy, erase_purged
+from carlos.backup.box_copy import METER_SAVED_EVERY, StoreCopy, erase_purged
 from carlos.backup.meters import Meters
 from carlos.catalog import ListAgain, keys, list_all
-from carlos.core.durations import HOUR, MINUTE
+from carlos.core.durations import HOUR
 from carlos.core.records import Identity
 from carlos.releases import RELEASES
 from carlos.snapshots import Series, series_below
@@ -15,8 +15,6 @@ from carlos.storage import Storage
 from carlos.system.helpers import Lane
 from carlos.system.home import keep_reserve
 from carlos.system.tasks import in_thread
-
-_SAVED_EVERY = 2 * MINUTE
 
 
 class FleetCopy(StoreCopy):
@@ -29,7 +27,7 @@ class FleetCopy(StoreCopy):
 
     async def _until_due(self) -> None:
         with suppress(ListAgain, TimeoutError):
-            async with asyncio.timeout(_SAVED_EVERY):
+            async with asyncio.timeout(METER_SAVED_EVERY):
                 await self._services.catalog.watch(keys.purged(), self._revision)
         await asyncio.sleep(1)
 

@@ -79,7 +79,7 @@ async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Mete
         keys_of_both = Vault.open(source.secret_key, create=False), vault
         imported = await _Import(old, registry, fleet, *keys_of_both).run()
         if identity := await load(old.catalog, keys.BOX, Identity):
-            await meters.save_as(identity.record.id, source.meter)
+            await meters.save_as(identity.record.id, source)
         return imported
 
 

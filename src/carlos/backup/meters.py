@@ -1,23 +1,23 @@
-"""Each box saves its meter, so that bills include the boxes that are down or gone."""
+"""Each box saves its meter and audit log, so that both include boxes that are down or gone."""
 
 import asyncio
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
-from carlos.backup.box_copy import mirror_to_store
+from carlos.backup.box_copy import METERS, mirror_meter_and_audit
 from carlos.catalog import keys
 from carlos.core.fleet import SavedMeter
 from carlos.fleet import Fleet
+from carlos.journal import Act, Audit
 from carlos.meter import Meter, Usage
 from carlos.snapshots import Series, restore_newest
 from carlos.storage import Services
 from carlos.system import files
 from carlos.system.clock import Clock
 from carlos.system.helpers import Lane
+from carlos.system.layout import Layout
 from carlos.system.tasks import in_thread
-
-_METERS = "meters"
 
 
 class Meters:
@@ -28,11 +28,11 @@ class Meters:
 
     async def save(self) -> None:
         await self._services.meter.catch_up()
-        await self.save_as(self._fleet.me.disk, self._services.meter.path)
+        await self.save_as(self._fleet.me.disk, self._services.layout)
 
-    async def save_as(self, disk: str, path: Path) -> None:
+    async def save_as(self, disk: str, source: Layout) -> None:
         saved = SavedMeter(at=self._services.clock.utc())
-        await mirror_to_store(self._services, path.parent, f"{_METERS}/{disk}", only=(path.name,))
+        await mirror_meter_and_audit(self._services, source, disk)
         await self._services.catalog.commit(puts={keys.saved_meter(disk): saved})
 
     async def usage_of_others(
@@ -48,26 +48,40 @@ class Meters:
         async with self._turn:
             for disk, saved in list(self._fleet.roster.saved_meters.items()):
                 if disk not in heard and saved.at > since:
-                    path = await self._fetched(disk, saved)
+                    path = await self._fetched(disk, saved) / self._services.layout.meter.name
                     with closing(Meter(path, Clock(utc=saved.at.__float__))) as meter:
                         found.append(await meter.usage(app_ids, since, until, only))
         return found
 
+    async def acts_of_absent(
+        self, account_id: str | None, since: float, limit: int
+    ) -> list[list[Act]]:
+        found = []
+        async with self._turn:
+            for disk, saved in self._absent().items():
+                if saved.at > since:
+                    path = await self._fetched(disk, saved) / self._services.layout.audit.name
+                    with closing(Audit(path)) as audit:
+                        found.append(await audit.latest(account_id, since, limit))
+        return found
+
     async def fetch_ahead(self) -> None:
         """So that bills do not wait for the store, or fail with it."""
+        async with self._turn:
+            for disk, saved in self._absent().items():
+                await self._fetched(disk, saved)
+
+    def _absent(self) -> dict[str, SavedMeter]:
         roster = self._fleet.roster
         present = {peer.presence.record.disk for peer in roster.present.values()}
-        async with self._turn:
-            for disk in roster.saved_meters.keys() - present:
-                await self._fetched(disk, roster.saved_meters[disk])
+        return {disk: saved for disk, saved in roster.saved_meters.items() if disk not in present}
 
     async def _fetched(self, disk: str, saved: SavedMeter) -> Path:
-        layout = self._services.layout
-        place = layout.meters / disk / str(saved.at)
+        place = self._services.layout.meters / disk / str(saved.at)
         if not place.exists():
-            series = Series(self._services.store, f"{_METERS}/{disk}")
+            series = Series(self._services.store, f"{METERS}/{disk}")
             with self._services.workspace() as work:
                 await self._services.helpers.run(Lane.URGENT, restore_newest, series, work / "copy")
                 await in_thread(files.remove_tree, place.parent)
                 await in_thread(files.publish, work / "copy", place)
-        return place / layout.meter.name
+        return place

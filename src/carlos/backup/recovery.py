@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from carlos.backup.box_copy import BOX_SERIES
+from carlos.backup.box_copy import BOX_SERIES, METERS
 from carlos.blobs import Store
 from carlos.catalog import (
     Catalog,
@@ -62,12 +62,28 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
             _fetch_release(layout, store, entry.key.removeprefix(keys.RELEASES))
     if key:
         files.write(layout.secret_key, key.read_bytes())
-    for path in (layout.registry, layout.catalog):
+    _recover_meter_and_audit(layout, store, identity.record)
+    _install(fetched, layout.registry, layout.catalog)
+    moment = format_time(restored.snapshot.taken_at)
+    log.info("recovered the box as of %s from %s, with %d instances", moment, store, instances)
+
+
+def _recover_meter_and_audit(layout: Layout, store: Store, identity: Identity) -> None:
+    """Their loss must not keep the apps from coming back."""
+    fetched = layout.incoming / "meter"
+    try:
+        restore_newest(Series(store, f"{METERS}/{identity.id}"), fetched)
+    except Damaged as error:
+        log.error("the meter and the audit log are lost, and start empty: %s", error)
+    else:
+        _install(fetched, layout.meter, layout.audit)
+
+
+def _install(fetched: Path, *databases: Path) -> None:
+    for path in databases:
         for suffix in ("-wal", "-shm"):
             path.with_name(path.name + suffix).unlink(missing_ok=True)
         files.publish(fetched / path.name, path)
-    moment = format_time(restored.snapshot.taken_at)
-    log.info("recovered the box as of %s from %s, with %d instances", moment, store, instances)
 
 
 async def recover_fleet(store: Store, now: float, catalog: Catalog) -> None:

@@ -216,7 +216,7 @@ class Engine:
         box_copy = (
             FleetCopy(box.storage, identity, box.meters)
             if box.meters
-            else BoxCopy(box.storage, identity)
+            else BoxCopy(box.storage, identity, box.audit)
         )
         async with self._storing(own):
             loops.spawn(box_copy.run(), "the box's copy")

@@ -88,5 +88,9 @@ class Audit:
         )
         return [Act(*row) for row in rows]
 
+    @property
+    def changes(self) -> int:
+        return self._database.changes
+
     def close(self) -> None:
         self._database.close()

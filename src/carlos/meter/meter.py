@@ -175,6 +175,10 @@ class Meter:
         rows = await self._database.rows("SELECT at FROM history_began")
         return float(rows[0][0]) if rows else now
 
+    @property
+    def changes(self) -> int:
+        return self._database.changes
+
     def close(self) -> None:
         self._database.close()
 

@@ -142,7 +142,12 @@ async def list_audit(
 ) -> Listing[AuditRow]:
     """The newest `limit`, oldest first."""
     start = 0 if since is None else parse_moment(since, box.clock.utc())
-    of_each_box = await _acts(box, None if caller.oversees_all else caller.account.id, start, limit)
+    asked = None if caller.oversees_all else caller.account.id, start, limit
+    of_each_box = await _acts(box, *asked)
+    if box.meters:
+        heard = {(act.at, act.token) for acts in of_each_box for act in acts}
+        for saved in await box.meters.acts_of_absent(*asked):  # a box may have left just now
+            of_each_box.append([act for act in saved if (act.at, act.token) not in heard])
     acts = list(merge(*of_each_box, key=lambda act: -act.at))[:limit]
     rows = (AuditRow(**act._asdict() | {"at": format_time(act.at)}) for act in reversed(acts))
     return Listing(items=list(rows))

@@ -36,6 +36,11 @@ class Database:
     async def rows(self, sql: str, *parameters: object) -> list[Any]:
         return await self.transact(lambda db: db.execute(sql, parameters).fetchall())
 
+    @property
+    def changes(self) -> int:
+        """How many rows have been written since it was opened."""
+        return self._connection.total_changes
+
     def close(self) -> None:
         self._thread.shutdown()
         self._connection.close()
