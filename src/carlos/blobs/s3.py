@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -36,12 +36,8 @@ class S3Store:
             client.put(key, content, use_multipart=False)
 
     def get(self, key: str) -> bytes | None:
-        with self._reached() as client:
-            try:
-                return bytes(client.get(key).bytes())
-            except FileNotFoundError as error:
-                if "NoSuchBucket" in str(error):
-                    raise
+        with self._reached() as client, _unless_no_such_key():
+            return bytes(client.get(key).bytes())
         return None
 
     def keys(self, directory: str) -> list[str]:
@@ -50,7 +46,7 @@ class S3Store:
             return [path.removeprefix(directory).removeprefix("/") for path in found]
 
     def delete(self, keys: Collection[str]) -> None:
-        with self._reached() as client, suppress(FileNotFoundError):
+        with self._reached() as client, _unless_no_such_key():
             client.delete(list(keys))
 
     @contextmanager
@@ -69,9 +65,24 @@ class S3Store:
                 return StoreRefused(f"the store {self} answered {code[1]}", hint)
             return StoreDown(f"the store {self} answered {code[1]}")
         endpoint = dict(self.settings).get("endpoint", "AWS")
+        if "404 Not Found" in error:
+            return StoreDown(
+                f"cannot reach the store {self} at {endpoint}: a 404 came that is not S3's",
+                "check the endpoint, and any proxy in front of it",
+            )
         cause = re.search(r'message: "([^"]+)"|(TimedOut)', error)
         reason = cause[1] or "timed out" if cause else error.splitlines()[0][-200:]
         return StoreDown(f"cannot reach the store {self} at {endpoint}: {reason}")
+
+
+@contextmanager
+def _unless_no_such_key() -> Iterator[None]:
+    """Only S3's own code proves that a key is absent. A proxy may answer 404 for anything."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if "<Code>NoSuchKey</Code>" not in str(error):
+            raise
 
 
 @cache
