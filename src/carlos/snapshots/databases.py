@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from carlos.core.errors import CarlosError
 from carlos.sandbox import landlock
@@ -22,6 +23,10 @@ _HAS_CUSTOM_INDEX = """
     WHERE t.type = 'table' AND t.rootpage
     AND (i.partial OR c.cid = -2 OR upper(c.coll) NOT IN ('BINARY', 'NOCASE', 'RTRIM'))
 """
+
+_HAS_VIRTUAL_TABLE = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND NOT ifnull(rootpage, 0)"
+_ORDINARY_TABLES = "SELECT quote(name) FROM sqlite_master WHERE type = 'table' AND rootpage"
+_OF_STRUCTURE = "***"  # how a finding about pages begins
 
 _MISSING = re.compile(r"(?:no such collation sequence|no such function|unknown function): ([^(]+)")
 
@@ -50,13 +55,29 @@ def check(path: Path, name: str) -> bool:
 
 
 def _first_finding(db: sqlite3.Connection) -> str | None:
-    """The app's own collations and functions get stand-ins, and then only structure counts."""
+    """A virtual table is judged only by the ordinary tables that hold its data.
+
+    From 3.44 SQLite's whole check asks each virtual table too. That fails on a sound database if
+    the table needs the app's tokenizer, or its index is behind its content.
+    """
     db.execute("PRAGMA ignore_check_constraints = ON")
     stand_ins: set[str] = set()
+    if not db.execute(_HAS_VIRTUAL_TABLE).fetchone():
+        return _finding(db, stand_ins)
+    # Only the whole check finds a page that two tables use, so it is still tried first.
+    with suppress(sqlite3.DatabaseError):
+        if (finding := _finding(db, stand_ins)) is None or finding.startswith(_OF_STRUCTURE):
+            return finding
+    tables = ["sqlite_master", *(table for (table,) in db.execute(_ORDINARY_TABLES))]
+    return next(filter(None, (_finding(db, stand_ins, table) for table in tables)), None)
+
+
+def _finding(db: sqlite3.Connection, stand_ins: set[str], table: str | None = None) -> str | None:
+    """The app's own collations and functions get stand-ins, and then only structure counts."""
     while True:
         try:
             kind = "quick" if db.execute(_HAS_CUSTOM_INDEX).fetchone() else "integrity"
-            finding: str = db.execute(f"PRAGMA {kind}_check(1)").fetchone()[0]
+            finding: str = db.execute(f"PRAGMA {kind}_check({table or 1})").fetchone()[0]
         except sqlite3.OperationalError as error:
             if not (missing := _MISSING.match(str(error))) or missing[0] in stand_ins:
                 raise
@@ -64,7 +85,7 @@ def _first_finding(db: sqlite3.Connection) -> str | None:
             db.create_collation(missing[1], lambda a, b: 0)
             db.create_function(missing[1], -1, lambda *_: 0, deterministic=True)
         else:
-            counts = finding.startswith("***") or not stand_ins
+            counts = finding.startswith(_OF_STRUCTURE) or not stand_ins
             return finding if finding != "ok" and counts else None
 
 
@@ -113,7 +134,8 @@ def _opened(
     if not _header(path).startswith(SQLITE_MAGIC):
         raise Damaged(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
     try:
-        uri = f"{path.absolute().as_uri()}?{access}"
+        # From Python 3.14 Path.as_uri imports a module, which the thread of `copy` cannot do.
+        uri = f"file://{quote(bytes(path.absolute()))}?{access}"
         with closing(sqlite3.connect(uri, uri=True, timeout=patience)) as db:
             db.text_factory = lambda text: text.decode(errors="replace")
             yield db
