@@ -24,6 +24,7 @@ from carlos.core.names import printable
 from carlos.core.site import LETS_ENCRYPT, Site
 from carlos.process import Environment, Launch, Launcher, Process, Supervisor
 from carlos.system import files
+from carlos.system.programs import output_of
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +61,7 @@ class Caddy:
     @asynccontextmanager
     async def running(self, launcher: Launcher) -> AsyncIterator[None]:
         """It is listening inside the block, and is started again if it exits."""
-        config = self._home / "config.json"
-        files.write(config, json.dumps(self._config(), indent=2).encode())
-        proxies = {name: value for name, value in os.environ.items() if "proxy" in name.lower()}
-        environment = Environment(proxies | {"HOME": str(self._home)})
-        spec = Launch(
-            [find_caddy(), "run", "--config", config], self._home, environment, _log, None
-        )
-        first = launcher.launch(spec)
+        first = self._launch(launcher)
         try:
             await self._until_listening(first)
         except BaseException:
@@ -75,7 +69,7 @@ class Caddy:
             raise
         waiting = [first]
         supervisor = Supervisor(
-            lambda: waiting.pop() if waiting else launcher.launch(spec),
+            lambda: waiting.pop() if waiting else self._launch(launcher),
             lambda ending: log.error("Caddy %s", ending),
         )
         try:
@@ -98,6 +92,16 @@ class Caddy:
         writer.close()
         return Check("https", "ok", f"{name} has a certificate")
 
+    def _launch(self, launcher: Launcher) -> Process:
+        """The settings are written each time, as Caddy may have been upgraded since the last."""
+        program, config = find_caddy(), self._home / "config.json"
+        settings = self._config(output_of(program, "list-modules").split())
+        files.write(config, json.dumps(settings, indent=2).encode())
+        proxies = {name: value for name, value in os.environ.items() if "proxy" in name.lower()}
+        environment = Environment(proxies | {"HOME": str(self._home)})
+        command = [program, "run", "--config", str(config)]
+        return launcher.launch(Launch(command, self._home, environment, _log, None))
+
     async def _until_listening(self, process: Process) -> None:
         deadline = asyncio.get_running_loop().time() + _PATIENCE
         while not process.exited.done() and asyncio.get_running_loop().time() < deadline:
@@ -108,11 +112,17 @@ class Caddy:
         of_ports = "stop any other server on its ports; below 1024 they need CAP_NET_BIND_SERVICE"
         raise CarlosError(f"Caddy did not start: {reason}", of_ports if "bind" in reason else "")
 
-    def _config(self) -> dict[str, Any]:
-        tls = self._tls
+    def _config(self, modules: Container[str]) -> dict[str, Any]:
+        tls, question = self._tls, self._console_url + self.question_path
+        # Caddy 2.6 has only `ask`, and from 2.10 `ask` alone is refused.
+        on_demand = (
+            {"permission": {"module": "http", "endpoint": question}}
+            if "tls.permission.http" in modules
+            else {"ask": question}
+        )
         # A handshake is Caddy's alone. It asks which names to certify, and that wakes nothing.
         automation = {
-            "on_demand": {"ask": self._console_url + self.question_path},
+            "on_demand": on_demand,
             "policies": [{"on_demand": True, "issuers": [self._issuer()]}],
         }
         to_console = {"match": [{"host": [self._site.console_host]}], "terminal": True}
