@@ -18,6 +18,7 @@ from pathlib import Path
 
 import httpx
 
+from carlos.sandbox.kernel import pidfd_open, pidfd_send_signal
 from tests.support.box import Box
 from tests.support.waiting import until
 
@@ -97,7 +98,7 @@ class Soak:
         pid = self.write(host, next(numbers))
         killer = None
         if pid and rng.random() < 0.25:
-            killer = threading.Timer(rng.uniform(0, 0.03), self.kill_app, [os.pidfd_open(pid)])
+            killer = threading.Timer(rng.uniform(0, 0.03), self.kill_app, [pidfd_open(pid)])
             killer.start()
         for _ in range(rng.randint(3, 20)):
             self.write(host, next(numbers))
@@ -118,7 +119,7 @@ class Soak:
 
     def kill_app(self, handle):
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            pidfd_send_signal(handle, signal.SIGKILL)
             self.count("faults: app killed")
         os.close(handle)
 

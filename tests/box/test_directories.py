@@ -90,7 +90,7 @@ BAD_PROJECTS = {
         "./app",
         "keep the database at $CARLOS_DB",
     ),
-    "no such command": ([], "gunicorn-x", "gunicorn-x: not found"),
+    "no such command": ([], "gunicorn-x", "gunicorn-x: command not found"),
     "wrong place": ([], "CARLOS_SOCKET=$HOME/elsewhere ./app", "and listens on "),
 }
 

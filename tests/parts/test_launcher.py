@@ -1,13 +1,17 @@
 import asyncio
+import json
 import os
 import shutil
+import signal
+
+import pytest
 
 from carlos.process import Confinement, Environment, Launch, Launcher, Ledger
 from tests.support.waiting import is_running
 
 
 async def launched(launcher, directory, script, sink=len, secrets=()):
-    environment = Environment({"PATH": os.defpath}, secrets)
+    environment = Environment({"PATH": os.environ["PATH"], "HOME": str(directory)}, secrets)
     child = launcher.launch(Launch(["sh", "-c", script], directory, environment, sink))
     async with asyncio.timeout(30):
         while not child.last_output().endswith("ready"):
@@ -28,6 +32,43 @@ def test_what_ignores_sigterm_is_killed(tmp_path):
     assert child.exited.result() == -9
     assert not is_running(child.last_output().split()[0])
     assert list((tmp_path / "running").iterdir()) == []
+
+
+FINISHING_SLOWLY = """
+process.once("SIGTERM", () => setTimeout(() => { console.log("finished"); process.exit() }, 1000))
+setInterval(() => {}, 1000)
+console.log("ready")
+"""
+WRAPPERS = {
+    "npm with exec": "exec npm start",
+    "npm without exec": "exec npm run without-exec",
+    "passes it on and waits": "trap 'kill $!; wait' TERM; node s.js & wait",
+    "passes it on and exits": "trap 'kill $!; exit' TERM; node s.js & wait",
+    "keeps it": "trap : TERM; node s.js; :",
+    "ignores it": "trap '' TERM; node s.js; :",
+}
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="npm is not installed; `make tools` does that")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_program_under_a_wrapper_gets_one_sigterm(tmp_path, wrapper):
+    scripts = {"start": "exec node s.js", "without-exec": "node s.js; :"}
+    (tmp_path / "package.json").write_text(json.dumps({"scripts": scripts}))
+    (tmp_path / ".npmrc").write_text("offline=true\nupdate-notifier=false")
+    (tmp_path / "s.js").write_text(FINISHING_SLOWLY)
+
+    async def scenario():
+        launcher = Launcher(Ledger(tmp_path / "running", 10), Confinement())
+        child = await launched(launcher, tmp_path, WRAPPERS[wrapper])
+        # The wrapper is held back, or the kernel might merge its signal with one from the box.
+        os.kill(pid := await child.pid(), signal.SIGSTOP)
+        stopping = asyncio.create_task(child.stop())
+        await asyncio.sleep(0.3)
+        os.kill(pid, signal.SIGCONT)
+        await stopping
+        return child.last_output()
+
+    assert "finished" in asyncio.run(scenario())
 
 
 def test_a_copy_of_the_ledger_stops_nothing(tmp_path):

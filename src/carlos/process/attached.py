@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from carlos.process.launcher import Launch, Launcher
+from carlos.sandbox.kernel import memfd_create
 
 Relay = Callable[[str, bytes], Awaitable[None]]  # takes the stream's name and a piece of it
 
@@ -17,7 +18,7 @@ _READ_BYTES = 64 * 1024
 class Attached:
     def __init__(self, launcher: Launcher, spec: Launch, stdin: bytes) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
-            given = theirs.enter_context(os.fdopen(os.memfd_create("stdin"), "w+b"))
+            given = theirs.enter_context(os.fdopen(memfd_create("stdin"), "w+b"))
             given.write(stdin)
             given.seek(0)
             pipes = [os.pipe() for _ in _STREAMS]

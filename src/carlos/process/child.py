@@ -15,6 +15,7 @@ from carlos.process.ledger import Ledger
 from carlos.process.listeners import Listener, listeners_of
 from carlos.process.output import Output
 from carlos.process.spawning import Spawner, Stdio
+from carlos.sandbox.kernel import pidfd_open
 from carlos.sandbox.spawner import CANNOT_START, Order
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ class Child:
         if not self.family.leader:
             return CANNOT_START
         with suppress(ProcessLookupError):
-            await self._until_exit(await _patiently(os.pidfd_open, self.family.leader))
+            await self._until_exit(await _patiently(pidfd_open, self.family.leader))
         self._breach = self._breach or self.cgroup.breach()
         # It is left unreaped until the stop, so that its pid keeps naming this launch's session.
         stat = await _patiently(read_stat, self.family.leader)

@@ -16,6 +16,7 @@ from carlos.process.ledger import Ledger
 from carlos.process.memory import memory_by_owner
 from carlos.process.output import Output, Sink
 from carlos.process.spawning import PlainSpawner, Spawner, Stdio
+from carlos.sandbox.running import SHELL
 from carlos.sandbox.spawner import Order
 from carlos.sandbox.template import MARKER_VARIABLE
 from carlos.system.files import new_id
@@ -60,7 +61,7 @@ class Confinement:
 
 
 def in_shell(line: str) -> list[str]:
-    return ["/bin/sh", "-c", line]
+    return [SHELL, "-c", line]
 
 
 class Launcher:

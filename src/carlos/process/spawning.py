@@ -11,6 +11,7 @@ from pathlib import Path
 
 from carlos import sandbox
 from carlos.process.family import until_readable
+from carlos.sandbox.kernel import memfd_create
 from carlos.sandbox.spawner import GO, ORDER, Order
 
 _CREDENTIALS = struct.Struct("iII")
@@ -82,7 +83,7 @@ class Line:
         return _CREDENTIALS.unpack(notes[0][2])[0] if message else None
 
     def send(self, order: Order, stdio: Stdio) -> None:
-        with os.fdopen(os.memfd_create("order"), "wb", buffering=0) as written:
+        with os.fdopen(memfd_create("order"), "wb", buffering=0) as written:
             written.write(marshal.dumps({**order}))
             with suppress(ConnectionError):
                 socket.send_fds(self._socket, [ORDER], [*stdio, written.fileno()])

@@ -1,4 +1,4 @@
-"""Calls that Python has no function for."""
+"""Calls that Python has no function for, or that some builds of it leave out."""
 
 import ctypes
 import os
@@ -7,6 +7,8 @@ libc = ctypes.CDLL(None, use_errno=True)
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _CAP_DAC_OVERRIDE = 1
 _CAPABILITY_VERSION_3 = 0x20080522
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
@@ -14,6 +16,18 @@ def call(function: str, *arguments: int | bytes | None) -> int:
     if (result := getattr(libc, function)(*words)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(result)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(handle: int, number: int) -> None:
+    call("syscall", _PIDFD_SEND_SIGNAL, handle, number, None, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def forbid_new_privileges() -> None:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from .kernel import call
+from .kernel import call, pidfd_open
 
 _NEW_USERS, _NEW_MOUNTS, _NEW_IPC = 0x10000000, 0x20000, 0x08000000
 _BIND, _RECURSIVE = 0x1000, 0x4000
@@ -70,7 +70,7 @@ def thaw_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
             copies[path] = call("syscall", _OPEN_TREE, _AT_FDCWD, path, _CLONE | _AT_RECURSIVE)
             opened.callback(os.close, copies[path])
             _change(b"", _AT_EMPTY_PATH, remove=_READ_ONLY, within=copies[path])
-        opened.callback(os.close, process := os.pidfd_open(pid))
+        opened.callback(os.close, process := pidfd_open(pid))
         enter(process)
         with _covering(covered):
             for path, copy in copies.items():

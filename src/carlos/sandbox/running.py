@@ -6,6 +6,8 @@ import runpy
 import sys
 from types import ModuleType
 
+SHELL = "/bin/bash"  # of every Procfile line, as on Heroku
+
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
 _PLAIN = re.compile(r'([\w ./:=,@+-]|\$[A-Za-z_]|"\$[A-Za-z_]\w*")*', re.ASCII)
 _PLAIN_WORD = re.compile(r"[\w./:=,@+-]+", re.ASCII)
@@ -38,9 +40,9 @@ def _words(line: str) -> list[str]:
         if all(map(_PLAIN_WORD.fullmatch, values.values())):
             return _VARIABLE.sub(lambda found: values[found[1]], line).replace('"', "").split()
     reading, writing = os.pipe()
-    command = ["sh", "-c", f"printf '%s\\0' {line}"]
+    command = [SHELL, "-c", f"printf '%s\\0' {line}"]
     to_the_pipe = [(os.POSIX_SPAWN_DUP2, writing, 1)]
-    shell = os.posix_spawn("/bin/sh", command, os.environ, file_actions=to_the_pipe)
+    shell = os.posix_spawn(SHELL, command, os.environ, file_actions=to_the_pipe)
     os.close(writing)
     with os.fdopen(reading, "rb") as pipe:
         words = os.fsdecode(pipe.read()).split("\0")[:-1]

@@ -9,7 +9,7 @@ import marshal
 import os
 import socket
 
-from . import mounts
+from . import kernel, mounts
 
 LONGEST_MESSAGE = 16 * 1024
 
@@ -26,7 +26,7 @@ def _serve(orders: socket.socket) -> None:
     if not (message := orders.recv(LONGEST_MESSAGE)):
         return
     pid, covered = marshal.loads(message)
-    template = os.pidfd_open(pid)
+    template = kernel.pidfd_open(pid)
     mounts.enter(template, with_its_users=True)
     while message := orders.recv(LONGEST_MESSAGE):
         child, paths = marshal.loads(message)
