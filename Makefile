@@ -6,7 +6,18 @@ TOOLS := .tools
 HOSTED := $(wildcard examples/*/requirements.txt tests/projects/*/requirements.txt)
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: run fleet test lint soak bench compiled tools lock clean
+# The newest Python, with its SQLite, and the newest Caddy. These tests run on them too.
+NEWEST := .newest
+ON_NEWEST := \
+	tests/box/test_schedules.py::test_a_tick_wakes_a_sleeper_with_the_contracts_headers \
+	tests/box/test_data.py::test_a_box_is_recovered_on_an_empty_machine \
+	tests/box/test_https.py::test_certificates_on_demand_http2_and_a_websocket \
+	tests/box/test_warm.py::test_instances_share_sound_libraries_and_nothing_of_each_others \
+	tests/box/test_versions.py \
+	tests/parts/test_snapshots.py \
+	tests/parts/test_virtual_tables.py
+
+.PHONY: run fleet test test-newest lint soak bench compiled tools lock clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/tour.py $(ARGS)
@@ -16,6 +27,10 @@ fleet: tools compiled
 
 test: lint compiled
 	$(BIN)/pytest -n 4 --dist worksteal
+
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python -m compileall -q src
+	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" $(NEWEST)/bin/python -m pytest -n 2 $(ON_NEWEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -41,7 +56,7 @@ lock: $(INSTALLED)
 		--custom-compile-command 'make lock' --group dev pyproject.toml -o requirements-dev.txt
 
 clean:
-	rm -rf .venv $(TOOLS) .demo dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+	rm -rf .venv $(TOOLS) $(NEWEST) .demo dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -54,4 +69,11 @@ $(TOOLS)/installed: Makefile $(HOSTED) | $(INSTALLED)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		minio-server etcd litestream jq zstd nodejs
 	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED)) radicale
+	touch $@
+
+$(NEWEST)/installed: pyproject.toml requirements-dev.txt
+	rm -rf $(NEWEST)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python pip caddy
+	$(NEWEST)/bin/pip install --quiet --require-hashes -r requirements-dev.txt
+	$(NEWEST)/bin/pip install --quiet --no-deps --editable .
 	touch $@
