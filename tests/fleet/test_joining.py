@@ -43,13 +43,33 @@ def test_the_list_of_boxes_names_one_that_cannot_be_reached(fleet):
     assert "warning: a holds its lease but does not answer" in b.cli("fleet", "list")
 
 
+def test_prices_are_the_fleets_and_a_restart_with_an_old_sheet_does_not_undo_them(fleet, tmp_path):
+    for price in "12":
+        (tmp_path / price).write_text(f"instance_hours.price = {price}")
+    fleet.start("a", rates=tmp_path / "1")
+    b = fleet.start("b", rates=tmp_path / "2")
+    fleet.stop("a")
+    a = fleet.start("a", rates=tmp_path / "1")
+    assert "another box has set newer prices" in a.log
+    for box in (a, b):
+        lines = box.json("bill")["lines"]
+        assert [line["price"] for line in lines if line["unit"] == "hours"] == ["1", "2"]
+    assert a.cli("bill").count("instance_hours from 20") == 2
+
+
 def test_a_single_box_moves_in(fleet, tmp_path):
     (home := tmp_path / "single").mkdir()
     a, b = fleet.start_all("ab")
-    single = Box(home, shared=a.shared).start()
+    (sheet := home / "rates.toml").write_text("instance_hours.price = 36000")
+    single = Box(home, "15m", "--rates", sheet, shared=a.shared).start()
     try:
         single.cli("secrets", "set", "--app", "app", "KEY=hunter2")
-        single.cli("deploy", single.project("release: echo ran >> $CARLOS_DATA_DIR/migrations"))
+        single.cli(
+            "deploy",
+            single.project("release: echo ran >> $CARLOS_DATA_DIR/migrations"),
+            "-a",
+            "app",
+        )
         single.cli("instances", "create", "--host", "two.localhost")
         single.sql("CREATE TABLE kept AS SELECT 42")
         single.schedule(every="2s")
@@ -84,6 +104,10 @@ def test_a_single_box_moves_in(fleet, tmp_path):
     until(lambda: any(e["time"] > now for e in b.events("tick", host="two.localhost")), "a tick")
     alices = run_cli("apps", "list", env={"CARLOS_CONSOLE": b.console, "CARLOS_TOKEN": token})
     assert "shop" in alices.stdout
+    lines = b.json("bill", "--account", "alice")["lines"]
+    assert [line["price"] for line in lines if line["unit"] == "hours"] == ["36000", "0.01"]
+    assert float(lines[0]["usd"]) > 0
+    assert "create_account" in [act["action"] for act in b.json("audit")]
     assert {row["host"]: row["requests"] for row in b.json("usage", "-a", "app")}[
         "app.localhost"
     ] == 4

@@ -2,8 +2,16 @@ from pathlib import Path
 
 import pytest
 
+from carlos.backup import box_copy
+from carlos.core.durations import DAY
 from tests.support.keeping import Kept
 from tests.support.world import World, directory_in_memory
+
+
+@pytest.fixture(autouse=True)
+def meter_saves(monkeypatch):
+    """Every two minutes, they would be most of the work of a test that lasts for days."""
+    monkeypatch.setattr(box_copy, "METER_SAVED_EVERY", DAY)
 
 
 @pytest.fixture

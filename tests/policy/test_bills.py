@@ -104,6 +104,58 @@ def test_each_month_has_its_allowances_and_a_deleted_app_is_still_billed(make_wo
     assert [row.host for row in world.do(list_usage, None, None, None).items] == [HOST]
 
 
+def restart(world, sheet):
+    world.stop()
+    world.start("60s", rates=None if sheet is None else parse_rates(sheet, "the sheet"))
+
+
+def test_a_price_applies_from_when_it_was_set_and_is_remembered(make_world):
+    world = make_world(rates=parse_rates("instance_hours.price = 1", "the sheet"))
+    world.add(hibernate=False)
+    for sheet in ("instance_hours.price = 2", None, "instance_hours.price = 2", ""):
+        world.advance(HOUR)
+        restart(world, sheet)
+        assert lines(world, None, "2030-01-07T01:00:00Z") == {("2030-01", "instance_hours"): "1.00"}
+    world.advance(HOUR)
+    found = world.do(bill, None, None).lines
+    assert [(one.since, str(one.usd)) for one in found if one.item == "instance_hours"] == [
+        ("2030-01-01T00:00:00Z", "1.00"),
+        ("2030-01-07T01:00:00Z", "6.00"),
+        ("2030-01-07T04:00:00Z", "0.01"),
+    ]
+    assert len(found) == 7
+    assert world.do(list_usage, None, None, None).items[0].usd == pytest.approx(7.01, abs=0.001)
+    assert world.do(forecast_app, "app", None).usd_per_month == 7.30
+
+
+def test_a_new_price_does_not_renew_the_allowance(make_world):
+    world = make_world("60s", rates=parse_rates("egress = { price = 1, free = 5 }", "the sheet"))
+    world.add()
+    send(world, 3 * GB)
+    world.advance(600)
+    restart(world, "egress = { price = 10, free = 5 }")
+    send(world, 3 * GB)
+    world.advance(600)
+    found = [line for line in world.do(bill, None, None).lines if line.item == "egress"]
+    assert [(line.free, line.billable, line.usd) for line in found] == [(5, 0, 0), (2, 1, 10)]
+
+
+def test_old_use_keeps_its_price_when_the_meter_joins_its_rows(make_world):
+    world = make_world("60s")
+    world.add()
+    send(world, 9 * GB)
+    world.advance(600)
+    restart(world, "egress.price = 1")
+    world.advance(1800)
+    send(world, GB)
+    for _ in range(2):  # first by the hour, and then by the day
+        world.advance(600)
+        world.wall_offset += 40 * DAY
+        restart(world, None)
+        world.advance(1)
+        assert lines(world, "2030-01-01") == {("2030-01", "egress"): "1.00"}
+
+
 def test_stored_data_is_metered_while_it_sleeps_or_is_kept_and_until_it_is_purged(kept):
     world = kept.world
 

@@ -6,10 +6,17 @@ import pytest
 
 from carlos.backup import recover
 from carlos.core.durations import DAY, HOUR, MINUTE
+from carlos.core.prices import parse_rates
 from carlos.journal import Act
 from carlos.operations.accounts import list_audit
+from carlos.operations.bills import bill
 from carlos.operations.usage import list_usage
 from carlos.system import files
+
+
+@pytest.fixture
+def meter_saves():
+    """Here they come as often as on a real box."""
 
 
 def lose_the_disk(world, *, stops):
@@ -25,7 +32,7 @@ def lose_the_disk(world, *, stops):
         files.remove_tree(directory)
     files.make_directory(layout.incoming)
     world.run(recover(layout, world.store, key, world.clock.utc()))
-    world.start()
+    world.start(rates=None)
 
 
 def awake_seconds(world):
@@ -47,6 +54,17 @@ def test_a_stop_saves_the_meter_and_the_audit_log_to_the_last_second(world, inst
     act(world, "deploy")
     lose_the_disk(world, stops=True)
     assert (awake_seconds(world), actions(world)) == (pytest.approx(607, abs=0.1), ["deploy"])
+
+
+def test_a_bill_and_its_prices_come_back(world):
+    world.add(hibernate=False)
+    world.advance(HOUR)
+    world.stop()
+    world.start(rates=parse_rates("instance_hours.price = 3", "the sheet"))
+    world.advance(HOUR)
+    lose_the_disk(world, stops=True)
+    world.advance(HOUR)
+    assert str(world.do(bill, None, None).usd) == "6.01"
 
 
 def test_a_box_that_dies_with_a_quiet_instance_awake_loses_only_minutes(world):

@@ -82,7 +82,8 @@ class World:
         files.make_directory(self.layout.incoming)
         self.start(window)
 
-    def start(self, window="15m"):
+    def start(self, window="15m", **changes):
+        self._more |= changes
         settings = EngineSettings(
             self.layout,
             Site(8080),

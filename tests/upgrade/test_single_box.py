@@ -52,6 +52,18 @@ def test_an_upgrade_in_place(contents, start_box, store, tmp_path):
     assert_usage_and_audit_are_there(box, contents)
 
 
+def test_its_usage_keeps_the_prices_that_it_ran_with(start_box, tmp_path):
+    (sheet := tmp_path / "rates.toml").write_text("instance_hours.price = 36000")
+    old = start_box("15m", "--rates", sheet, command=released_command())
+    old.deploy()
+    old.call("DELETE", "/apps/app")
+    owed = old.json("bill")["usd"]
+    assert (old.stop(), float(owed) > 0) == (0, True)
+    for options in (["--rates", sheet], []):
+        box = start_box("15m", *options)
+        assert (box.json("bill")["usd"], box.stop()) == (owed, 0)
+
+
 def test_a_recovery_from_its_store(contents, start_box, store, tmp_path):
     box = start_box("15m", "--store", store, "--recover", "--key", lose_the_disk(tmp_path))
     box.until_events("tick", host=SITE, target="/soon")

@@ -15,6 +15,7 @@ from carlos.backup.meters import Meters
 from carlos.catalog import ABSENT, SqliteCatalog, Stored, commit_all, keys, load, load_all
 from carlos.core.errors import BadInput, CarlosError, Conflict
 from carlos.core.names import OPERATOR
+from carlos.core.price_history import ImportedPrices, PriceHistory
 from carlos.core.records import (
     Account,
     App,
@@ -169,7 +170,13 @@ class _Import:
 
     async def _copy_accounts(self, accounts: dict[str, Account]) -> None:
         writes: dict[str, Record] = {}
+        prices = await load(self.old.catalog, keys.PRICES, PriceHistory)
         for old_id, account in accounts.items():
+            # Not for the operator's account, which the fleet has too, nor again at a repeat.
+            if prices and not await self.new.catalog.get(keys.account(account.id)):
+                writes[keys.imported_prices(account.id)] = ImportedPrices(
+                    history=prices.record, until=self.new.clock.utc()
+                )
             writes[keys.account(account.id)] = account
             writes[keys.account_name(account.name)] = Name(key=keys.account(account.id))
             for tenure in await load_all(self.old.catalog, keys.tenure(old_id), Tenure):

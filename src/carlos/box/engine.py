@@ -15,7 +15,7 @@ from carlos.converge import Converger, Remover
 from carlos.core.addresses import Network
 from carlos.core.errors import CarlosError
 from carlos.core.names import OPERATOR
-from carlos.core.prices import DEFAULT_RATES, Rates
+from carlos.core.prices import Rates
 from carlos.core.records import InstanceRecord
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
@@ -26,6 +26,7 @@ from carlos.operations.accounts import add_account
 from carlos.operations.console import LINK_LASTS
 from carlos.operations.context import Context
 from carlos.operations.keyring import Keyring
+from carlos.operations.prices import price_history, record_prices
 from carlos.registry import Registry
 from carlos.releases import Shelf
 from carlos.reports.chronicle import chronicle
@@ -58,7 +59,7 @@ class EngineSettings:
     store: Store
     helpers: Helpers
     disk_budget: int | None = None
-    rates: Rates = field(default_factory=lambda: DEFAULT_RATES)
+    rates: Rates | None = None
     webhook_networks: Sequence[Network] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
@@ -144,7 +145,6 @@ class Engine:
             vault=vault,
             layout=layout,
             site=settings.site,
-            rates=settings.rates,
             metrics=metrics,
             webhooks=webhooks,
             clock=clock,
@@ -185,6 +185,9 @@ class Engine:
         if not (self.are_records_saved or box.fleet):
             raise CarlosError("the box's own records could not be saved to the store", _START_AGAIN)
 
+    async def _price_changes(self) -> list[float]:
+        return (await price_history(self.context)).changes
+
     async def _own_kept(self) -> list[InstanceRecord]:
         fleet, kept = (
             self.context.fleet,
@@ -198,7 +201,7 @@ class Engine:
         await journal.close_lost_periods()
         await meter.resume([record.id for record in own])
         scribe.spawn(journal.run(), "the journal")
-        scribe.spawn(meter.run(), "the meter")
+        scribe.spawn(meter.run(self._price_changes), "the meter")
         scribe.spawn(self.context.runtime.run(), "the runtime")
         scribe.spawn(self._gauge.run(), "the memory gauge")
         try:
@@ -251,6 +254,7 @@ class Engine:
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
         await add_account(box, OPERATOR)
+        await record_prices(box, self._settings.rates)
         loops.spawn(self.converger.run(), "the converger")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")

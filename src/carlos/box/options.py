@@ -25,7 +25,7 @@ class Options:
     disk_budget: int | None
     recover: bool
     key: Path | None
-    rates: Rates
+    rates: Rates | None
     webhook_networks: Sequence[Network]
     isolation: bool
     readable: Sequence[Path]

@@ -3,6 +3,7 @@
 from carlos.core.timers import TimerKey
 
 BOX = "box"
+PRICES = "prices"
 STATUS = "status/"
 DECLARED = "declared/"
 APPS = f"{DECLARED}apps/"
@@ -67,6 +68,10 @@ def token(digest: str = "") -> str:
 
 def tenure(account_id: str, app_id: str = "") -> str:
     return f"tenures/{account_id}/{app_id}"
+
+
+def imported_prices(account_id: str) -> str:
+    return f"imported-prices/{account_id}"
 
 
 def purged(instance_id: str = "") -> str:

@@ -32,7 +32,8 @@ OneHost = Annotated[
 OnlyHost = Annotated[str | None, typer.Option("--host", help="Only this instance.")]
 Moment = Annotated[str | None, typer.Option(help="A duration ago like 7d, a date, or RFC 3339.")]
 RateSheet = Annotated[
-    Path | None, typer.Option("--rates", envvar="CARLOS_RATES", help="A TOML file of prices.")
+    Path | None,
+    typer.Option("--rates", envvar="CARLOS_RATES", help="A TOML file of prices, from now on."),
 ]
 
 

@@ -155,7 +155,7 @@ def serve(
         tls=Tls(*ports, acme_directory, acme_ca, acme_email) if tls else None,
         behind_https=behind_https,
         fleet=fleet,
-        rates=read_rates(rates),
+        rates=read_rates(rates) if rates else None,
         webhook_networks=[parse_network(n, "webhook network") for n in webhook_network or ()],
     )
     start_logging(as_json=log_format == "json")

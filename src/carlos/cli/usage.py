@@ -2,6 +2,7 @@
 
 import csv as csvlib
 import sys
+from collections import Counter
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from carlos.core.sizes import format_size
 
 _COLUMNS = ["app", "host", "id", "awake_seconds", "wakes", "requests", "egress_bytes"]
 _LAST_COLUMNS = ["storage_gb_hours", "memory_gb_hours"]
-_BILL_COLUMNS = ["month", "item", "unit", "used", "free", "billable", "price", "usd"]
+_BILL_COLUMNS = ["month", "item", "unit", "used", "free", "billable", "price", "usd", "since"]
 _CAUSES_SHOWN = 3
 
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -53,7 +54,7 @@ def bill(
     json: Json = False,
     csv: Csv = False,
 ) -> None:
-    """Price all that the account used, by the box's rate sheet. This month by default."""
+    """Price all that the account used, at the prices of the time. This month by default."""
     _require_one_format(json, csv)
     answer = Client(account).send("GET", "/bill", query={"since": since, "until": until})
     if json:
@@ -63,7 +64,9 @@ def bill(
         csvlib.writer(sys.stdout).writerows([_BILL_COLUMNS, *lines])
     else:
         headings = ["MONTH", "ITEM", "USED", "FREE", "BILLABLE", "PRICE", "USD"]
-        say_table(headings, map(_bill_cells, answer["lines"]))
+        counts = Counter((line["month"], line["item"]) for line in answer["lines"])
+        rows = (_bill_cells(one, counts[one["month"], one["item"]] > 1) for one in answer["lines"])
+        say_table(headings, rows)
         total, period = Decimal(answer["usd"]), f"{answer['since']} to {answer['until']}"
         say(f"{answer['account']} owes ${total:,} for {period}")
 
@@ -83,10 +86,11 @@ def _cells(row: dict[str, Any]) -> list[object]:
     return [host, roughly(seconds), *counts, f"{row['usd']:.4f}", why]
 
 
-def _bill_cells(line: dict[str, str]) -> list[object]:
+def _bill_cells(line: dict[str, str], is_split: bool) -> list[object]:
     used, billable = (f"{Decimal(line[name]):,.6f}" for name in ("used", "billable"))
     amounts = f"{used} {line['unit']}", line["free"], billable, line["price"], line["usd"]
-    return [line["month"], line["item"], *amounts]
+    item = f"{line['item']} from {line['since']}" if is_split else line["item"]
+    return [line["month"], item, *amounts]
 
 
 def _say_usage_csv(rows: list[dict[str, Any]]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -113,7 +113,7 @@ class Meter:
         with suppress(CarlosError):  # a full disk must not prevent a start
             await self._database.transact(lambda db: tables.keep_only(db, with_data))
 
-    async def run(self) -> NoReturn:
+    async def run(self, price_changes: Callable[[], Awaitable[list[float]]]) -> NoReturn:
         await self.history_began()
         rolled_up = -HOUR + self._clock.monotonic()
 
@@ -122,7 +122,9 @@ class Meter:
             await self.flush()
             if self._clock.monotonic() - rolled_up >= HOUR:
                 rolled_up, now = self._clock.monotonic(), self._clock.utc()
-                await self._database.transact(lambda db: tables.roll_up(db, now))
+                with suppress(CarlosError):  # the catalog may be away, and this can wait an hour
+                    changes = await price_changes()
+                    await self._database.transact(lambda db: tables.roll_up(db, now, changes))
             self._is_resting = not self.open and self._unwritten == _Unwritten()
             return None if self._is_resting else WRITTEN_EVERY
 

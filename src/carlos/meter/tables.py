@@ -2,7 +2,9 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Mapping
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 from carlos.core.durations import DAY, HOUR
 from carlos.core.records import InstanceRecord
@@ -93,7 +95,9 @@ def totals(
     ).fetchall()
 
 
-def roll_up(db: sqlite3.Connection, now: float) -> None:
+def roll_up(db: sqlite3.Connection, now: float, price_changes: Sequence[float]) -> None:
+    """Use at one price is never joined to use at another."""
+    db.create_function("sheet_at", 1, partial(bisect_right, price_changes))
     for grain, age, coarser in _ROLL_UPS:
         old = {"grain": grain, "coarser": coarser, "before": (now - age) // coarser * coarser}
         # A size may have held for months, and must not be blurred with a brief one.
@@ -102,7 +106,8 @@ def roll_up(db: sqlite3.Connection, now: float) -> None:
             f"""INSERT INTO usage
             SELECT app_id, instance_id, host, measure, min(began), max(ended), sum(amount), :coarser
             FROM usage WHERE {brief}
-            GROUP BY instance_id, measure, CAST(began / :coarser AS INTEGER)""",
+            GROUP BY instance_id, measure, CAST(began / :coarser AS INTEGER),
+            sheet_at(began), sheet_at(ended)""",
             old,
         )
         db.execute(f"DELETE FROM usage WHERE {brief}", old)

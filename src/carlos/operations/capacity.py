@@ -1,5 +1,6 @@
 """What another window would have made of the box's recent history."""
 
+from decimal import Decimal
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -13,6 +14,7 @@ from carlos.core.schedules import holds_awake
 from carlos.core.times import format_time, parse_moment
 from carlos.operations.context import Caller, Context, find_instance
 from carlos.operations.errands import at_its_owner
+from carlos.operations.prices import price_history
 from carlos.reports.capacity import Crowding, Replayed, Subject, Use, replay
 from carlos.reports.timeline import Timeline, timeline
 from carlos.system.helpers import Lane
@@ -102,11 +104,12 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
         )
 
     rows = list(map(row, instances, subjects, replayed))
+    price = (await price_history(box)).current["instance_hours"].price
     return Capacity(
         since=format_time(start),
         until=format_time(now),
-        present=_totals(box, windows[0], [row.present for row in rows], crowdings[0]),
-        proposed=_totals(box, windows[1], [row.proposed for row in rows], crowdings[1]),
+        present=_totals(price, windows[0], [row.present for row in rows], crowdings[0]),
+        proposed=_totals(price, windows[1], [row.proposed for row in rows], crowdings[1]),
         instances=rows,
     )
 
@@ -160,12 +163,12 @@ def _daily(use: Use, days: float) -> dict[str, float]:
     }
 
 
-def _totals(box: Context, window: float, rows: list[UnderWindow], crowding: Crowding) -> Totals:
+def _totals(price: Decimal, window: float, rows: list[UnderWindow], crowding: Crowding) -> Totals:
     hours = sum(row.hours_per_day for row in rows)
     return Totals(
         window_seconds=window,
         hours_per_day=round(hours, 3),
         wakes_per_day=round(sum(row.wakes_per_day for row in rows), 2),
-        usd_per_month=float(usd_for(hours * HOURS_A_MONTH / 24, box.rates["instance_hours"].price)),
+        usd_per_month=float(usd_for(hours * HOURS_A_MONTH / 24, price)),
         **vars(crowding),
     )

@@ -14,7 +14,6 @@ from carlos.converge import Converger
 from carlos.core import names
 from carlos.core.checks import Check
 from carlos.core.errors import CarlosError, Conflict, Forbidden, NotFound
-from carlos.core.prices import Rates
 from carlos.core.records import (
     Account,
     App,
@@ -98,7 +97,6 @@ class Context:
     vault: Vault
     layout: Layout
     site: Site
-    rates: Rates
     metrics: Metrics
     webhooks: Webhooks
     clock: Clock

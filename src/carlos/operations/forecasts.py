@@ -12,6 +12,7 @@ from carlos.core.simulation import Job
 from carlos.journal import Event, EventKind
 from carlos.operations.context import Caller, Context, chosen_instances
 from carlos.operations.errands import at_their_owners
+from carlos.operations.prices import price_history
 from carlos.system.helpers import Lane
 
 _HOSTS_SAMPLED = 5
@@ -47,7 +48,7 @@ async def forecast_app(
         now,
         sleepers=len(sleepers) if records else 1,
         always_on=always_on,
-        price=box.rates["instance_hours"].price,
+        price=(await price_history(box)).current["instance_hours"].price,
     )
     return replace(
         result, advice=[*result.advice, *(line for _, more in measured for line in more)]

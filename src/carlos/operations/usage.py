@@ -1,5 +1,7 @@
 """What instances used in a period, and what their awake time costs."""
 
+from collections import defaultdict
+from decimal import Decimal
 from math import inf
 
 from pydantic import BaseModel
@@ -13,6 +15,7 @@ from carlos.core.times import parse_moment
 from carlos.meter import Usage
 from carlos.operations.context import Caller, Context, Listing, chosen_instances
 from carlos.operations.errands import on_every_box
+from carlos.operations.prices import prices_for
 
 
 class UsageRow(BaseModel):
@@ -61,13 +64,18 @@ async def usage_rows(
         app, records = await chosen_instances(box, caller, app_name, host)
         names = {app.id: app.name}
     usages = {record.id: Usage(record.app_id, record.host) for record in records}
-    asked = list(names), start, min(end, box.clock.utc() + HOUR), records[0].id if host else None
-    heard = dict(await _metered(box, *asked))
-    unheard = await box.meters.usage_of_others(heard, *asked) if box.meters else []
-    for metered in (*heard.values(), *unheard):
-        for instance_id, usage in metered.items():
-            usages.setdefault(instance_id, Usage(usage.app_id, usage.host)).add(usage)
-    rows = (_row(box, names[usage.app_id], id, usage) for id, usage in usages.items())
+    costs: dict[str, Decimal] = defaultdict(Decimal)
+    for since, until, rates in (await prices_for(box, caller)).periods(start, end):
+        until = min(until, box.clock.utc() + HOUR)
+        asked = list(names), since, until, records[0].id if host else None
+        heard = dict(await _metered(box, *asked))
+        unheard = await box.meters.usage_of_others(heard, *asked) if box.meters else []
+        price = rates["instance_hours"].price
+        for metered in (*heard.values(), *unheard):
+            for instance_id, usage in metered.items():
+                usages.setdefault(instance_id, Usage(usage.app_id, usage.host)).add(usage)
+                costs[instance_id] += usd_for(usage.awake_seconds / HOUR, price, places=8)
+    rows = (_row(box, names[usage.app_id], id, usage, costs[id]) for id, usage in usages.items())
     return sorted(rows, key=lambda row: (row.app, row.host))
 
 
@@ -102,8 +110,7 @@ async def deleted_apps(box: Context, caller: Caller) -> list[Tenure]:
     return [each.record for each in stored if caller.may_see(caller.account.id, each.record.id)]
 
 
-def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
-    price = box.rates["instance_hours"].price
+def _row(box: Context, app: str, instance_id: str, usage: Usage, usd: Decimal) -> UsageRow:
     return UsageRow(
         host=usage.host,
         app=app,
@@ -117,5 +124,5 @@ def _row(box: Context, app: str, instance_id: str, usage: Usage) -> UsageRow:
         egress_bytes=usage.egress_bytes,
         storage_gb_hours=round(usage.storage_byte_seconds / GB / HOUR, 9),
         memory_gb_hours=round(usage.memory_byte_seconds / GB / HOUR, 9),
-        usd=float(usd_for(usage.awake_seconds / HOUR, price, places=8)),
+        usd=float(usd),
     )
