@@ -12,8 +12,9 @@ from carlos.core.durations import DAY, HOUR, parse_duration
 from carlos.core.forecast import outlook
 from carlos.core.records import Schedule
 from carlos.core.schedules import Every
-from carlos.core.simulation import Job, awake_periods
+from carlos.core.simulation import Delays, Job, awake_periods
 from carlos.operations.forecasts import forecast_app
+from carlos.operations.usage import list_usage
 from carlos.wire import Reply
 from tests.policy.test_expected_values import ROWS
 from tests.support.fake_runtime import answering
@@ -108,16 +109,49 @@ def test_schedules_that_hold_it_only_together_are_named(world, instance):
     assert (together[:16], looser[:27]) == ("a and b together", "with --every 1h for a and b")
 
 
-def test_a_measured_slow_handler_is_named_and_a_slow_wake_is_not_counted(world, instance):
+def test_a_measured_slow_handler_is_named_and_a_slow_start_is_not_put_down_to_it(world, instance):
     world.runtime.start_takes = 20
     world.schedule(every="1h")
     world.advance(2 * HOUR)
-    assert forecast_of(world).awake_share == 0.25
+    assert forecast_of(world).awake_share == pytest.approx(920 / HOUR, abs=0.0001)
     world.schedule("slow", every="35m")
     world.runtime.handler = answering(200, after=21 * 60)
     world.advance(2 * HOUR)
     assert "the handler of slow takes 21m" in forecast_of(world).advice[0]
     let_ticks_end(world)
+
+
+@pytest.mark.parametrize(
+    ("every", "starts", "handles", "stops"),
+    [(60, 0.5, 0, 0.15), (60, 4, 15, 3), (60, 0, 0, 5), (15, 2, 0, 1), (30, 9, 0, 2)],
+)
+def test_the_forecast_is_within_a_hundredth_of_the_meter(make_world, every, starts, handles, stops):
+    world = make_world("10s")
+    world.add()
+    world.runtime.start_takes = 25  # as a deploy that migrates might
+    world.deploy("v2")
+    world.advance(60)
+    world.runtime.start_takes, world.runtime.stop_takes = starts, stops
+    world.runtime.handler = answering(200, after=handles)
+    world.schedule(every=f"{every}s")
+    world.advance(23 * 60)
+    (row,) = world.do(list_usage, None, "20m", None).items
+    assert forecast_of(world).awake_share == pytest.approx(row.awake_seconds / 1200, rel=0.01)
+
+
+def test_a_deploys_start_stands_in_until_there_is_another(make_world):
+    world = make_world("10s")
+    world.add()
+    world.runtime.start_takes, world.runtime.stop_takes = 25, 4
+    world.deploy("v2")
+    world.advance(60)
+    world.schedule(every="46s")
+    assert forecast_of(world).awake_share == pytest.approx(39 / 46, abs=0.001)
+
+
+def test_a_slow_start_that_leaves_no_time_to_sleep_is_named():
+    result = outlook([[Job("job", Every(40))]], 10, MIDNIGHT, delays=Delays(19, 10))
+    assert "the app takes 29s to start and stop" in result.advice[0]
 
 
 def test_a_rare_schedule_costs_next_to_nothing():

@@ -11,7 +11,7 @@ from carlos.core.cron import Cron
 from carlos.core.durations import DAY, HOUR, MINUTE, format_duration, roughly
 from carlos.core.prices import USD_AN_HOUR, usd_for
 from carlos.core.schedules import Every, holds_awake
-from carlos.core.simulation import Job, awake_periods
+from carlos.core.simulation import INSTANT, Delays, Job, awake_periods
 
 HOURS_A_MONTH = 730
 
@@ -47,35 +47,45 @@ class Outlook:
     advice: list[str]
 
 
-def forecast(jobs: Sequence[Job], window: float, now: float) -> Forecast:
+def forecast(jobs: Sequence[Job], window: float, now: float, delays: Delays = INSTANT) -> Forecast:
     if any(holds_awake(job.rhythm, window, now) for job in jobs):
         return Forecast(awake_share=1, wakes_per_day=0)
     ticks = (at - now for at in heapq.merge(*(job.rhythm.after(now) for job in jobs)))
     reach = next((at for n, at in enumerate(ticks) if n == _MOST_TICKS or at > _HORIZONS[0]), inf)
     horizon = next((length for length in _HORIZONS if length <= reach), reach)
     if horizon < _HORIZONS[0] and any(_follows_the_calendar(job) for job in jobs):
-        days = [_play(jobs, window, now + at, min(horizon, DAY), 2 * window) for at in _SAMPLE_DAYS]
+        days = [
+            _play(jobs, window, now + at, min(horizon, DAY), 2 * window, delays)
+            for at in _SAMPLE_DAYS
+        ]
         return Forecast(fmean(d.awake_share for d in days), fmean(d.wakes_per_day for d in days))
-    return _play(jobs, window, now, horizon, min(horizon, 31 * DAY))
+    return _play(jobs, window, now, horizon, min(horizon, 31 * DAY), delays)
 
 
 def _follows_the_calendar(job: Job) -> bool:
     return isinstance(job.rhythm, Cron) and not job.rhythm.repeats_weekly
 
 
-def _play(jobs: Sequence[Job], window: float, start: float, length: float, lead: float) -> Forecast:
+def _play(
+    jobs: Sequence[Job], window: float, start: float, length: float, lead: float, delays: Delays
+) -> Forecast:
     """It begins `lead` early, so that an instance which never sleeps does not count as waking."""
     end, awake, wakes = start + length, 0.0, 0
-    for began, ended in awake_periods(jobs, window, start - lead, end):
+    for began, ended in awake_periods(jobs, window, start - lead, end, delays):
         awake += max(0, min(ended, end) - max(began, start))
         wakes += began >= start
     return Forecast(awake / length, wakes * DAY / length)
 
 
-def _why_it_never_sleeps(jobs: Sequence[Job], window: float, now: float) -> list[str]:
+def _why_it_never_sleeps(
+    jobs: Sequence[Job], window: float, now: float, delays: Delays
+) -> list[str]:
     """Nothing, where a schedule's own flag says it."""
     if any(holds_awake(job.rhythm, window, now) for job in jobs):
         return []
+    if forecast(jobs, window, now).awake_share < _NEVER_SLEEPS:
+        takes = f"the app takes {roughly(sum(delays))} to start and stop"
+        return [f"{takes}, which leaves the instance next to no time to sleep"]
     if forecast([replace(job, takes=0) for job in jobs], window, now).awake_share < _NEVER_SLEEPS:
         slowest = max(jobs, key=lambda job: job.takes)
         takes = f"the handler of {slowest.name} takes {roughly(slowest.takes)}"
@@ -84,11 +94,13 @@ def _why_it_never_sleeps(jobs: Sequence[Job], window: float, now: float) -> list
     return [f"{names} together leave the instance next to no time to sleep"]
 
 
-def _looser(jobs: Sequence[Job], window: float, now: float) -> tuple[str, Forecast] | None:
+def _looser(
+    jobs: Sequence[Job], window: float, now: float, delays: Delays
+) -> tuple[str, Forecast] | None:
     for interval in (interval for interval in _LOOSER if interval > 2 * window):
         tight = [job for job in jobs if not job.rhythm.has_gap_over(interval - 1, now)]
         loosened = [replace(job, rhythm=Every(interval)) if job in tight else job for job in jobs]
-        if tight and (result := forecast(loosened, window, now)).awake_share <= 0.5:
+        if tight and (result := forecast(loosened, window, now, delays)).awake_share <= 0.5:
             names = " and ".join(job.name for job in tight)
             return f"--every {format_duration(interval)} for {names}", result
     return None
@@ -101,6 +113,7 @@ def outlook(
     sleepers: int = 1,
     always_on: int = 0,
     price: Decimal = USD_AN_HOUR,
+    delays: Delays = INSTANT,
 ) -> Outlook:
     """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
 
@@ -115,10 +128,10 @@ def outlook(
             advice=[],
         )
 
-    result = of_all(forecasts := [forecast(jobs, window, now) for jobs in samples])
+    result = of_all(forecasts := [forecast(jobs, window, now, delays) for jobs in samples])
     if sleepers and forecasts[0].awake_share >= _NEVER_SLEEPS:
-        result.advice.extend(_why_it_never_sleeps(samples[0], window, now))
-        if way_out := _looser(samples[0], window, now):
+        result.advice.extend(_why_it_never_sleeps(samples[0], window, now, delays))
+        if way_out := _looser(samples[0], window, now, delays):
             change, then = way_out[0], of_all([way_out[1]])
             result.advice.append(
                 f"with {change}, it would be awake {percent(then.awake_share)} of the time, "

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import inf
+from typing import NamedTuple
 
 from carlos.core.history import TICKS, Kind, Mark, Period
 from carlos.core.schedules import Rhythm
@@ -21,18 +22,39 @@ class Job:
     takes: float = 0  # seconds in its handler
 
 
-def awake_periods(jobs: Sequence[Job], window: float, start: float, end: float) -> Iterator[Period]:
-    """With no visitors. It is asleep at `start`, and starts and stops in no time."""
+class Delays(NamedTuple):
+    """The seconds that an instance takes to start and to stop. Both are awake time."""
+
+    start: float = 0
+    stop: float = 0
+
+
+INSTANT = Delays()
+
+
+def awake_periods(
+    jobs: Sequence[Job], window: float, start: float, end: float, delays: Delays = INSTANT
+) -> Iterator[Period]:
+    """With no visitors. It is asleep at `start`."""
     ticks = chain.from_iterable(_deliveries(job, start, end) for job in jobs)
-    return play(sorted(ticks), window, end)
+    return play(sorted(ticks), window, end, *delays, work_includes_start=False)
 
 
 def play(
-    demands: Sequence[Mark], window: float, end: float, starts_in: float = 0, stops_in: float = 0
+    demands: Sequence[Mark],
+    window: float,
+    end: float,
+    starts_in: float = 0,
+    stops_in: float = 0,
+    *,
+    work_includes_start: bool = True,
 ) -> Iterator[Period]:
-    """Ticks from `end` on are not delivered, but the guard sees them coming."""
+    """Ticks from `end` on are not delivered, but the guard sees them coming.
+
+    Recorded work includes its wait for the app to start. A handler's own time does not.
+    """
     ticks = chain([at for at, _, kind in demands if kind in TICKS], [inf])
-    next_tick = woke = stopped = last_active = busy_until = -inf
+    next_tick = woke = stopped = last_active = busy_until = ready = -inf
     is_awake, visits, cut, idle = False, Kind.VISITS, Kind.CUT, Reason.IDLE
     for at, seconds, kind in [*demands[: bisect_left(demands, (end,))], (end, 0, cut)]:
         # Until both the work and the window have ended, the verdict cannot be IDLE.
@@ -52,7 +74,8 @@ def play(
         if not is_awake:
             is_awake, woke = True, max(at, stopped)
             last_active = woke + starts_in
-        if (done := at + seconds) > busy_until:
+            ready = -inf if work_includes_start else last_active
+        if (done := (at if at > ready else ready) + seconds) > busy_until:
             busy_until = done
         if kind == visits and done > last_active:
             last_active = done

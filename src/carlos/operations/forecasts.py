@@ -1,4 +1,4 @@
-"""An app's forecast, with the handler times and the surprises that its journal has."""
+"""An app's forecast, with the measured times and the surprises that its journal has."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -7,8 +7,9 @@ from statistics import fmean
 
 from carlos.core.durations import DAY
 from carlos.core.forecast import Outlook, outlook
+from carlos.core.lifecycle import EARLY, Cause, Ending
 from carlos.core.records import App, Schedule
-from carlos.core.simulation import Job
+from carlos.core.simulation import Delays, Job
 from carlos.journal import Event, EventKind
 from carlos.operations.context import Caller, Context, chosen_instances
 from carlos.operations.errands import at_their_owners
@@ -17,6 +18,10 @@ from carlos.system.helpers import Lane
 
 _HOSTS_SAMPLED = 5
 _TICKS_MEASURED = 20
+_WAKES_MEASURED = 20
+# These go with the handler times, so that the answer keeps the shape that older boxes expect.
+_START, _STOP = "#start", "#stop"
+_ORDERLY = (Ending.COMMAND, Ending.SHUTDOWN, Ending.MOVED, *EARLY)
 _EVENTS_READ = 10_000
 _WORTH_A_WARNING = 0.25  # of a day, for one instance
 
@@ -34,7 +39,10 @@ async def forecast_app(
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
     measured = await _measured(box, ids, list(app.schedules))
-    takes = {name: seconds for times, _ in measured for name, seconds in times.items()}
+    takes = {
+        name: fmean(times[name] for times, _ in measured if name in times)
+        for name in {name for times, _ in measured for name in times}
+    }
 
     # A host shifts all its --every schedules alike, so hosts differ only beside a cron line.
     is_mixed = len({schedule.every is None for schedule in app.schedules.values()}) > 1
@@ -49,6 +57,7 @@ async def forecast_app(
         sleepers=len(sleepers) if records else 1,
         always_on=always_on,
         price=(await price_history(box)).current["instance_hours"].price,
+        delays=Delays(takes.get(_START, 0), takes.get(_STOP, 0)),
     )
     return replace(
         result, advice=[*result.advice, *(line for _, more in measured for line in more)]
@@ -59,12 +68,13 @@ async def forecast_app(
 async def _measured(
     box: Context, instance_ids: list[str], schedules: list[str]
 ) -> list[tuple[dict[str, float], list[str]]]:
-    """The handler times, and advice on the surprises."""
+    """The times of handlers, starts and stops, and advice on the surprises."""
     kinds, since = [EventKind.TICK, EventKind.WOKE], box.clock.utc() - DAY
     unplanned = await box.journal.search(
         instance_ids, kinds, _EVENTS_READ, lambda event: bool(_surprise(event)), since
     )
     takes = await _handler_times(box, schedules, instance_ids)
+    takes |= await _start_and_stop_times(box, instance_ids)
     return [(takes, _of_surprises(unplanned, box.sweeper.window))]
 
 
@@ -88,6 +98,29 @@ async def _handler_times(
     quota = _TICKS_MEASURED * len(schedules)
     await box.journal.search(instance_ids, [EventKind.TICK], quota, take)
     return {name: fmean(times) for name, times in seconds.items()}
+
+
+async def _start_and_stop_times(box: Context, instance_ids: list[str]) -> dict[str, float]:
+    """A deploy's start may migrate, so those for commands count only until there are others."""
+    ready: dict[str, float] = {}
+    usual: dict[str, list[float]] = defaultdict(list)
+    other: dict[str, list[float]] = defaultdict(list)
+
+    def take(event: Event) -> bool:
+        """Events come newest first, so a start's length comes before its cause."""
+        data = event.data
+        if event.kind == EventKind.READY:
+            ready[event.instance_id] = data["seconds"]
+        elif event.kind == EventKind.WOKE and event.instance_id in ready:
+            times = other if data["cause"] == Cause.COMMAND else usual
+            times[_START].append(ready.pop(event.instance_id))
+        elif event.kind == EventKind.SLEPT and data["ending"] in (Ending.IDLE, *_ORDERLY):
+            (usual if data["ending"] == Ending.IDLE else other)[_STOP].append(data["seconds"])
+        return all(len(usual.get(name, ())) >= _WAKES_MEASURED for name in (_START, _STOP))
+
+    kinds = [EventKind.WOKE, EventKind.READY, EventKind.SLEPT]
+    await box.journal.search(instance_ids, kinds, 1, take)
+    return {name: fmean(times[:_WAKES_MEASURED]) for name, times in (other | usual).items()}
 
 
 def _surprise(event: Event) -> str | None:
