@@ -11,7 +11,7 @@ from tests.support.world import World, directory_in_memory
 @pytest.fixture(autouse=True)
 def meter_saves(monkeypatch):
     """Every two minutes, they would be most of the work of a test that lasts for days."""
-    monkeypatch.setattr(box_copy, "METER_SAVED_EVERY", DAY)
+    monkeypatch.setattr(box_copy, "METER_SAVED_EVERY", DAY, raising=False)
 
 
 @pytest.fixture
