@@ -2,8 +2,10 @@
 
 import subprocess
 import tarfile
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from carlos.cli.assignments import from_file
 from carlos.cli.bars import bars
@@ -157,3 +159,60 @@ def test_what_is_left_out_of_an_upload(tmp_path):
 def test_which_releases_share_an_environment(tmp_path, before, change, shared):
     first = requirements_of(write(tmp_path, before), "one")
     assert (first.key == requirements_of(write(tmp_path, change), "two").key) == shared
+
+
+@pytest.mark.parametrize(
+    ("poetrys", "standard"),
+    [
+        ("'^1.2.3'", "a>=1.2.3,<2"),
+        ("'^0.2.3'", "a>=0.2.3,<0.3"),
+        ("'^0.0'", "a>=0.0,<0.1"),
+        ("'~1.2.3'", "a>=1.2.3,<1.3"),
+        ("'~1'", "a>=1,<2"),
+        ("'~=1.2'", "a~=1.2"),
+        ("'1.2.*'", "a==1.2.*"),
+        ("'>= 1.2 < 1.5, != 1.3'", "a>=1.2,<1.5,!=1.3"),
+        ("'^1 || ^2'", "a>=2,<3"),
+        ("{version = '*', extras = ['b'], python = '<3.12'}", "a[b]; python_version < '3.12'"),
+        ("[{version = '1', platform = 'linux'}]", "a==1; sys_platform == 'linux'"),
+        ("{git = 'git@a.test:b/c.git', tag = 'v1'}", "a @ git+ssh://git@a.test/b/c.git@v1"),
+        ("{version = '1', optional = true}", None),
+    ],
+)
+def test_poetrys_notation(tmp_path, poetrys, standard):
+    write(tmp_path, {"pyproject.toml": f"[tool.poetry.dependencies]\na = {poetrys}"})
+    made = tomllib.loads(requirements_of(tmp_path, "one").inputs["pyproject.toml"])
+    found = list(map(Requirement, made["project"]["dependencies"]))
+    assert found == ([Requirement(standard)] if standard else [])
+
+
+def test_of_several_locked_versions_the_one_for_this_machine_counts(tmp_path):
+    packages = [
+        *("'a'\nversion='1'", "'a'\nversion='2'\npython-versions='>=4 || <3'"),
+        *("'b'\nversion='1'", "'b'\nversion='2'\nmarkers={main='os_name == \"nt\"'}"),
+        *("'c'\nversion='1'", "'c'\nversion='2'"),
+        "'d'\nversion='1'\nsource={type='git', url='https://a.test/d', resolved_reference='f00'}",
+    ]
+    choices = "[{version = '1', python = '<4'}, {version = '2', python = '>=4'}]"
+    files = {
+        "pyproject.toml": f"[tool.poetry.dependencies]\nc = {choices}",
+        "poetry.lock": "".join(f"[[package]]\nname={each}\n" for each in packages),
+    }
+    pins = requirements_of(write(tmp_path, files), "one").inputs["constraints.txt"]
+    assert set(pins.split("\n")) == {"a ==1", "b ==1", "c ==1", "d @ git+https://a.test/d@f00"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("poetry.lock", "<<<<<<< HEAD"),
+        ("pdm.lock", "[[package]]\nversion = '1'"),
+        ("Pipfile.lock", "[]"),
+        ("pyproject.toml", "[tool.poetry.dependencies]\na = 1"),
+        ("pyproject.toml", "[tool.poetry.dependencies]\na = '^one'"),
+    ],
+)
+def test_a_bad_lock_or_dependency_names_its_file(tmp_path, name, content):
+    write(tmp_path, {"pyproject.toml": "project.dependencies = []"} | {name: content})
+    with pytest.raises(BadInput, match=f"{name} .*cannot be read"):
+        requirements_of(tmp_path, "one")

@@ -56,7 +56,7 @@ class Box:
     def __init__(self, directory, idle="15m", *options, env=None, command=CARLOS, shared=None):
         self.directory = directory
         self.data = directory / "data"
-        self.env = {"CARLOS_DATA": str(self.data)} | (env or {})
+        self.env = {"CARLOS_DATA": str(self.data), "PIP_CONFIG_FILE": os.devnull} | (env or {})
         self._command = command
         self.shared = shared or directory / "shared"  # for the test app's events and gates
         self.shared.mkdir(exist_ok=True)

@@ -131,7 +131,9 @@ class Life:
         settings, launcher, layout = self.settings, self.launcher, self.settings.layout
         environments = Environments(layout, settings.site, vault)
         environments.install_library()
-        builder = Builder(layout, launcher, settings.helpers, settings.timeouts.build)
+        builder = Builder(
+            layout, self.directory, launcher, settings.helpers, settings.timeouts.build
+        )
         control = ControlSockets(timers, settings.clock)
         launches = Launches(layout, self.directory, environments, logbook)
         templates = Templates(layout, launcher, settings.clock, self.options.max_templates)

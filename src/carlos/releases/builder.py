@@ -10,7 +10,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
@@ -27,8 +29,8 @@ from carlos.process import (
     in_shell,
     run_to_success,
 )
-from carlos.releases import installers, tree
-from carlos.releases.python import Requirements, requirements_of
+from carlos.releases import installers, pip_settings, tree
+from carlos.releases.python import CONSTRAINTS, Requirements, requirements_of
 from carlos.snapshots import survey
 from carlos.system import files, progress
 from carlos.system.helpers import Helpers, Lane
@@ -51,9 +53,10 @@ class _Built(BaseModel):
 
 class Builder:
     def __init__(
-        self, layout: Layout, launcher: Launcher, helpers: Helpers, patience: float
+        self, layout: Layout, sockets: Path, launcher: Launcher, helpers: Helpers, patience: float
     ) -> None:
         self._layout = layout
+        self._sockets = sockets
         self._launcher = launcher
         self._helpers = helpers
         self._patience = patience
@@ -119,34 +122,30 @@ class Builder:
         for path, content in paths.fence.items():
             await in_thread(files.write, path, content)
 
-        async def step(what: str, *command: str | Path, filling: Sequence[Path] = ()) -> None:
-            access = self._access(release, filling)
-            await self._step(what, Launch(command, paths.code, environment, _tell_output, access))
-
-        if requirements := await in_thread(requirements_of, paths.code, release.id):
-            place = self._layout.environments(release.app_id) / requirements.key
-            paths.venv.symlink_to(place)
-            async with self._turn(str(place)):
-                if await in_thread(_is_finished, place):
-                    progress.tell({"step": f"{requirements.file} is unchanged"})
-                else:
-                    progress.tell({"step": f"installing {requirements.file}"})
-                    await in_thread(files.remove_tree, place)
-                    filling = [place, self._layout.package_cache(release.app_id)]
-                    for directory in filling:
-                        await in_thread(files.make_directory, directory)
-                    for command in self._install(release, requirements, place):
-                        await step(f"installing {requirements.file}", *command, filling=filling)
-                    await in_thread(_finish, place)
-        if line := procfile.get("build"):
-            progress.tell({"step": f"build: {line}"})
-            await step("the build: line", *in_shell(line))
-        if requirements:
-            with suppress(BuildFailed):  # a file that does not compile may never be imported
-                python = paths.venv / "bin" / "python"
-                await step(
-                    "compiling", python, "-Im", "compileall", "-qq", "-x", "node_modules", "."
+        with TemporaryDirectory(dir=self._sockets) as links:
+            # A link keeps them short, as a unix socket's path may have only 107 bytes.
+            (home := Path(links, "home")).symlink_to(paths.stand_in.temporary)
+            homes = {"HOME": str(home), "TMPDIR": str(home)}
+            environment = replace(environment, variables={**homes, **environment.variables})
+            access = await in_thread(self._access, release, home.parent)
+            launch = Launch((), paths.code, environment, _tell_output, access)
+            if requirements := await in_thread(requirements_of, paths.code, release.id):
+                await self._provide(release, requirements, launch, access)
+            if line := procfile.get("build"):
+                progress.tell({"step": f"build: {line}"})
+                await self._step("the build: line", replace(launch, command=in_shell(line)))
+            if requirements:
+                command = (
+                    paths.venv / "bin/python",
+                    "-Im",
+                    "compileall",
+                    "-qq",
+                    "-x",
+                    "node_modules",
+                    ".",
                 )
+                with suppress(BuildFailed):  # a file that does not compile may never be imported
+                    await self._step("compiling", replace(launch, command=command))
 
         await in_thread(files.remove_tree, paths.stand_in.root)
         await in_thread(files.sync_all, paths.root)
@@ -155,29 +154,71 @@ class Builder:
         await self._note(paths, built)
         return built
 
-    def _access(self, release: Release, filling: Sequence[Path]) -> Access:
+    async def _provide(
+        self, release: Release, requirements: Requirements, launch: Launch, access: Access
+    ) -> None:
+        """Link the build to an environment with these requirements, installing one if need be."""
+        paths = self._paths(release)
+        place = self._layout.environments(release.app_id) / requirements.key
+        paths.venv.symlink_to(place)
+        async with self._turn(str(place)):
+            if await in_thread(_is_finished, place):
+                progress.tell({"step": f"{requirements.file} is unchanged"})
+                return
+            progress.tell({"step": f"installing {requirements.file}"})
+            await in_thread(files.remove_tree, place)
+            filling = [place, self._layout.package_cache(release.app_id)]
+            for directory in filling:
+                await in_thread(files.make_directory, directory)
+            variables = await in_thread(
+                pip_settings.give_to_uv,
+                launch.environment.variables,
+                paths.stand_in.temporary / "settings",
+                requirements.names_index,
+            )
+            launch = replace(
+                launch,
+                environment=replace(launch.environment, variables=variables),
+                access=replace(access, write=[*access.write, *filling]),
+            )
+            for command in await in_thread(self._install, release, requirements, place):
+                await self._step(
+                    f"installing {requirements.file}", replace(launch, command=command)
+                )
+            await in_thread(_finish, place)
+
+    def _access(self, release: Release, links: Path) -> Access:
         """Never a directory's parent: the box trusts these names not to have become links."""
         paths, isolation = self._paths(release), self._launcher.confinement.isolation
-        read = [paths.venv, self._layout.library, *paths.fence]
-        read += isolation.also(installers.files()) if isolation else []
-        write = [paths.code, paths.stand_in.data, paths.stand_in.temporary, *filling]
-        return Access(read, write, [self._layout.app(release.app_id)])
+        read = [paths.venv, self._layout.library, *paths.fence, *installers.settings()]
+        read += isolation.also(installers.named_paths()) if isolation else []
+        write = [paths.code, paths.stand_in.data, paths.stand_in.temporary]
+        return Access(read, write, [self._layout.app(release.app_id), links])
 
     def _install(
         self, release: Release, requirements: Requirements, place: Path
     ) -> list[Sequence[str | Path]]:
+        """Write the files that uv is to read, and return the commands to run."""
         cache = self._layout.package_cache(release.app_id)
         uv: list[str | Path] = [find_uv_bin(), "--no-python-downloads", "--cache-dir", cache]
         commands: list[Sequence[str | Path]] = [
             [*uv, "venv", "--quiet", "--no-project", "--python", sys.executable, place]
         ]
-        wanted: list[str | Path] = ["-r", requirements.file]
+        wanted: list[str | Path] = []
+        for name, text in requirements.inputs.items():
+            made = self._paths(release).stand_in.temporary / "requirements" / name
+            if text:
+                files.write(made, text.encode())
+            if text != "":
+                wanted += ["-c" if name == CONSTRAINTS else "-r", made if text else name]
         if requirements.file == "uv.lock":
             locked = place / "locked.txt"
             options = ["--quiet", "--frozen", "--no-dev", "--no-emit-project"]
             commands.append([*uv, "export", *options, "--python", place, "--output-file", locked])
             wanted = ["-r", locked, "-r", "pyproject.toml"]  # in case the lock is behind
-        commands.append([*uv, "pip", "install", "--compile-bytecode", "--python", place, *wanted])
+        if wanted:
+            install = ["pip", "install", "--compile-bytecode"]
+            commands.append([*uv, *install, "--python", place, *wanted])
         return commands
 
     async def _step(self, what: str, spec: Launch) -> None:

@@ -7,16 +7,18 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from carlos.releases import pip_settings
+
 _VARIABLES = re.compile(
     r"(?i)(UV|PIP|NPM_CONFIG)_\w+|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)"
-    r"|NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE"
+    r"|NETRC|NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE"
 )
 _NAMES_A_CACHE = re.compile("(?i).*CACHE.*")  # one that builds shared could be poisoned
 
 
 def variables() -> dict[str, str]:
     homes = {
-        "XDG_CONFIG_HOME": str(_settings()),
+        "XDG_CONFIG_HOME": str(pip_settings.config_home()),
         "NPM_CONFIG_USERCONFIG": str(Path.home() / ".npmrc"),
     }
     return homes | {
@@ -26,14 +28,17 @@ def variables() -> dict[str, str]:
     }
 
 
-def files() -> Iterator[Path]:
-    """uv itself, the installers' settings, and what the variables name."""
-    yield from (Path(find_uv_bin()), _settings() / "uv", _settings() / "pip")
-    for name, value in variables().items():
-        words = (word.removeprefix("file://") for word in (value, *re.split("[ ,]", value)))
-        if name != "XDG_CONFIG_HOME":
-            yield from (Path(word) for word in words if word.startswith("/"))
+def named_paths() -> Iterator[Path]:
+    """uv itself, and what the box's variables and pip's settings name."""
+    yield Path(find_uv_bin())
+    values = [value for name, value in variables().items() if name != "XDG_CONFIG_HOME"]
+    for value in (*values, *pip_settings.of_machine().values()):
+        words = (word.removeprefix("file://") for word in (value, *re.split(r"[\s,]", value)))
+        yield from (Path(word) for word in words if word.startswith("/"))
 
 
-def _settings() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+def settings() -> list[Path]:
+    """What a build may read even where the box's home is its data directory, which is private."""
+    home = pip_settings.config_home()
+    paths = [home / "uv", home / "pip", *filter(os.path.isfile, named_paths())]
+    return [path.resolve() for path in paths if os.access(path, os.R_OK)]

@@ -58,7 +58,7 @@ class Environments:
         """A build loads the app's settings, so it gets a stand-in for all that they may read."""
         paths = self._layout.build(app.id, release.id).stand_in
         return self._assemble(
-            self._base(release) | _homes(paths.temporary, paths.temporary) | installers.variables(),
+            self._base(release) | installers.variables(),
             [app],
             self._where([f"{app.name}.{self._site.domain}"], paths),
             {name: secrets.token_hex(32) for name in ("CARLOS_ADMIN_TOKEN", "CARLOS_INSTANCE_KEY")},
