@@ -52,6 +52,11 @@ def test_an_import_keeps_secrets_secret_and_says_when_to_build_again(start_box, 
     assert (env["FROM"], env["STRIPE_SECRET_KEY"], env["WORD"]) == ("Notes", SECRET, "second")
 
 
+def test_an_import_warns_of_a_no_break_space(start_box):
+    done = start_box().try_cli("env", "import", "--app", "app", "-", input="A=b\xa0c\nD=e f")
+    assert (done.returncode, "no-break space in A, and" in done.stderr) == (0, True)
+
+
 def test_a_secret_reaches_the_app_and_shows_nowhere(start_box):
     box = deployed(start_box)
     shown = [box.cli("secrets", "set", "WORD", input=f"{SECRET}\n")]

@@ -135,6 +135,12 @@ def test_nothing_goes_if_git_cannot_read_the_rules(repository, uploaded):
         uploaded(repository)
 
 
+def test_nothing_goes_if_carlosignore_is_in_another_encoding(repository, uploaded):
+    (write(repository, "café.key") / ".carlosignore").write_text("café.key", "cp1252")
+    with pytest.raises(CarlosError, match="carlosignore is not UTF-8"):
+        uploaded(repository)
+
+
 def test_too_many_entries_are_refused_before_any_is_packed(tmp_path, uploaded):
     many = write(tmp_path / "many", "a", "b", "c", "d")
     for number in range(100_000 - 3):

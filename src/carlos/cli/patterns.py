@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carlos.core.errors import BadInput
+from carlos.system.texts import read_text
 
 _CLASSES = {
     b"alnum": rb"0-9A-Za-z",
@@ -57,6 +58,8 @@ def read_patterns(file: Path) -> Patterns:
     # Git would find no pattern in such a file, and all that it lists would be uploaded.
     if b"\0" in content or (b"\r" in content.strip() and b"\n" not in content):
         raise BadInput(f"{str(file)!r} is not UTF-8 text with LF or CRLF lines", "save it so")
+    if file.name == ".carlosignore":
+        read_text(file)  # refuses another encoding, in which a name like café would match nothing
     return parse_patterns(content, file.parent)
 
 

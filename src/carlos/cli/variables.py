@@ -8,7 +8,7 @@ import typer
 from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
-from carlos.cli.output import one_or_many, say, say_json, say_table
+from carlos.cli.output import complain, one_or_many, say, say_json, say_table
 from carlos.core.errors import CarlosError, NotFound
 
 _DONE = {
@@ -46,6 +46,8 @@ def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
     ) -> None:
         """Set all that a .env file sets. What plainly holds a secret is stored as one."""
         values, hidden = assignments.from_file(file)
+        if odd := [name for name, value in values.items() if "\xa0" in value]:
+            complain(f"warning: there is a no-break space in {', '.join(odd)}, and it is kept")
         if secret:
             _change(kind, app, host, set=values)
             return
