@@ -124,3 +124,32 @@ def test_a_new_box_is_given_its_share_of_the_sleepers(fleet):
     until(lambda: [row["instances"] for row in fleet.rows().values()] == [4, 5], "the moves", 90)
     assert [b.sql("SELECT * FROM own", host) for host in hosts] == [[[n]] for n in range(8)]
     assert "BOX" in a.cli("instances", "list")
+
+
+def test_after_a_quick_reboot_a_box_waits_for_its_old_lease(fleet):
+    a = fleet.start("a")
+    a.deploy()
+    fleet.kill("a")
+    # As a reboot does, this changes the place that the box's presence names.
+    shutil.copytree((a.data / "box").rename(a.data / "before"), a.data / "box", symlinks=True)
+    shutil.rmtree(a.data / "before")
+    a = fleet.start("a")
+    assert "waiting up to 15s for the earlier lease" in a.log
+    assert a.get().status == 200
+
+
+def test_a_refusal_to_compact_is_reported(fleet):
+    """The relay answers as etcd does from 3.4.42, 3.5.28 and 3.6.9, to a user who is not root."""
+    relay = fleet.relay_to_etcd()
+    refused = b'{"code":7,"message":"etcdserver: permission denied"}'
+    relay.answers[b"/v3/kv/compaction"] = b"HTTP/1.0 403 Forbidden\r\n\r\n" + refused
+    a = fleet.start("a", etcd=f"http://127.0.0.1:{relay.port}")
+    until(lambda: "needs etcd's root role" in a.log, "the refusal to be logged")
+    assert "needs etcd's root role" in a.cli("fleet", "list")
+    examined = a.try_cli("doctor")
+    assert (examined.returncode, "needs etcd's root role" in examined.stdout) == (1, True)
+
+    b = fleet.start("b")
+    assert "root role" not in b.cli("fleet", "list")
+    [etcd] = [check for check in b.json("doctor") if check["name"] == "etcd"]
+    assert (etcd["status"], etcd["detail"][:10]) == ("ok", "version 3.")

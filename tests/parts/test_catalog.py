@@ -179,6 +179,12 @@ def test_etcd_with_tls_and_a_password(run, open_etcd, tmp_path):
         cluster.call("auth/role/add", name="root")
         cluster.call("auth/user/grant", user="root", role="root")
         cluster.call("auth/enable")
+        named = tmp_path / "named.pem"
+        request = ["openssl", "req", "-x509", "-subj", "/CN=root", "-CA", ca, "-CAkey", key]
+        subprocess.run([*request, "-key", key, "-out", named], check=True, capture_output=True)
+        named.write_text(named.read_text() + key.read_text())
+        with pytest.raises(EtcdRefused, match="--etcd-cert, as it has a common name"):
+            open_etcd(Etcd(cluster.urls, ca, named, "root", "secret"))
         for user, password in (("", ""), ("root", "wrong")):
             with pytest.raises(EtcdRefused, match="CARLOS_ETCD_USER"):
                 open_etcd(Etcd(cluster.urls, ca, pem, user, password))

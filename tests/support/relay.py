@@ -13,6 +13,7 @@ class Relay:
         self.carries = True  # otherwise bytes vanish, as they do behind a firewall
         self.carries_back = True
         self.last_words = None  # it carries these, and from then on nothing
+        self.answers = {}  # for these bytes, a reply of its own that ends the connection
         self.seen = bytearray()
         self._ends = []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -46,6 +47,12 @@ class Relay:
             while data := source.recv(65536):
                 if not (self.carries and (self.carries_back or not is_back)):
                     while source.recv(65536):  # a stream with a hole in it is of no more use
+                        pass
+                    break
+                if reply := next((r for key, r in self.answers.items() if key in data), None):
+                    source.sendall(reply)
+                    source.shutdown(socket.SHUT_WR)
+                    while source.recv(65536):
                         pass
                     break
                 self.seen += data[: 2**20 - len(self.seen)]

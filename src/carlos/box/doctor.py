@@ -16,20 +16,24 @@ from carlos.system.layout import Layout
 
 
 def examine(layout: Layout, store: str | None) -> list[Check]:
-    with tempfile.TemporaryDirectory(prefix="carlos-", dir="/tmp") as scratch:
-        return asyncio.run(_examine(layout, store, Path(scratch)))
-
-
-async def _examine(layout: Layout, store: str | None, scratch: Path) -> list[Check]:
     cgroups = Cgroups.claim()
+    with (
+        tempfile.TemporaryDirectory(prefix="carlos-", dir="/tmp") as scratch,
+        closing(ForkedHelpers(1)) as helpers,
+    ):
+        return asyncio.run(_examine(layout, store, Path(scratch), cgroups, helpers))
+
+
+async def _examine(
+    layout: Layout, store: str | None, scratch: Path, cgroups: Cgroups, helpers: ForkedHelpers
+) -> list[Check]:
     try:
         confinement = Confinement(Isolation.on_this_machine([layout.root], scratch), cgroups)
     except CarlosError as error:
         checks = [Check("isolation", "failed", str(error))]
     else:
         with closing(Launcher(Ledger(scratch / "running", 1), confinement)) as launcher:
-            checks = await examination.examine(launcher, scratch)
+            checks = await examination.examine(launcher, helpers, scratch)
     if layout.catalog.exists():
         checks.insert(0, Check("box", "failed", f"the box in {layout.root} is not running"))
-    with closing(ForkedHelpers(1)) as helpers:
-        return checks + await doctor.examine(layout, chosen_store(layout, store), helpers)
+    return checks + await doctor.examine(layout, chosen_store(layout, store), helpers)

@@ -60,6 +60,7 @@ async def taking_part(box: Context, fleet: Fleet, standings: Standings) -> Async
     fleet.roster.listeners.append(mover.bell.ring)
     converger.listeners += [fleet.roster.changed.send, mover.bell.ring, stock.bell.ring]
     box.more_checks.append(partial(fleet_operations.check, box))
+    box.more_checks.append(partial(fleet_operations.check_etcd, box))
 
     def stop_uploading() -> None:
         box.storage.uploader.barred = StoreDown("this box has lost its lease")

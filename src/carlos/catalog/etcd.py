@@ -1,6 +1,7 @@
 """The catalog of a fleet."""
 
 import asyncio
+import logging
 from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +15,8 @@ from carlos.core.errors import CarlosError, Unavailable
 from carlos.core.records import Record
 from carlos.system.tasks import Tasks, first_of, shielded
 
+log = logging.getLogger(__name__)
+
 HISTORY_KEPT = 5 * MINUTE
 
 
@@ -26,6 +29,7 @@ class EtcdCatalog:
     def __init__(self, gateway: Gateway, history: int) -> None:
         self.gateway = gateway
         self.fence: dict[str, int] = {}  # conditions of every commit
+        self.compaction_refused: str | None = None  # what the operator is told, while it lasts
         self._history = History(history)
         self._heard = 0  # the revision up to which the history is complete
         self._turn = asyncio.Lock()
@@ -124,11 +128,26 @@ class EtcdCatalog:
 
     async def _compact(self, kept: float) -> NoReturn:
         """etcd keeps every old value until it is told not to, and at its quota even leases fail."""
+        older, newer = 1, self._heard  # the first call removes nothing, but shows a refusal
         while True:
-            revision = self._heard
+            with suppress(EtcdDown, Fenced):
+                self.compaction_refused = await self._compact_to(older)
+            if self.compaction_refused:
+                log.error("%s", self.compaction_refused)
             await asyncio.sleep(kept)
-            with suppress(EtcdDown, EtcdRefused, Fenced):  # another box may have gone further
-                await self.gateway.call("kv/compaction", {"revision": revision})
+            older, newer = newer, self._heard
+
+    async def _compact_to(self, revision: int) -> str | None:
+        """Returns etcd's refusal in words, if there is one."""
+        try:
+            await self.gateway.call("kv/compaction", {"revision": revision})
+        except EtcdRefused as refusal:
+            if "has been compacted" not in refusal.message:  # by another box
+                return (
+                    f"etcd's history cannot be compacted, and will grow until it stops the fleet: "
+                    f"{refusal.message}; the user in CARLOS_ETCD_USER needs etcd's root role"
+                )
+        return None
 
 
 def _encoded(key: str) -> str:

@@ -120,6 +120,13 @@ class Gateway:
         except self._no_answer as error:
             raise EtcdDown(str(error)) from None
 
+    async def version(self) -> str:
+        """Of the member in use. Empty if that does not say."""
+        with suppress(*self._no_answer, ValueError, KeyError):
+            answer = await self._http.get(f"{self._urls[0]}/version", timeout=_ONE_ATTEMPT)
+            return str(answer.json()["etcdserver"])
+        return ""
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -137,16 +144,27 @@ class Gateway:
         try:
             answer: Json = {**json.loads(text)}
         except (ValueError, TypeError):
-            raise EtcdDown(f"it answered {text[:100]!r}, which is not etcd's JSON") from None
+            raise self._not_json(text) from None
         if (error := answer.get("error")) is None and "code" not in answer:
             return dict(answer.get("result", answer))
         failure = error if isinstance(error, dict) else answer
         code, message = failure.get("grpc_code", failure.get("code")), failure.get("message", "")
         if code == _UNAUTHENTICATED or "revision of auth store is old" in message:
             self._http.headers.pop("Authorization", None)
-        elif code not in _TRY_ANOTHER:
+        elif code not in _TRY_ANOTHER or "permission denied" in message:
             raise EtcdRefused(f"{self.etcd} answered: {message}", _hint_at(message))
         raise EtcdDown(message)
+
+    def _not_json(self, text: str) -> CarlosError:
+        if text.startswith("CommonName of client"):
+            return EtcdRefused(
+                f"{self.etcd} refuses the certificate in --etcd-cert, as it has a common name (CN)",
+                "with authentication on, etcd's JSON gateway takes only one without; "
+                "name the user in CARLOS_ETCD_USER and CARLOS_ETCD_PASSWORD",
+            )
+        is_off = text.startswith("404 page not found")
+        hint = "is etcd running with enable-grpc-gateway?" if is_off else ""
+        return EtcdDown(f"it answered {text[:100]!r}, which is not etcd's JSON", hint)
 
     def _turn_from(self, url: str) -> None:
         if self._urls[0] == url:

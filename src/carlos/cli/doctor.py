@@ -12,7 +12,7 @@ from carlos.cli.output import say, say_json, say_table
 
 
 def doctor(json: Json = False) -> None:
-    """Try what an app could reach here, and check the disk, descriptors, clock and store."""
+    """Try isolation and a snapshot, and check the disk, clock, store and versions of programs."""
     try:
         checks, note = Client().items("/v1/doctor"), None
     except login.NoBox:

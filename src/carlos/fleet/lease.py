@@ -56,3 +56,14 @@ class Lease:
 async def revoke(gateway: Gateway, lease_id: int) -> None:
     with suppress(CarlosError):  # then it runs out, or has
         await gateway.call("lease/revoke", {"ID": lease_id})
+
+
+async def until_ended(gateway: Gateway, lease_id: int) -> None:
+    """Waits for another box's lease to run out, unless that box is seen to renew it."""
+    began = since_boot()
+    while True:
+        waited = since_boot() - began
+        left = int((await gateway.call("lease/timetolive", {"ID": lease_id})).get("TTL", 0))
+        if left < 0 or (left and left + waited > LEASE + _RENEWED_EVERY):
+            return
+        await asyncio.sleep(_RENEWED_EVERY / 4)

@@ -1,6 +1,7 @@
 """Joining the fleet, and leaving it."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from carlos.core.fleet import LEASE, Charter, Member, Presence
 from carlos.core.names import box_name
 from carlos.core.records import Record
 from carlos.fleet.calls import Calls
-from carlos.fleet.lease import Lease, revoke
+from carlos.fleet.lease import Lease, revoke, until_ended
 from carlos.fleet.link import Link
 from carlos.fleet.roster import Roster
 from carlos.process.watchdog import Watchdog
@@ -26,6 +27,8 @@ from carlos.system.layout import Layout
 from carlos.system.machine import place_of, total_memory
 from carlos.system.tasks import Tasks, first_of
 from carlos.system.vault import Vault
+
+log = logging.getLogger(__name__)
 
 _MEMORY_OF_AN_INSTANCE = 100 * 10**6
 _RETRY_AFTER = 0.5
@@ -136,6 +139,7 @@ async def joined(
             capacity=joining.capacity,
             version=__version__,
         )
+        await _outwait_the_dead(catalog, me, place_of(layout.box))
         lease = Lease(catalog.gateway, stack.enter_context(closing(Watchdog(layout.running))))
         await lease.take()
         stack.push_async_callback(revoke, catalog.gateway, lease.id)
@@ -204,6 +208,18 @@ async def _as_last(catalog: EtcdCatalog, me: Member) -> Member:
     return me.but(stopped=True)
 
 
+async def _outwait_the_dead(catalog: EtcdCatalog, me: Member, place: str) -> None:
+    """After a reboot, the lease that holds this box's name or address is still running out."""
+    for stored in await load_all(catalog, keys.member(), Member):
+        name = stored.record.name
+        if name != me.name and stored.record.address != me.address:
+            continue
+        found = await load(catalog, keys.presence(name), Presence)
+        if found and (name, found.record.place) != (me.name, place):
+            log.info("waiting up to %ds for the earlier lease of box %s to end", LEASE, name)
+            await until_ended(catalog.gateway, found.record.lease)
+
+
 async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> None:
     """The lock on its directory proves that whoever had the same place has died."""
     key = keys.presence(me.name)
@@ -221,7 +237,7 @@ async def _take_name(catalog: EtcdCatalog, me: Member, presence: Presence) -> No
         if earlier and earlier.record.place != presence.place:
             raise Conflict(
                 f"the name {me.name!r} is in use by another box of the fleet",
-                f"choose another --box or, if that box has just died, wait {LEASE}s",
+                "choose another --box",
             )
         unchanged = {key: earlier.revision if earlier else ABSENT}
         if await catalog.commit(conditions=unchanged, puts=puts, leases={key: presence.lease}):

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from carlos.backup import Imported, import_box
 from carlos.catalog import ABSENT, Stored, keys, load
 from carlos.core import names
-from carlos.core.checks import Check
+from carlos.core.checks import Check, check_version
 from carlos.core.durations import format_duration
 from carlos.core.errors import BadInput, Conflict, NotFound
 from carlos.core.fleet import LEASE, Member
@@ -43,7 +43,8 @@ class Drained(BaseModel):
 
 
 async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
-    roster = _fleet(box, caller).roster
+    fleet = _fleet(box, caller)
+    roster = fleet.roster
     asked = roster.others
     reports = {name: (awake, outage) for name, awake, outage in await _report(box)}
     silences = _silences(asked, reports)
@@ -55,6 +56,8 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
         when_up = ("draining" if shares[member.name] else "drained") if member.draining else "up"
         when_down = "stopped" if member.stopped else "lost"
         warnings = _other_windows(box, member) if is_up else _unsaved(box, member)
+        if member.name == fleet.me.name and (refused := fleet.catalog.compaction_refused):
+            warnings.append(refused)
         return BoxRow(
             name=member.name,
             state=when_up if is_up else when_down,
@@ -157,6 +160,15 @@ async def check(box: Context) -> Check:
     warnings += _silences(asked, answering).values()
     detail = "; ".join(warnings) or f"{len(answering)} boxes answer, on {etcd}"
     return Check("fleet", "warning" if warnings else "ok", detail)
+
+
+async def check_etcd(box: Context) -> Check:
+    """For `doctor`."""
+    assert box.fleet is not None
+    catalog = box.fleet.catalog
+    if catalog.compaction_refused:
+        return Check("etcd", "failed", catalog.compaction_refused)
+    return check_version("etcd", await catalog.gateway.version())
 
 
 @on_every_box_that_answers

@@ -1,27 +1,36 @@
 """The checks of `carlos doctor` that need no trial process."""
 
+import asyncio
 import ctypes
 import os
+import platform
 import resource
 import shutil
+import sqlite3
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from carlos.blobs import DirectoryStore, Store, StoreDown
-from carlos.core.checks import Check
+from carlos.core.checks import Check, check_version
+from carlos.core.errors import CarlosError
 from carlos.core.sizes import format_size
+from carlos.sandbox.running import SHELL
 from carlos.system.files import new_id
 from carlos.system.helpers import Helpers, Lane
 from carlos.system.layout import Layout
+from carlos.system.programs import output_of
 
 _LITTLE_DISK, _NO_DISK = 2 * 10**9, 100 * 10**6
 _FEW_DESCRIPTORS = 16_384
 _CLOCK_UNSYNCHRONISED = 5
+_OPTIONAL_PROGRAMS = {"caddy": "version", "node": "--version"}
 
 
 async def examine(layout: Layout, store: Store, helpers: Helpers) -> list[Check]:
     of_store = await helpers.run(Lane.URGENT, check_store, store, layout.root)
-    return [_user(), _disk(layout.root), _descriptors(), _clock(), of_store]
+    versions = await asyncio.to_thread(_versions)
+    return [_user(), _disk(layout.root), _descriptors(), _clock(), of_store, *versions]
 
 
 def check_store(store: Store, data: Path) -> Check:
@@ -40,6 +49,27 @@ def check_store(store: Store, data: Path) -> Check:
         return Check("store", "warning", f"{store} would be lost with this disk; see --store")
     took = f"{(time.monotonic() - began) * 1000:.0f} ms"
     return Check("store", "ok", f"{store} took a write, a read and a delete in {took}")
+
+
+def _versions() -> list[Check]:
+    checks = [
+        check_version("python", platform.python_version()),
+        check_version("sqlite", sqlite3.sqlite_version),
+        _version_of("bash", SHELL, "--version"),
+    ]
+    for name, question in _OPTIONAL_PROGRAMS.items():
+        if program := shutil.which(name):
+            check = _version_of(name, program, question)
+            # A box that does not use the program is well. With --tls, "https" tries Caddy itself.
+            checks.append(check if check.status == "ok" else replace(check, status="warning"))
+    return checks
+
+
+def _version_of(name: str, *command: str) -> Check:
+    try:
+        return check_version(name, output_of(*command))
+    except CarlosError as error:
+        return Check(name, "failed", str(error))
 
 
 def _user() -> Check:

@@ -19,7 +19,9 @@ from carlos.process import (
     run_to_success,
 )
 from carlos.runtime.ports import Ports
+from carlos.runtime.trial_snapshot import check_snapshot
 from carlos.sandbox import trials
+from carlos.system.helpers import Helpers
 
 _PATIENCE = 30
 # What a refusal means, and what it takes.
@@ -41,7 +43,7 @@ _GREEDY = {
 }
 
 
-async def examine(launcher: Launcher, private: Path) -> list[Check]:
+async def examine(launcher: Launcher, helpers: Helpers, private: Path) -> list[Check]:
     is_on, refused = (
         launcher.confinement.isolation is not None,
         await _try_decoys(launcher, private),
@@ -61,7 +63,7 @@ async def examine(launcher: Launcher, private: Path) -> list[Check]:
         else:
             detail = "not enforced: this needs a cgroup, as from systemd's Delegate=yes"
             checks.append(Check(name, "warning", detail))
-    return checks
+    return [*checks, await check_snapshot(launcher, helpers, private)]
 
 
 async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from carlos.core.checks import Check
 from carlos.core.records import App, Release
 from carlos.core.warmth import TemplateStatus
 from carlos.process import Attached, Process, Server
+from carlos.system.helpers import Helpers
 
 
 class Runtime(Protocol):
@@ -52,8 +53,8 @@ class Runtime(Protocol):
     async def require_release_untouched(self, blueprint: Blueprint, *, ready: bool) -> None:
         """After a start, good or bad. Raises StartFailed if the app wrote into its release."""
 
-    async def examine(self) -> list[Check]:
-        """What an app is kept from here."""
+    async def examine(self, helpers: Helpers) -> list[Check]:
+        """What an app is kept from here, and whether its data can be saved."""
 
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         """In bytes, of those that have a process."""

@@ -30,6 +30,7 @@ from carlos.runtime.launches import Launches, release_of
 from carlos.runtime.ports import Ports
 from carlos.runtime.templates import Templates
 from carlos.system import files
+from carlos.system.helpers import Helpers
 from carlos.system.layout import InstancePaths
 from carlos.timers import ControlSockets
 
@@ -132,8 +133,8 @@ class LocalRuntime:
         if (release := release_of(blueprint)).is_directory:
             await self.builder.require_untouched(release, seal=ready)
 
-    async def examine(self) -> list[Check]:
-        return await examination.examine(self.launcher, self.launches.sockets)
+    async def examine(self, helpers: Helpers) -> list[Check]:
+        return await examination.examine(self.launcher, helpers, self.launches.sockets)
 
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         return await self.launcher.memory(instance_ids)

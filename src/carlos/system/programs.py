@@ -1,6 +1,5 @@
-"""Asks the programs on this machine about themselves. Every call blocks."""
+"""Asks a program on this machine about itself. The call blocks."""
 
-import re
 import subprocess
 
 from carlos.core.errors import CarlosError
@@ -20,9 +19,3 @@ def output_of(program: str, *arguments: str) -> str:
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise CarlosError(f"cannot run {program}: {error}") from None
-
-
-def version_in(text: str) -> tuple[int, ...]:
-    """The first number with dots in it. Empty if there is none."""
-    found = re.search(r"\d+(\.\d+)+", text)
-    return tuple(map(int, found[0].split("."))) if found else ()

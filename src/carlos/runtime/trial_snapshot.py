@@ -1,0 +1,61 @@
+"""The check of `carlos doctor` that saves a trial app's database while that app has it open."""
+
+import asyncio
+import sqlite3
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from carlos.blobs import DirectoryStore
+from carlos.core.checks import Check
+from carlos.core.errors import CarlosError
+from carlos.core.snapshots import Occasion, Snapshot
+from carlos.process import Access, Environment, Launch, Launcher
+from carlos.snapshots import Order, Series, capture, restore, upload
+from carlos.system.helpers import Helpers, Lane
+from carlos.system.layout import DATABASE_NAME
+
+_PATIENCE = 30
+# Its row is only in the WAL, so a plain copy of the database's file would lack it.
+_APP = f"""
+import sqlite3, time
+db = sqlite3.connect("{DATABASE_NAME}")
+db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE trial AS SELECT 'written'")
+print("ready", flush=True)
+time.sleep({10 * _PATIENCE})
+"""
+
+
+async def check_snapshot(launcher: Launcher, helpers: Helpers, private: Path) -> Check:
+    with tempfile.TemporaryDirectory(dir=private) as directory:
+        (data := Path(directory, "data")).mkdir()
+        command, has_spoken = [sys.executable, "-ISc", _APP], asyncio.Event()
+        access = Access(write=[data], areas=[data])
+        app = launcher.launch(
+            Launch(command, data, Environment({}), lambda _: has_spoken.set(), access)
+        )
+        try:
+            await asyncio.wait_for(has_spoken.wait(), _PATIENCE)
+            if app.last_output() != "ready":
+                raise CarlosError(f"the trial app failed: {app.last_output()[-300:]}")
+            await helpers.run(Lane.URGENT, _save_and_read_back, data, Path(directory))
+        except (CarlosError, OSError, RuntimeError) as error:  # the last is a helper's traceback
+            reason = (str(error) or "the trial app did not start").splitlines()[-1]
+            return Check("snapshot", "failed", f"a database in use cannot be saved: {reason}")
+        finally:
+            await app.stop()
+    return Check("snapshot", "ok", "a running app's database was saved and restored")
+
+
+def _save_and_read_back(data: Path, work: Path) -> None:
+    (work / "store").mkdir()
+    series = Series(DirectoryStore(work / "store"), "trial")
+    order = Order(data, Snapshot(1, 1, int(time.time()), Occasion.ONLINE), series)
+    snapshot = capture(order, work / "out").snapshot
+    upload(series, snapshot, work / "out")
+    restore(series, snapshot, work / "restored")
+    with closing(sqlite3.connect(work / "restored" / DATABASE_NAME)) as db:
+        if db.execute("SELECT * FROM trial").fetchall() != [("written",)]:
+            raise CarlosError("the snapshot lacks what the app wrote")
