@@ -261,6 +261,24 @@ def test_a_catalog_that_has_gone_back_is_recovered_from_the_store(fleet):
     assert fleet.start("b", "1s", "--recover").sql("SELECT * FROM writes") == [[1]]
 
 
+def test_no_box_joins_a_restored_etcd_until_one_has_recovered(fleet, tmp_path):
+    a = fleet.start("a")
+    a.deploy()
+    a.sql("CREATE TABLE writes (number)")
+    fleet.stop("a")
+    with fleet.etcd.stopped() as directory:
+        shutil.copytree(directory, tmp_path / "backup")
+    fleet.start("a").sql("INSERT INTO writes VALUES (1)")
+    fleet.stop("a")
+    with fleet.etcd.stopped() as directory:
+        shutil.rmtree(directory)
+        (tmp_path / "backup").rename(directory)
+
+    assert "start one box with --recover" in fleet.refused("a", a.data)
+    fleet.start("b", "15m", "--recover")
+    assert fleet.start("a").sql("SELECT * FROM writes") == [[1]]
+
+
 def test_after_all_of_etcd_was_away_each_box_carries_on_with_its_own_copies(fleet):
     a = fleet.start("a")
     a.deploy()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -48,6 +49,14 @@ class Cluster:
         for process in self.processes:
             process.kill()
             process.wait()
+
+    @contextmanager
+    def stopped(self):
+        """Its files may be copied or replaced inside the block."""
+        self.stop()
+        yield self.directory
+        self.processes = [self._launch(number) for number in range(len(self.urls))]
+        self.until_ready()
 
     def _launch(self, number):
         url, peer = self.urls[number], self._peers[number]

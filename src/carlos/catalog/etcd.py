@@ -31,7 +31,7 @@ class EtcdCatalog:
         self.fence: dict[str, int] = {}  # conditions of every commit
         self.compaction_refused: str | None = None  # what the operator is told, while it lasts
         self._history = History(history)
-        self._heard = 0  # the revision up to which the history is complete
+        self.heard = 0  # the revision up to which the history is complete
         self._turn = asyncio.Lock()
 
     @classmethod
@@ -103,8 +103,8 @@ class EtcdCatalog:
         return answer[REPEATED] and any(k in now and now[k].value == writes[k] for k in witness)
 
     async def _start_over(self) -> None:
-        self._heard = (await self.page("", limit=1)).revision
-        self._history.begin_after(self._heard)
+        self.heard = (await self.page("", limit=1)).revision
+        self._history.begin_after(self.heard)
 
     async def _follow(self) -> NoReturn:
         while True:
@@ -115,7 +115,7 @@ class EtcdCatalog:
                 await self.get("")  # which finds a member that answers, and signs in again
 
     async def _listen(self) -> None:
-        watch = _range("", "") | {"start_revision": self._heard + 1}
+        watch = _range("", "") | {"start_revision": self.heard + 1}
         async for news in self.gateway.stream("watch", {"create_request": watch}):
             if "compact_revision" in news:
                 return await self._start_over()
@@ -123,19 +123,19 @@ class EtcdCatalog:
                 raise EtcdDown(news.get("cancel_reason", ""))
             if changes := list(map(_change, news.get("events", ()))):
                 self._history.remember(changes)
-                self._heard = changes[-1].revision
+                self.heard = changes[-1].revision
         return None
 
     async def _compact(self, kept: float) -> NoReturn:
         """etcd keeps every old value until it is told not to, and at its quota even leases fail."""
-        older, newer = 1, self._heard  # the first call removes nothing, but shows a refusal
+        older, newer = 1, self.heard  # the first call removes nothing, but shows a refusal
         while True:
             with suppress(EtcdDown, Fenced):
                 self.compaction_refused = await self._compact_to(older)
             if self.compaction_refused:
                 log.error("%s", self.compaction_refused)
             await asyncio.sleep(kept)
-            older, newer = newer, self._heard
+            older, newer = newer, self.heard
 
     async def _compact_to(self, revision: int) -> str | None:
         """Returns etcd's refusal in words, if there is one."""

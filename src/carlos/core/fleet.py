@@ -22,6 +22,7 @@ class Charter(Record):
 
     sealed_check: str
     store: str | None = None  # once a box has reached it
+    recovered_at: float = 0  # of the latest --recover
 
 
 class Member(Record):

@@ -20,6 +20,7 @@ from carlos.core.records import Record
 from carlos.fleet.calls import Calls
 from carlos.fleet.lease import Lease, revoke, until_ended
 from carlos.fleet.link import Link
+from carlos.fleet.progress import Progress
 from carlos.fleet.roster import Roster
 from carlos.process.watchdog import Watchdog
 from carlos.system import files
@@ -126,9 +127,13 @@ async def joined(
     """Leave the block only once no instance has a process: others then take over at once."""
     async with AsyncExitStack() as stack:
         catalog = await stack.enter_async_context(EtcdCatalog.open(joining.etcd))
+        progress = Progress(catalog, layout.progress)
+        if not recovery:
+            await progress.require_not_gone_back()
         vault = await _agree_with_charter(catalog, layout, store, joining.key)
         if recovery:
             await recovery(catalog)
+            await progress.note_recovery()
         if not layout.disk.exists():
             files.write(layout.disk, files.new_id().encode())
         me = Member(
@@ -150,7 +155,9 @@ async def joined(
         roster, link, tasks = Roster(catalog, me), Link(vault, layout.link, me.disk), Tasks()
         fleet = Fleet(me, catalog, roster, lease, link, Calls(roster, link))
         stack.push_async_callback(fleet.calls.close)
+        stack.callback(progress.note)
         stack.push_async_callback(tasks.cancel)
+        tasks.spawn(progress.keep_noting(), "noting the catalog's revision")
         tasks.spawn(_hold_on(fleet), "the lease")
         tasks.spawn(roster.run(), "the roster")
         await first_of(roster.loaded.wait(), fleet.lost.wait())

@@ -129,6 +129,7 @@ class Layout:
         self.library = self.box / "library"
         self.reserve = self.box / "reserve"
         self.disk = self.box / "disk"  # only in a fleet: its id there
+        self.progress = self.box / "progress"
         self.link = self.box / "link.pem"
         self.meters = self.box / "meters"
         self.imported = self.box / "imported"
