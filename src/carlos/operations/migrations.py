@@ -12,9 +12,10 @@ async def past_migrations(
 ) -> list[PastMigration]:
     """The app's past migrations once `successor` has replaced its release."""
     past = app.past_migrations
-    if going_back or successor.id in app.earlier_releases:
-        return [each for each in past if each.release.created_at < successor.created_at]
     stored = await load(box.catalog, keys.release(app.id, app.release_id or ""), Release)
+    is_newer = stored and stored.record.created_at < successor.created_at
+    if (going_back or successor.id in app.earlier_releases) and not is_newer:
+        return [each for each in past if each.release.created_at < successor.created_at]
     if stored and stored.record.migration not in (None, successor.migration):
         standings = await _standings(box, app)
         if not _has_only_failed(stored.record, [standing for _, standing in standings]):
