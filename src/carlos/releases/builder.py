@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from uv import find_uv_bin
 
 from carlos.core.errors import CarlosError
+from carlos.core.names import MAX_RELEASE_ENTRIES
 from carlos.core.records import Release
 from carlos.process import (
     Access,
@@ -85,7 +87,7 @@ class Builder:
         after = int(record.stat().st_mtime if record.exists() else previous.created_at)
         async with self._turn(release.id):
             built = await self._built(release)
-            if built is None or int((paths.code / "Procfile").stat().st_mtime) > after:
+            if built is None or int(await in_thread(tree.oldest_time, paths.code)) > after:
                 return
             is_watched = built.fingerprint and not await self._is_touched(release, built)
             moment = max(time.time(), after + 1)
@@ -118,7 +120,9 @@ class Builder:
     async def _build(self, release: Release, environment: Environment) -> _Built:
         paths, run = self._paths(release), self._helpers.run
         archive = self._layout.source(release.app_id, release.id)
-        procfile = await run(Lane.URGENT, tree.unpack, archive, paths)
+        # A release from before the limit has no `built_with`, and must still be rebuilt.
+        most_entries = MAX_RELEASE_ENTRIES if release.built_with else inf
+        procfile = await run(Lane.URGENT, tree.unpack, archive, paths, most_entries)
         for path, content in paths.fence.items():
             await in_thread(files.write, path, content)
 

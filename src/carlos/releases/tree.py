@@ -3,18 +3,18 @@
 import os
 from pathlib import Path
 
-from carlos.core.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
+from carlos.core.names import MAX_RELEASE_BYTES
 from carlos.system import files, source, trees
 from carlos.system.layout import BuildPaths
 
 
-def unpack(archive: Path, build: BuildPaths) -> dict[str, str]:
+def unpack(archive: Path, build: BuildPaths, most_entries: float) -> dict[str, str]:
     """Start a build afresh. Returns its Procfile."""
     build.record.unlink(missing_ok=True)
     files.remove_tree(build.root)
     for directory in (build.stand_in.data, build.stand_in.temporary):
         files.make_directory(directory)
-    trees.unpack(archive, build.code, MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES)
+    trees.unpack(archive, build.code, MAX_RELEASE_BYTES, most_entries)
     for path in _everything(build.code):
         if path.is_symlink():
             source.require_inside(build.code, path)
@@ -27,11 +27,14 @@ def make_read_only(root: Path) -> None:
             path.chmod(path.stat().st_mode & 0o555)
 
 
+def oldest_time(root: Path) -> float:
+    """The earliest time of change at the top of a build, among what `set_times` sets."""
+    return min((path.lstat().st_mtime for path in root.iterdir() if _is_dated(path)), default=0)
+
+
 def set_times(root: Path, moment: float) -> None:
-    """Python sources keep their times, which their compiled files record."""
-    for path in _everything(root):
-        if path.suffix != ".py":
-            os.utime(path, (moment, moment), follow_symlinks=False)
+    for path in filter(_is_dated, _everything(root)):
+        os.utime(path, (moment, moment), follow_symlinks=False)
 
 
 def last_written(root: Path) -> str:
@@ -43,3 +46,8 @@ def last_written(root: Path) -> str:
 
 def _everything(root: Path) -> list[Path]:
     return [Path(parent, name) for parent, some, more in os.walk(root) for name in some + more]
+
+
+def _is_dated(path: Path) -> bool:
+    """Python sources keep their times, which their compiled files record."""
+    return path.suffix != ".py"
