@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from carlos.core.errors import CarlosError
@@ -21,7 +22,14 @@ class Listing:
 
     def ignores(self, path: bytes, is_directory: bool) -> bool:
         """Git keeps no directory without a file, but an app may count on one."""
-        return path not in self.kept and (not is_directory or path in self.ignored)
+        if path in self.kept:
+            return False
+        return path in self.ignored or not (is_directory or path.lower() in self._kept_in_any_case)
+
+    @cached_property
+    def _kept_in_any_case(self) -> set[bytes]:
+        """With core.ignoreCase, git lists a file by the name that it had when it was added."""
+        return {path.lower() for path in self.kept}
 
 
 def ask_git(directory: Path) -> Listing | None:
