@@ -85,9 +85,9 @@ def test_changes_reach_instances_on_every_box(fleet):
 
     project = b.project("build: echo built > made", version="v2")
     assert len(b.call("POST", "/apps/app/restart")["items"]) == 6
-    b.cli("deploy", project, "--version", "v2")
+    b.cli("deploy", project, "--app", "app", "--version", "v2")
     assert versions() == {"v2"}
-    failed = c.try_cli("deploy", c.release(broken=True), "--version", "v3")
+    failed = c.try_cli("deploy", c.release(broken=True), "--app", "app", "--version", "v3")
     assert ("stays on version v2" in failed.stderr, "flux capacitor" in failed.stderr) == (
         True,
         True,
@@ -105,7 +105,7 @@ def test_changes_reach_instances_on_every_box(fleet):
     assert {box.get(host="shop.example.com").status for box in (a, b, c)} == {200}
 
     fleet.others("w.localhost")[0].cli("instances", "delete", "--host", "w.localhost")
-    c.cli("apps", "delete", "--purge")
+    c.cli("apps", "delete", "app", "--purge")
     assert {box.get(host="v.localhost").status for box in (a, b, c)} == {404}
     until(lambda: not any(any(box.data.glob("apps/*/*/*")) for box in (a, b, c)), "the files to go")
     a.deploy()
@@ -175,6 +175,35 @@ def test_data_logs_usage_and_the_console_from_another_box(fleet, tmp_path):
     assert after["awake_seconds"] >= before["awake_seconds"]
 
 
+@pytest.mark.parametrize("owner_is_up", [True, False])
+def test_kept_data_is_listed_pulled_and_brought_back_by_a_box_that_never_owned_it(
+    fleet, tmp_path, owner_is_up
+):
+    a, host = fleet.start("a"), ("--host", "app.localhost")
+    a.deploy()
+    a.sql("CREATE TABLE notes AS SELECT 'early' AS value")
+    backup = a.call("POST", "/hosts/app.localhost/snapshots")["id"]
+    a.sql("INSERT INTO notes VALUES ('late')")
+    instance_id = a.instance()["id"]
+    b = fleet.start("b")
+    b.cli("instances", "delete", *host)
+    if not owner_is_up:
+        fleet.stop("a")
+
+    (row,) = b.json("instances", "list", "--deleted")
+    assert (row["host"], row["app"], row["id"]) == ("app.localhost", "app", instance_id)
+    b.cli("db", "pull", *host, "--out", last := tmp_path / "last.db")
+    b.cli("db", "pull", *host, "--snapshot", backup, "--out", first := tmp_path / "first.db")
+    assert (data.read(first), data.read(last)) == (["early"], ["early", "late"])
+    assert not any(b.data.glob("apps/*/instances/*"))
+
+    b.cli("instances", "undelete", *host)
+    assert b.sql("SELECT value FROM notes") == [["early"], ["late"]]
+    assert (b.instance()["id"], b.instance()["notices"]) == (instance_id, [])
+    assert b.json("instances", "list", "--deleted") == []
+    assert [act["action"] for act in b.json("audit")][-3:] == ["pull_kept", "pull_kept", "undelete"]
+
+
 def test_a_restart_after_a_crash_keeps_the_local_copy_and_the_watchdog_ends_the_apps(fleet):
     a = fleet.start("a")
     a.deploy()
@@ -194,7 +223,8 @@ def test_a_restart_after_a_crash_keeps_the_local_copy_and_the_watchdog_ends_the_
 
 def test_a_healthy_instance_goes_first_and_a_follower_hears_a_box_that_joins_later(fleet):
     a = fleet.start("a")
-    a.cli("deploy", a.project(web='test -z "$BROKEN" && exec ./app'), "--app", "app")
+    web = "test ! -e ~/broken && exec ./app"
+    a.cli("deploy", a.project(web=web), "--app", "app")
     with a.api.stream("GET", "/apps/app/logs?follow=true&grep=ping") as following:
         fleet.start("b")
         a.call("PUT", "/apps/app/instances/two.localhost", json={"wait": True})
@@ -202,8 +232,9 @@ def test_a_healthy_instance_goes_first_and_a_follower_hears_a_box_that_joins_lat
         assert "two.localhost" in next(following.iter_lines())
     lead, other = sorted(a.json("instances", "list"), key=lambda row: row["id"])
     assert lead["box"] != other["box"]
-    a.try_cli("env", "set", "--host", lead["host"], "BROKEN=1")
-    a.try_cli("deploy", a.project(web='test -z "$BROKEN" && exec ./app', version="v2"))
+    a.cli("run", "--host", lead["host"], "--", "sh", "-c", "touch ~/broken")
+    assert a.try_cli("restart", "--host", lead["host"]).returncode == 1
+    a.try_cli("deploy", a.project(web=web, version="v2"), "--app", "app")
     assert a.get(host=other["host"]).json()["version"] == "v2"
 
 

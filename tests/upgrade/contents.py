@@ -108,6 +108,14 @@ def set_one_shot(box, host, name, at):
     connection.close()
 
 
+def write_at_home(box, host):
+    box.cli("run", "--host", host, "--", "sh", "-c", f"mkdir ~/.var && echo {host} > ~/.var/notes")
+
+
+def assert_home_is_there(box, host):
+    assert box.cli("run", "--host", host, "--", "sh", "-c", "cat ~/.var/notes") == f"{host}\n"
+
+
 def assert_all_is_there(box, contents):
     """Changes nothing, so it can be repeated at each step of an upgrade."""
     for path, fields in LISTINGS.items():

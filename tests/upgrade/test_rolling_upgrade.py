@@ -1,6 +1,9 @@
 """Boxes of the released version and of today's, in one fleet."""
 
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 from tests.support.fleet import Writer
 from tests.support.released import released_command
@@ -10,9 +13,11 @@ from tests.upgrade.contents import (
     SECOND,
     assert_all_can_be_used,
     assert_all_is_there,
+    assert_home_is_there,
     assert_usage_and_audit_are_there,
     fill,
     rows,
+    write_at_home,
 )
 
 
@@ -70,6 +75,18 @@ def test_a_rolling_upgrade(fleet):
     assert rows(b, "/audit") == audit
     a = fleet.start("a")
     assert_all_can_be_used(b, contents, fleet.minio.directory / "bucket/fleet")
+
+
+def test_the_changelogs_step_takes_a_home_along_from_a_released_box(fleet):
+    old = fleet.start("old", command=released_command())
+    old.deploy()
+    write_at_home(old, APP)
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    step = re.search(r"`carlos run --host H (.*?)`", changelog)[1]
+    old.cli("run", "--host", APP, *shlex.split(step))
+    new = fleet.start("new")
+    new.cli("fleet", "drain", "old")
+    assert_home_is_there(new, APP)
 
 
 def test_the_released_version_takes_back_what_todays_has_written(fleet):

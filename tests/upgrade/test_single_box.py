@@ -7,12 +7,16 @@ import pytest
 
 from tests.support.released import released_command
 from tests.upgrade.contents import (
+    APP,
+    SECOND,
     SITE,
     assert_all_can_be_used,
     assert_all_is_there,
+    assert_home_is_there,
     assert_usage_and_audit_are_there,
     fill,
     set_one_shot,
+    write_at_home,
 )
 
 
@@ -50,6 +54,24 @@ def test_an_upgrade_in_place(contents, start_box, store, tmp_path):
     assert box.stop() == 0
     box = start_box("15m", "--store", store, "--recover", "--key", lose_the_disk(tmp_path))
     assert_usage_and_audit_are_there(box, contents)
+
+
+def test_what_its_apps_kept_at_home_stays_there_and_is_saved(start_box, store, tmp_path):
+    """One instance is woken after the upgrade, and the other sleeps until the disk is lost."""
+    old = start_box("15m", "--store", store, command=released_command())
+    old.deploy()
+    old.call("PUT", f"/apps/app/instances/{SECOND}")
+    for host in (APP, SECOND):
+        write_at_home(old, host)
+    assert old.stop() == 0
+
+    box = start_box()
+    assert_home_is_there(box, APP)
+    assert box.stop() == 0
+
+    box = start_box("15m", "--store", store, "--recover", "--key", lose_the_disk(tmp_path))
+    for host in (APP, SECOND):
+        assert_home_is_there(box, host)
 
 
 def test_its_usage_keeps_the_prices_that_it_ran_with(start_box, tmp_path):
