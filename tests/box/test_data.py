@@ -141,6 +141,11 @@ def test_the_docs_recipe_gets_a_database_out_of_the_store(start_box, tmp_path):
     box = start_box()
     data.fill(with_notes(box, "A") / "app.db", 6)
     box.cli("db", "backup")
+    # An earlier instance at the same host, with an id that sorts last.
+    (series,) = box.data.glob("store/instances/*")
+    (manifest,) = series.glob("snapshots/*.json")
+    (earlier := series.with_name("f" * 16) / "snapshots").mkdir(parents=True)
+    shutil.copy(manifest, earlier / re.sub(r"_\d{8}T", "_20200101T", manifest.name))
     page = (Path(__file__).parents[2] / "docs" / "snapshot-format.md").read_text()
     recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
     recipe = recipe.replace("shop.example.com", "app.localhost").replace("/tmp", str(tmp_path))
