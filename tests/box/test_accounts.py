@@ -113,7 +113,7 @@ def test_accounts_have_their_own_apps_usage_and_bills(box, alice):
 
     alice.cli("instances", "delete", "--host", "shop.localhost")
     assert bob.http.delete("/v1/accounts/bob/kept/shop.localhost").status_code == 404
-    alice.cli("apps", "delete")
+    alice.cli("apps", "delete", "shop")
     assert bob.http.delete("/v1/accounts/bob/kept/shop.localhost").status_code == 404
     alice.cli("instances", "delete", "--host", "shop.localhost", "--purge")
 
@@ -124,13 +124,13 @@ def test_an_apps_token_runs_its_app_and_no_more(box, alice):
     ci.cli("instances", "create", "--host", "acme.shop.localhost")
     ci.cli("instances", "delete", "--host", "acme.shop.localhost", "--purge")
     assert "no app named" in refusal(ci.try_cli("deploy", box.release(), "--app", "other"))
-    assert "app's token cannot" in refusal(ci.try_cli("apps", "delete"))
+    assert "app's token cannot" in refusal(ci.try_cli("apps", "delete", "shop"))
     alice.cli("env", "set", "--app", "another", "A=1")
     assert "another" not in ci.http.get("/v1/accounts/-/apps?limit=1").text
 
 
 def test_a_deploy_ends_with_its_token(box, alice):
-    command = [*CARLOS, "deploy", box.release(start_gate="late"), "--version", "late"]
+    command = [*CARLOS, "deploy", box.release(start_gate="late"), "-a", "shop", "--version", "late"]
     with subprocess.Popen(command, env=alice.env, stderr=subprocess.DEVNULL) as deploying:
         box.until_events("start", 2)
         box.cli("tokens", "revoke", box.json("tokens", "list")[0]["id"])
@@ -191,7 +191,7 @@ def test_a_token_is_stored_hashed_and_revoked_at_once(box, alice):
 
 def test_changes_are_audited_without_their_secrets(box, alice):
     alice.cli("secrets", "set", "KEY=hunter2")
-    alice.try_cli("deploy", box.release(broken=True), "--version", "v2")
+    alice.try_cli("deploy", box.release(broken=True), "--app", "shop", "--version", "v2")
     alice.cli("instances", "list")
     acts = [(act["action"], act["detail"], act["outcome"]) for act in alice.json("audit")]
     assert acts[2:] == [
@@ -240,7 +240,7 @@ def test_no_account_can_take_anothers_name(box, alice):
     assert box.get(host="shop.example.com").status == 404
     bob.cli("domains", "attach", "shop.example.com")
     assert box.get(host="shop.example.com").json()["version"] == "bobs"
-    bob.cli("apps", "delete")
+    bob.cli("apps", "delete", "blog")
     alice.cli("domains", "attach", "shop.example.com", "--host", "shop.localhost")
 
 

@@ -14,8 +14,8 @@ def test_ship_stores_and_promote_points(start_box):
     box = start_box()
     out = box.cli("deploy", box.release(version="a"), "--app", "app", "--version", "v1")
     assert f"http://app.localhost:{box.port}" in out
-    second = box.release(version="b")
-    assert box.cli("ship", second, "--version", "v2") == box.cli("ship", second, "--version", "v2")
+    ship = "ship", box.release(version="b"), "--app", "app", "--version", "v2"
+    assert box.cli(*ship) == box.cli(*ship)
     assert box.get().json()["version"] == "a"
     box.cli("promote", "v2")
     until(lambda: box.get().json()["version"] == "b")
@@ -27,7 +27,7 @@ def test_ship_stores_and_promote_points(start_box):
 def test_a_failed_deploy_shows_the_apps_output_and_the_old_version_serves_on(start_box):
     box = start_box()
     box.deploy()
-    result = box.try_cli("deploy", box.release(broken=True), "--version", "v2")
+    result = box.try_cli("deploy", box.release(broken=True), "--app", "app", "--version", "v2")
     assert result.returncode == 1
     assert "version v2 exited with status 7" in result.stderr
     assert "| cannot find the flux capacitor \\x1b[2J" in result.stderr
@@ -44,7 +44,7 @@ def test_the_health_path_decides_readiness(start_box):
 
 @pytest.mark.parametrize("purge", [False, True])
 @pytest.mark.parametrize(
-    "what", [["instances", "delete", "--host", "app.localhost"], ["apps", "delete"]]
+    "what", [["instances", "delete", "--host", "app.localhost"], ["apps", "delete", "app"]]
 )
 def test_deleting_keeps_the_data_unless_purged_and_a_new_instance_inherits_nothing(
     start_box, what, purge

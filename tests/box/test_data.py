@@ -98,7 +98,7 @@ def test_bad_input_leaves_the_data_and_the_process_as_they_were(start_box, tmp_p
 
     box.cli("db", "backup")
     os.truncate(*box.data.glob("store/instances/*/chunks/*/*"), 30)
-    assert "of snapshot 1" in refusal(box.try_cli("db", "restore"))
+    assert "of snapshot 1" in refusal(box.try_cli("db", "restore", "--snapshot", "1"))
     assert "is damaged" in refusal(box.try_cli("db", "verify"))
     assert (notes(box), box.get().json()["pid"]) == (["A"], pid)
 
@@ -114,7 +114,8 @@ def test_a_disk_that_takes_no_more_gives_an_error_and_loses_nothing(start_box, t
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (1_000_000, resource.RLIM_INFINITY))
     assert "app.db" in refusal(box.try_cli("db", "backup"))
     assert "File too large" in refusal(box.try_cli("db", "import", "--file", "large.db"))
-    assert "File too large" in refusal(box.try_cli("db", "restore"))
+    assert "app.db" in refusal(box.try_cli("db", "restore"))  # which first copies it, to compare
+    assert "File too large" in refusal(box.try_cli("db", "restore", "--snapshot", "1"))
     assert (notes(box), box.sql("SELECT count(*) > 0 FROM filler")) == (["A"], [[1]])
     assert [row["id"] for row in box.json("db", "snapshots")] == [1]
 

@@ -63,7 +63,8 @@ def test_a_secret_reaches_the_app_and_shows_nowhere(start_box):
     seen = box.get("/env").json()
     assert seen["env"]["WORD"] == SECRET
     box.request("POST", "/say", f"it is {SECRET}")
-    failed = box.try_cli("deploy", box.project('build: echo "$WORD"', web='echo "$WORD"'))
+    project = box.project('build: echo "$WORD"', web='echo "$WORD"')
+    failed = box.try_cli("deploy", project, "--app", "app")
     assert failed.stderr.count("| [secret]") == 2
     shown += [failed.stderr, refusal(box.try_cli("secrets", "set", SECRET, input="x"))]
     for listing in (["secrets", "list"], ["env", "list"], ["instances", "list"], ["logs"]):

@@ -145,7 +145,7 @@ def test_a_deploy_cut_short_by_a_shutdown_says_so_and_promotes_nothing(start_box
     box = start_box()
     box.deploy()
     with ThreadPoolExecutor() as pool:
-        deploying = pool.submit(box.try_cli, "deploy", box.release(start_gate="never"))
+        deploying = pool.submit(box.try_cli, "deploy", box.release(start_gate="never"), "-a", "app")
         box.until_events("start", 2)
         assert box.stop() == 0
     assert (
