@@ -69,7 +69,7 @@ def test_a_failed_wake(world, instance, hook):
 def test_a_restore_asked_for_and_one_after_damage(world, hook):
     kept = Kept(world)
     kept.park("a")
-    world.do(data.restore_snapshot, HOST, data.RestoreSettings())
+    world.do(data.restore_snapshot, HOST, data.RestoreSettings(snapshot=1))
     world.advance(10)
     kept.paths.database.write_bytes(b"not a database" * 100)
     world.visit()
@@ -88,6 +88,19 @@ def test_retries_and_giving_up(world, instance, hook, statuses, tries, trouble):
     assert [message["id"] for message in hook.messages] == [hook.messages[0]["id"]] * tries
     expected = [f"the webhook was not told: it answered {trouble}"] if trouble else []
     assert troubles(world, instance) == expected
+
+
+def test_a_waiting_message_survives_a_restart_and_is_then_sent_once(world, instance, hook):
+    hook.statuses, world.runtime.handler = [503, 503], answering(404)
+    world.schedule(cron="1 0 * * *")
+    world.advance_to(100)
+    assert len(hook.messages) == 2
+    assert not any(b"hunter2" in path.read_bytes() for path in world.layout.box.rglob("*.json"))
+    for _ in range(2):
+        world.stop()
+        world.start("60s", webhook_networks=LOOPBACK)
+        world.advance(HOUR)
+        assert hook.messages == [hook.messages[0]] * 3
 
 
 def test_a_name_that_leads_to_a_private_address_is_not_called(make_world, hook):

@@ -118,7 +118,9 @@ class Engine:
         timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
         self._gauge = Gauge(meter, runtime, clock)
         metrics = Metrics(activator, meter, storage)
-        webhooks = Webhooks(activator, journal, vault, settings.helpers, settings.webhook_networks)
+        webhooks = Webhooks(
+            activator, journal, vault, settings.helpers, settings.webhook_networks, layout.webhooks
+        )
         meter.listeners.append(metrics.count)
         journal.listeners += [
             partial(chronicle, meter),
@@ -200,6 +202,7 @@ class Engine:
         journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
         await meter.resume([record.id for record in own])
+        await self.context.webhooks.resume()
         scribe.spawn(journal.run(), "the journal")
         scribe.spawn(meter.run(self._price_changes), "the meter")
         scribe.spawn(self.context.runtime.run(), "the runtime")

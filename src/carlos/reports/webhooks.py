@@ -3,7 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from weakref import WeakValueDictionary
+
+from pydantic import BaseModel, ValidationError
 
 from carlos.activator import Activator
 from carlos.core.addresses import Network
@@ -15,9 +19,9 @@ from carlos.core.timers import Status
 from carlos.core.times import format_time
 from carlos.journal import DATA_RESTORED, Event, EventKind, Journal
 from carlos.reports.posting import post
-from carlos.system.files import new_id
+from carlos.system import files
 from carlos.system.helpers import Helpers, Lane
-from carlos.system.tasks import Tasks
+from carlos.system.tasks import Tasks, in_thread
 from carlos.system.vault import Vault
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,14 @@ _WAKE_FAILED = "wake failed"
 _OF_TICKS = {Status.FAILED: "tick failed", Status.REFUSED: "tick refused"}
 
 
+class _Delivery(BaseModel):
+    """A message for a webhook. It is kept as a file until it is delivered or given up."""
+
+    instance: InstanceRecord
+    sealed_url: str
+    message: dict[str, str | None]
+
+
 class Webhooks:
     def __init__(
         self,
@@ -39,18 +51,25 @@ class Webhooks:
         vault: Vault,
         helpers: Helpers,
         allowed: Sequence[Network],
+        directory: Path,
     ) -> None:
         self._activator = activator
         self._journal = journal
         self._vault = vault
         self._helpers = helpers
         self.allowed = allowed
+        self._directory = directory
         self._told: set[tuple[str, str, str]] = set()
         self._waiting: dict[str, list[asyncio.Task[None]]] = {}
         self._room = asyncio.Semaphore(_AT_ONCE)
         # One at a time for each app, so that a dead receiver delays no other's.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.deliveries = Tasks()
+
+    async def resume(self) -> None:
+        """Deliver the messages that were waiting when the box last stopped."""
+        for delivery in await in_thread(_left_in, self._directory):
+            self._queue(delivery)
 
     def hear(self, event: Event) -> None:
         instance = self._activator.instances.get(event.instance_id)
@@ -67,7 +86,7 @@ class Webhooks:
             self._told.add(topic)
             asyncio.get_running_loop().call_later(QUIET_FOR, self._told.discard, topic)
         message = {
-            "id": new_id(),
+            "id": files.new_id(),
             "event": news,
             "at": format_time(event.at),
             "app": app.name,
@@ -75,8 +94,20 @@ class Webhooks:
             "timer": event.data.get("name"),
             "text": _as_chat_text(f"{event.host}: {text}"),
         }
-        delivery = self._deliver(instance.record, app.sealed_webhook, message)
-        return waiting.append(self.deliveries.spawn(delivery, "a webhook"))
+        return self._queue(
+            _Delivery(instance=instance.record, sealed_url=app.sealed_webhook, message=message)
+        )
+
+    def _queue(self, delivery: _Delivery) -> None:
+        task = self.deliveries.spawn(self._keep_until_delivered(delivery), "a webhook")
+        self._waiting.setdefault(delivery.instance.app_id, []).append(task)
+
+    async def _keep_until_delivered(self, delivery: _Delivery) -> None:
+        path = self._directory / f"{delivery.message['id']}.json"
+        with suppress(OSError):  # a full disk must not hold back the news
+            await in_thread(files.write, path, delivery.model_dump_json().encode())
+        await self._deliver(delivery.instance, delivery.sealed_url, delivery.message)
+        await in_thread(path.unlink, missing_ok=True)
 
     async def _deliver(self, instance: InstanceRecord, sealed_url: str, message: object) -> None:
         for wait in (*RETRY_WAITS, None):
@@ -96,6 +127,19 @@ class Webhooks:
                 await self._helpers.run(Lane.URGENT, post, url, message, self.allowed)
         except TimeoutError:
             raise Unavailable(f"it did not answer in {_PATIENCE}s") from None
+
+
+def _left_in(directory: Path) -> list[_Delivery]:
+    """The deliveries that have a file in this directory, oldest first."""
+    found = []
+    with suppress(OSError):
+        directory.mkdir(0o700)
+    for path in directory.glob("*.json"):
+        try:
+            found.append(_Delivery.model_validate_json(path.read_bytes()))
+        except (OSError, ValidationError):
+            log.warning("cannot read the webhook message %s", path)
+    return sorted(found, key=lambda delivery: delivery.message["at"] or "")
 
 
 def _news_of(event: Event) -> str | None:

@@ -122,6 +122,7 @@ class Layout:
         self.journal = self.box / "journal.db"
         self.meter = self.box / "meter.db"
         self.audit = self.box / "audit.db"
+        self.webhooks = self.box / "webhooks"
         self.caddy = self.box / "caddy"
         self.running = self.box / "running"
         self.sockets = self.box / "sockets"
