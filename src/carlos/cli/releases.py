@@ -1,7 +1,6 @@
 """carlos deploy, ship, promote, rollback, releases and restart"""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -148,8 +147,7 @@ def _app_for(client: Client, path: Path, given: str | None) -> str:
         return names.app_name(given)
     if (token := client.send("GET", "/v1/whoami"))["scope"] == "app":
         return str(token["app"])
-    stem = path.resolve().name if path.is_dir() else path.stem
-    name = re.sub("[^a-z0-9]+", "-", stem.lower())[:63].strip("-")
+    name = names.app_name_like(path.resolve().name if path.is_dir() else path.stem)
     if name and (path.is_dir() or name in client.apps(None)):
         return name
     raise BadInput("name the app with --app", "see `carlos apps list`, or choose a new name")

@@ -9,7 +9,9 @@ from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
 from carlos.cli.output import complain, one_or_many, say, say_json, say_table
-from carlos.core.errors import CarlosError, NotFound
+from carlos.core import procfile
+from carlos.core.errors import BadInput, CarlosError, NotFound
+from carlos.core.names import app_name_like
 
 _DONE = {
     "set": "set {names} for {scope}",
@@ -75,7 +77,10 @@ def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
 
 def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None:
     client = Client()
+    is_named = app is not None or host is not None
     app = client.app_for(host, app)
+    if not is_named:
+        _refuse_in_another_project(client, app)
     result = client.send("PATCH", f"/apps/{app}/{kind}", query={"host": host}, json=change)
     if result["app_created"]:
         say(f"created app {app}, which has no release yet")
@@ -86,6 +91,15 @@ def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None
         say(f"in effect on {one_or_many(hosts, 'awake instances')}")
     if result["needs_build"]:
         say("the release was built with other values; run `carlos deploy` to build it again")
+
+
+def _refuse_in_another_project(client: Client, only_app: str) -> None:
+    """A secret that was overwritten with another project's cannot be brought back."""
+    folder = Path.cwd().name if Path(procfile.NAME).is_file() else only_app
+    if app_name_like(folder) != only_app and client.send("GET", "/v1/whoami")["scope"] != "app":
+        raise BadInput(
+            "name the app with --app", f"the only app is {only_app}, but this folder is {folder!r}"
+        )
 
 
 def _secrets_of(app: str | None, host: str | None) -> set[str]:

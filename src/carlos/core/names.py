@@ -21,6 +21,11 @@ def _matching(what: str, value: str, pattern: str, expected: str) -> str:
     return value
 
 
+def app_name_like(file_name: str) -> str:
+    """The name of the app that a folder or an executable stands for. It may be empty."""
+    return re.sub("[^a-z0-9]+", "-", file_name.lower())[:63].strip("-")
+
+
 def app_name(value: str) -> str:
     # An app's name is the first label of its default host.
     return _matching(
