@@ -91,11 +91,12 @@ def set_app(
 
 @cli.command()
 def delete(name: Name = None, app: App = None, purge: Purge = False, yes: Yes = False) -> None:
-    """Delete an app with its instances, schedules and releases. The data is kept."""
+    """Delete an app with its instances, schedules, releases and variables. The data is kept."""
     if (app := _either(name, app)) is None:
         raise BadInput("name the app to delete", "see `carlos apps list`")
     client, app = Client(), names.app_name(app)
-    also = "and destroy all its data and snapshots" if purge else "with its releases and schedules"
+    lost = "with its releases, schedules, variables and secrets"
+    also = "and destroy all its data and snapshots" if purge else lost
     confirm(f"Delete the app {app} {also}", yes=yes)
     for instance in client.send("DELETE", f"/apps/{app}", query={"purge": purge})["items"]:
         say_deleted(instance, purge)
