@@ -88,7 +88,8 @@ def _cells(row: dict[str, Any]) -> list[object]:
 
 def _bill_cells(line: dict[str, str], is_split: bool) -> list[object]:
     used, billable = (f"{Decimal(line[name]):,.6f}" for name in ("used", "billable"))
-    amounts = f"{used} {line['unit']}", line["free"], billable, line["price"], line["usd"]
+    free = f"{round(Decimal(line['free']), 6).normalize():,f}"
+    amounts = f"{used} {line['unit']}", free, billable, line["price"], line["usd"]
     item = f"{line['item']} from {line['since']}" if is_split else line["item"]
     return [line["month"], item, *amounts]
 
