@@ -58,6 +58,8 @@ def test_every_route_is_guarded(box, alice):
     alice.cli("env", "set", "--app", "blog", "A=1")
     alice.cli("schedule", "set", "-a", "shop", "--name", "job", "--path", "/", "--cron", "@yearly")
     alice.cli("domains", "attach", "shop.example.com")
+    for method in ("PUT", "DELETE"):  # which leaves kept data
+        assert alice.http.request(method, "/v1/accounts/-/apps/shop/instances/old.test").is_success
     bob, blogs = Member(box, "--account", "bob"), Member(box, "--account", "alice", "--app", "blog")
     scraper = Member(box, "--metrics")
     values = {"app": "shop", "host": "shop.localhost", "name": "job", "version": "v1"}
@@ -92,7 +94,7 @@ def test_every_route_is_guarded(box, alice):
             is_upload = method == "POST" and path.endswith(("/deploy", "/releases"))
             assert ask(bob.http, "bob").status_code == (400 if is_upload else 404), route
         answer = ask(blogs.http)
-        if path.endswith(("{account}/apps", "{account}/usage")):
+        if path.endswith(("{account}/apps", "{account}/usage", "{account}/kept")):
             assert (answer.status_code, "shop" in answer.text) == (200, False), route
         else:
             assert answer.status_code in (403, 404), route

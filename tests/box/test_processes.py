@@ -79,14 +79,14 @@ def test_after_sigkill_leftovers_stop_first_and_an_unfinished_tick_comes_again(s
     box.schedule(path="/tick?gate=finish", cron="@yearly")
     box.cli("schedule", "run", "--name", "job")
     [first] = box.until_events("tick")
-    sockets = (box.data / "box" / "sockets").resolve()
+    (leftover := (box.data / "box" / "sockets").resolve() / "leftover").touch()
     box.stop(signal.SIGKILL)
     assert is_running(first["pid"])
     assert "no box is running" in box.try_cli("apps", "list").stderr
 
     box = start_box()
     assert not any(map(is_running, [first["pid"], *children]))
-    assert not sockets.exists()
+    assert not leftover.exists()
     second = box.until_events("tick", 2)[1]
     assert second["headers"]["x-carlos-schedule-at"] == first["headers"]["x-carlos-schedule-at"]
     assert box.events("web stopped")[0]["time"] < box.events("start")[1]["time"]

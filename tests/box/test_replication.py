@@ -101,9 +101,9 @@ def test_the_lag_stays_through_a_sleep_while_the_store_is_down(minio, start_box)
     lags = []
 
     def is_parked():
-        is_logged = "saved snapshot 1 (park)" in box.log
+        is_queued = any(box.data.glob("apps/*/instances/*/outbox/*_park_*"))
         lags.append(box.instance()["upload_lag_seconds"])
-        return is_logged
+        return is_queued
 
     until(is_parked)
     assert None not in lags
