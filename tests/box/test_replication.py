@@ -12,9 +12,10 @@ import pytest
 
 from carlos.backup.box_copy import BOX_SERIES
 from carlos.blobs import parse_store
+from carlos.core.errors import Damaged
 from carlos.process import Ledger
 from carlos.process.family import all_processes
-from carlos.snapshots import Damaged, Series, restore_newest
+from carlos.snapshots import Series, restore_newest
 from tests.support import data
 from tests.support.etcd import require
 from tests.support.minio import Minio

@@ -5,7 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from carlos.blobs import StoreDown, parse_store
+from carlos.blobs import parse_store
+from carlos.core.errors import StoreDown
 
 CALLS = {
     "get": lambda store: store.get("a/b"),

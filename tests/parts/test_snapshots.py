@@ -12,12 +12,10 @@ from itertools import count
 import pytest
 
 from carlos.blobs import DirectoryStore
-from carlos.core.errors import BadInput, TooLarge
-from carlos.core.snapshots import Snapshot
+from carlos.core.errors import BadInput, Damaged, TooLarge
+from carlos.core.snapshots import Contents, Snapshot
 from carlos.snapshots import (
     MANIFEST,
-    Contents,
-    Damaged,
     Order,
     Series,
     capture,

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from carlos.snapshots import Damaged
+from carlos.core.errors import Damaged
 from carlos.snapshots.databases import check
 from tests.support import data
 

@@ -163,7 +163,7 @@ def test_stored_data_is_metered_while_it_sleeps_or_is_kept_and_until_it_is_purge
         return sum(row.storage_gb_hours for row in world.do(list_usage, None, since, None).items)
 
     kept.park("a")
-    size = world.box.storage.holding(kept.instance.record).stored.size
+    size = kept.instance.data.stored.size
     world.do(deleting.delete_instance, "app", HOST, purge=False)
     world.advance(5 * HOUR)
     assert gb_hours("4h") == pytest.approx(4 * size / GB, rel=0.001)

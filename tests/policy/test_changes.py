@@ -2,7 +2,7 @@
 
 import pytest
 
-from carlos.activator import WakeFailed
+from carlos.core.errors import WakeFailed
 from carlos.operations import data as data_operations
 from carlos.operations import releases, rollouts, variables
 from tests.support import data
@@ -48,7 +48,7 @@ def test_a_variable_that_stops_the_app_from_starting_is_not_kept(world, instance
         world.set_env(host, MODE="typo")
     assert listed(world, host) == {"MODE": "good"}
     world.advance(1000)
-    assert (instance.state, world.visit()) == ("asleep", "v1")
+    assert (instance.state.process, world.visit()) == ("asleep", "v1")
 
 
 def test_only_one_instance_ever_runs_a_bad_variable(world):

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from carlos.activator import Closed, WakeFailed
-from carlos.core.errors import NotFound, Unavailable
+from carlos.core.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.operations.deleting import delete_instance
 from tests.support.fake_runtime import answering
 from tests.support.world import HOST, MIDNIGHT
@@ -13,12 +12,12 @@ def test_a_tick_leaves_last_active_alone_and_a_visit_moves_it(world, instance):
     world.schedule(cron="1 * * * *")
     world.advance_to(10)
     world.visit()
-    assert instance.last_active == 10
+    assert instance.activity.last_active == 10
     world.advance_to(90)
     assert world.tick_times == [60]
-    assert instance.last_active == 10
+    assert instance.activity.last_active == 10
     world.visit()
-    assert instance.last_active == 90
+    assert instance.activity.last_active == 90
 
 
 def test_a_ticks_wake_gets_one_window_from_when_it_is_ready(world, instance):
@@ -49,13 +48,13 @@ def test_a_tick_to_a_sleeper_returns_the_handlers_status_and_keeps_its_instant(w
 
 def test_a_sidecars_request_neither_wakes_nor_counts_nor_stamps(world, instance):
     with pytest.raises(Unavailable):
-        world.box.activator.sidecar(HOST)
+        world.box.instances.sidecar(HOST)
     assert world.runtime.servers == []
 
     world.visit()
     world.advance_to(100)
-    world.box.activator.sidecar(HOST).leave()
-    stream, cuts = world.box.activator.sidecar(HOST), []
+    world.box.instances.sidecar(HOST).leave()
+    stream, cuts = world.box.instances.sidecar(HOST), []
     stream.on_cut = lambda: cuts.append(round(world.now))
     world.advance_to(2000)
     assert world.lifetimes == [(0, 900)]
@@ -69,13 +68,13 @@ def test_an_unknown_host_is_not_found(world, instance):
 
 def test_the_request_after_a_thousand_held_is_refused(world, instance):
     world.runtime.start_takes = 5
-    held = [world.spawn(world.box.activator.visit(HOST, b"/", b"")) for _ in range(1000)]
+    held = [world.spawn(world.box.instances.visit(HOST, b"/", b"")) for _ in range(1000)]
     world.advance(1)
     with pytest.raises(Unavailable, match="1000"):
         world.visit()
     for stay in world.run(asyncio.gather(*held)):
         stay.leave()
-    assert (len(world.runtime.servers), instance.in_flight) == (1, 0)
+    assert (len(world.runtime.servers), instance.activity.in_flight) == (1, 0)
 
 
 def test_failed_starts_back_off_until_a_new_release(world, instance):
@@ -85,10 +84,10 @@ def test_failed_starts_back_off_until_a_new_release(world, instance):
             world.visit()
         world.advance(0.5)
     assert [start for start, _ in world.lifetimes] == [0, 1, 3, 7, 15, 31, 63, 123, 183]
-    assert instance.state == "failed"
+    assert instance.state.process == "failed"
 
     world.release("v2")
-    assert instance.state == "asleep"
+    assert instance.state.process == "asleep"
     assert world.visit() == "v2"
 
 
@@ -105,7 +104,7 @@ def test_a_hung_start_does_not_block_other_instances(make_world):
     world.add()
     world.add("other.localhost")
     world.runtime.start_takes = 25
-    hung = world.spawn(world.box.activator.visit(HOST, b"/", b""))
+    hung = world.spawn(world.box.instances.visit(HOST, b"/", b""))
     world.advance(0.1)
     world.runtime.start_takes = 0
     world.visit("other.localhost")
@@ -137,7 +136,7 @@ def test_deleting_an_instance_releases_those_held_for_it(world, instance):
     world.visit()
     world.runtime.stop_takes = 10
     world.advance_to(901)
-    held = world.spawn(world.box.activator.visit(HOST, b"/", b""))
+    held = world.spawn(world.box.instances.visit(HOST, b"/", b""))
     world.do(delete_instance, "app", HOST, purge=False)
     assert isinstance(held.exception(), Closed)
     assert world.lifetimes == [(0, 910)]

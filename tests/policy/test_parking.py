@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from carlos.blobs import StoreDown
 from carlos.core.durations import DAY, HOUR
+from carlos.core.errors import StoreDown
 from carlos.operations import data as operations
 from carlos.operations import deleting
 from carlos.snapshots import thin
@@ -95,18 +95,20 @@ def test_a_sleeper_whose_park_is_unfinished_is_saved_before_a_new_release_starts
     assert (kept.world.visit(), len(kept.snapshots)) == ("v2", 1)
 
 
-def test_a_damaged_database_neither_replaces_nor_ages_out_a_good_snapshot(kept):
-    world = kept.world
+def test_a_database_that_the_app_damaged_is_saved_as_it_is_and_ages_out_no_sound_snapshot(kept):
     kept.park("a")
-    stay = world.enter()
+    kept.world.visit()
     data.wreck(kept.db)
-    world.advance(2 * DAY)
+    for number in range(40):
+        kept.world.visit()
+        (kept.paths.data / "upload").write_text(str(number))
+        kept.sleep()
+    assert kept.occasions == ["park", *["park-damaged"] * len(kept.occasions[1:])]
     assert "app.db is damaged" in kept.row.data_problems[0]
-    stay.leave()
-    kept.sleep()
-    assert kept.occasions == ["park"]
-    assert kept.read() == ["a"]
-    assert kept.row.data_problems == []
+    (notice,) = kept.notices
+    assert "`carlos db restore --host app.localhost --snapshot 1`" in notice
+    kept.restore(1)
+    assert (kept.read(), kept.row.data_problems) == (["a"], [])
 
 
 def test_while_the_store_is_down_one_snapshot_waits_and_the_lag_shows(kept):
@@ -179,7 +181,7 @@ def test_a_damaged_manifest_costs_no_chunk_and_the_drill_puts_it_back(make_world
     kept.park("a")
     kept.park("b")
     data.flip_bit(max(kept.in_store.glob("snapshots/*")), 20)
-    thin(kept.world.box.storage.holding(kept.instance.record).series)
+    thin(kept.instance.data.series)
     assert "its manifest was uploaded again" in kept.verify().problems[0]
     assert kept.read() == ["a", "b"]
 

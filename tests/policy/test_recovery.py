@@ -6,20 +6,21 @@ from carlos.backup import recover_fleet
 from carlos.catalog import keys, load
 from carlos.core.records import DataStatus, Replica
 from carlos.operations.data import back_up
-from carlos.snapshots import Series, note_replica
+from carlos.snapshots import Series
 
 NAME = f"{1:06}_{0:015}"
 
 
 def ship(kept, after, name=NAME):
-    series = Series.of_instance(kept.world.store, kept.instance.record.id)
-    note_replica(series, Replica(name=name, after=after))
+    series = Series.of_instance(kept.world.store, kept.record.id)
+    note = Replica(name=name, after=after).model_dump_json().encode()
+    series.store.put(f"{series.prefix}/replicas/{name}/replica.json", note)
 
 
 def recovered_replica(kept, now):
     world, catalog = kept.world, kept.world.box.catalog
     world.run(recover_fleet(world.store, now, catalog))
-    return world.run(load(catalog, keys.data(kept.instance.record.id), DataStatus)).record.replica
+    return world.run(load(catalog, keys.data(kept.record.id), DataStatus)).record.replica
 
 
 def test_a_repeated_recovery_keeps_the_replica_as_the_first_found_it(kept):

@@ -1,6 +1,6 @@
 import pytest
 
-from carlos.activator import WakeFailed
+from carlos.core.errors import WakeFailed
 from carlos.operations import rollouts
 from tests.support.fake_runtime import answering
 
@@ -49,7 +49,7 @@ def test_a_stream_on_the_old_process_gets_30s(world, instance):
     world.release("v2")
     world.advance_to(100)
     assert world.lifetimes == [(0, 40), (10, None)]
-    assert instance.in_flight == 0
+    assert instance.activity.in_flight == 0
 
 
 def test_a_crash_of_the_new_process_does_not_cut_the_old_ones_tick(world, instance):
@@ -94,7 +94,7 @@ def test_a_deploy_waits_for_every_awake_instance_and_wakes_no_sleeper(world):
     for instance in instances[:3]:
         world.visit(instance.record.host)
     world.deploy("v2")
-    versions = [one.serving and one.serving.blueprint.version for one in instances]
+    versions = [one.serving and one.serving.spec.version for one in instances]
     assert versions == ["v2", "v2", "v2", None, None]
 
 
@@ -122,7 +122,7 @@ def test_no_other_instance_runs_a_release_until_one_has_answered_on_it(world, in
     world.advance_to(100)
     assert "stays on version v1" in str(deploying.exception())
     assert [server.version for server in world.runtime.servers] == ["v1", "v2", "v1"]
-    assert (instance.state, world.why().trouble) == ("awake", None)
+    assert (instance.state.process, world.why().trouble) == ("awake", None)
 
 
 @pytest.mark.parametrize("awake", [True, False])
@@ -131,12 +131,12 @@ def test_a_newer_release_does_not_wait_for_a_hung_start(world, instance, awake):
         world.visit()
     world.runtime.hanging.add("v2")
     world.release("v2")
-    visit = world.spawn(world.box.activator.visit("app.localhost", b"/", b""))
+    visit = world.spawn(world.box.instances.visit("app.localhost", b"/", b""))
     world.advance_to(1)
     world.release("v3")
     world.advance_to(2)
     visit.result().leave()
-    assert instance.serving.blueprint.version == "v3"
+    assert instance.serving.spec.version == "v3"
 
 
 def test_a_release_replaced_while_its_failed_start_is_cleared_up_does_not_show_failed(
@@ -147,7 +147,7 @@ def test_a_release_replaced_while_its_failed_start_is_cleared_up_does_not_show_f
         world.visit()
     world.release("v2")
     world.advance(10)
-    assert instance.state == "asleep"
+    assert instance.state.process == "asleep"
 
 
 def test_a_failed_restart_beside_a_long_tick_refuses_visitors_and_takes_a_fix(world, instance):

@@ -1,5 +1,7 @@
 """Deletions, as the other boxes of a fleet would see and meet them."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from carlos.catalog import keys
@@ -10,10 +12,12 @@ from tests.support.keeping import Kept
 
 @pytest.mark.parametrize("is_kept_first", [False, True])
 def test_an_instance_has_its_owner_for_as_long_as_it_is_declared(kept, is_kept_first, monkeypatch):
-    world, record = kept.world, kept.instance.record
-    catalog, owner = world.box.catalog, keys.owner(record.id)
+    world, record, owner = kept.world, kept.record, keys.owner(kept.record.id)
     kept.park("a")
-    world.run(catalog.commit(puts={owner: Owner(box="a", disk="d", epoch=1)}))
+    world.stop()
+    world.edit_catalog({owner: Owner(box="a", disk="d", epoch=1)})
+    world.start("60s")
+    catalog = world.box.catalog
     commit, declared_and_owned = catalog.commit, set()
 
     async def commit_and_look(*arguments, **options):
@@ -33,13 +37,16 @@ def test_an_instance_has_its_owner_for_as_long_as_it_is_declared(kept, is_kept_f
 
 def test_an_instance_taken_over_during_its_apps_deletion_is_no_failure(kept):
     world, newcomer = kept.world, Kept(kept.world, "newcomer.localhost")
-    world.engine._remover._held = held = {kept.instance.record.id}
+    held = {kept.record.id}
+    world.engine._remover._instances = SimpleNamespace(
+        is_own=held.__contains__, delete=world.box.instances.delete
+    )
     kept.park("a")
     kept.read()
     newcomer.write("a")
     world.runtime.stop_takes, world.helpers.takes = 2, {"capture": 10}
     deletion = world.spawn(deleting.delete_app(world.box, world.caller, "app", purge=False))
     world.advance(1)
-    held.add(newcomer.instance.record.id)
+    held.add(newcomer.record.id)
     world.run(deletion)
-    assert world.run(world.box.catalog.get(keys.app(kept.instance.record.app_id))) is None
+    assert world.run(world.box.catalog.get(keys.app(kept.record.app_id))) is None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from carlos.activator import WakeFailed
+from carlos.core.errors import WakeFailed
 from carlos.core.screen import Answered
 
 
@@ -42,7 +42,7 @@ def test_a_monitor_keeps_getting_answers_and_the_app_sleeps_on_time(world, insta
 def test_what_is_screened_wakes_nothing(world, instance, method, target, expected):
     world.configure(passive=["/healthz"], block=["/wp-*", "*.php"])
     assert status(world, target, method) == expected
-    assert instance.is_down == (expected != "app")
+    assert instance.state.is_down == (expected != "app")
 
 
 def test_a_monitor_hears_of_a_failed_wake(world, instance):

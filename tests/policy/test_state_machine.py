@@ -50,7 +50,7 @@ class Histories(RuleBasedStateMachine):
 
     async def _visit(self, host, lasts):
         try:
-            stay = await self.world.box.activator.visit(host, b"/", b"")
+            stay = await self.world.box.instances.visit(host, b"/", b"")
         except Unavailable:
             return
         server, task, open_ = stay.upstream, asyncio.current_task(), [True]
@@ -108,9 +108,9 @@ class Histories(RuleBasedStateMachine):
         assert self.world.runtime.violations == []
         for instance in self.instances:
             running = self.world.runtime.running(instance.record.host)
-            assert instance.in_flight >= sum(server.open_work for server in running)
-            assert (instance.serving is not None) == (instance.state == "awake")
-            assert not (instance.is_down and running)
+            assert instance.activity.in_flight >= sum(server.open_work for server in running)
+            assert (instance.serving is not None) == (instance.state.process == "awake")
+            assert not (instance.state.is_down and running)
 
     def teardown(self):
         try:
@@ -126,8 +126,12 @@ class Histories(RuleBasedStateMachine):
         for visit in self.visits:
             assert visit.cancelled() or visit.result() is None
         for instance in self.instances:
-            assert (instance.in_flight, instance.held_visitors, instance.workers) == (0, 0, set())
-            assert instance.is_down
+            assert (instance.activity.in_flight, instance.state.requests, instance.processes) == (
+                0,
+                (),
+                {},
+            )
+            assert instance.state.is_down
         for row in self.world.do(list_usage, "app", None, None).items:
             servers = [s for s in self.world.runtime.servers if s.host == row.host]
             longest = max((server.ended - server.started for server in servers), default=0)

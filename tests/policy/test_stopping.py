@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 
+from carlos.model.instance.messages import Evict, Save
 from carlos.operations import data as operations
 from carlos.snapshots.series import MANIFEST
-from carlos.storage import saver, uploader
+from carlos.storage import saving
 from carlos.system import progress
 from carlos.system.tasks import finishing, in_thread
 from tests.support import data
@@ -37,22 +38,22 @@ def test_a_stop_saves_what_the_last_box_left_or_knows_it_unsaved(kept, capture_t
     world.start("60s")
     world.stop()
     assert bool(kept.chunks) == is_saved
-    assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
+    assert world.unsaved == ([] if is_saved else [kept.record.id])
 
 
 def test_a_slow_park_at_a_stop_leaves_only_its_own_instance_unsaved(kept):
     world = kept.world
     neighbours = [Kept(world, f"{number}.localhost") for number in range(3)]
-    slow, dropped, *_ = sorted([kept, *neighbours], key=lambda one: one.instance.record.id)
+    slow, dropped, *_ = sorted([kept, *neighbours], key=lambda one: one.record.id)
     dropped.park("a")
-    world.run(world.box.storage.holding(dropped.instance.record).update(dropped=True))
+    world.run(dropped.instance.ask(Evict(dropped.instance.data.stored)))
     shutil.rmtree(dropped.paths.root)
     world.helpers.takes = {"capture": 100}
     slow.write("a")
     world.stop()
     world.start("60s")
     world.stop()
-    assert world.box.storage.unsaved() == [slow.instance.record.id]
+    assert world.unsaved == [slow.record.id]
 
 
 def test_a_snapshot_that_the_last_box_left_waiting_is_unsaved_until_it_is_uploaded(kept):
@@ -60,12 +61,12 @@ def test_a_snapshot_that_the_last_box_left_waiting_is_unsaved_until_it_is_upload
     world.helpers.takes = {"upload": 1000}
     kept.park("a")
     world.stop()
-    world.helpers.takes = {"sizes_if_saved": 1000}
+    world.helpers.takes = {"sizes_if_saved": 1000, "upload": 1000}
     world.start("60s")
     kept.read()
     kept.sleep()
     world.stop()
-    assert world.box.storage.unsaved() == [kept.instance.record.id]
+    assert world.unsaved == [kept.record.id]
 
 
 def test_a_stop_just_after_a_restore_leaves_nothing_unsaved(kept):
@@ -74,7 +75,7 @@ def test_a_stop_just_after_a_restore_leaves_nothing_unsaved(kept):
     kept.world.helpers.takes = {"examine": 1, "capture": 1}
     kept.restore(1)
     kept.world.stop()
-    assert kept.world.box.storage.unsaved() == []
+    assert kept.world.unsaved == []
 
 
 def test_a_stop_saves_a_sleeper_whose_restored_data_has_no_snapshot_yet(kept):
@@ -102,13 +103,13 @@ def test_a_snapshot_that_must_be_taken_again_is_unsaved_until_it_is(
 ):
     world = kept.world
     empty_the_store_under_a_photo(kept)
-    slow_down(monkeypatch, saver, "mark_parked", park_lingers)
+    slow_down(monkeypatch, saving, "_publish", park_lingers)
     world.helpers.takes = {"upload": upload_takes}
     kept.park("b")
     world.helpers.takes = {"capture": 1000}
     world.advance(30)
     world.stop()
-    assert world.box.storage.unsaved() == [kept.instance.record.id]
+    assert world.unsaved == [kept.record.id]
 
 
 def test_an_outbox_that_cannot_be_read_counts_as_unsaved(kept):
@@ -116,7 +117,9 @@ def test_an_outbox_that_cannot_be_read_counts_as_unsaved(kept):
     kept.world.stop()
     shutil.rmtree(kept.paths.outbox, ignore_errors=True)
     kept.paths.outbox.touch()
-    assert kept.world.box.storage.unsaved() == [kept.instance.record.id]
+    kept.world.start("60s")
+    kept.world.stop()
+    assert kept.world.unsaved == [kept.record.id]
 
 
 def test_at_a_stop_an_owed_park_does_not_wait_behind_a_slow_one(kept):
@@ -128,7 +131,7 @@ def test_at_a_stop_an_owed_park_does_not_wait_behind_a_slow_one(kept):
     slow.write("a")
     world.helpers.takes = {"capture": 100}
     world.stop()
-    assert world.box.storage.unsaved() == [slow.instance.record.id]
+    assert world.unsaved == [slow.record.id]
 
 
 def test_one_failed_upload_at_a_stop_does_not_end_the_others(kept):
@@ -140,7 +143,7 @@ def test_one_failed_upload_at_a_stop_does_not_end_the_others(kept):
     (chunk,) = (path for path in kept.paths.outbox.glob("*/*") if path.name != MANIFEST)
     data.flip_bit(chunk, 20)
     world.stop()
-    assert (len(kept.chunks), len(sleepers[1].chunks), world.box.storage.unsaved()) == (1, 1, [])
+    assert (len(kept.chunks), len(sleepers[1].chunks), world.unsaved) == (1, 1, [])
 
 
 def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept):
@@ -151,11 +154,11 @@ def test_a_wake_that_a_stop_cuts_short_does_not_hide_what_the_last_box_left(kept
     world.helpers.takes = {"examine": 5}
     world.start("60s")
     world.advance(1)
-    visit = world.spawn(world.box.activator.visit(kept.host, b"/", b"tests", b"GET"))
+    visit = world.spawn(world.box.instances.visit(kept.host, b"/", b"tests", b"GET"))
     world.advance(1)
     visit.cancel()
     world.stop()
-    assert (bool(kept.chunks), world.box.storage.unsaved()) == (True, [])
+    assert (bool(kept.chunks), world.unsaved) == (True, [])
 
 
 @pytest.mark.parametrize(("capture_takes", "is_saved"), [(10, True), (100, False)])
@@ -168,7 +171,7 @@ def test_a_stop_finishes_a_repair_or_knows_it_unsaved(kept, capture_takes, is_sa
     world.advance(5)
     drill.cancel()
     world.stop()
-    assert world.box.storage.unsaved() == ([] if is_saved else [kept.instance.record.id])
+    assert world.unsaved == ([] if is_saved else [kept.record.id])
     if is_saved:
         shutil.rmtree(kept.paths.root)
         world.start("60s")
@@ -180,9 +183,8 @@ def test_a_command_that_leaves_as_its_upload_finds_damage_leaves_the_save_owed(k
     empty_the_store_under_a_photo(kept)
     with store_down(world):
         kept.park("b")
-    slow_down(monkeypatch, uploader, "dequeue", 1)
-    holding = world.box.storage.holding(kept.instance.record)
-    sending = world.spawn(world.box.storage.uploader.send(holding))
+    slow_down(monkeypatch, saving, "dequeue", 1)
+    sending = world.spawn(kept.instance.ask(Save(None)))
     world.advance(0.5)
     assert sending.cancel()
     world.stop()
@@ -197,7 +199,7 @@ def test_a_stop_tries_again_where_catching_up_fails(kept, monkeypatch):
     kept.write("a")
     world.stop()
     world.helpers.takes = {"capture": 10}
-    capture, failures = saver.capture, [OSError("the disk is busy")]
+    capture, failures = saving.capture, [OSError("the disk is busy")]
 
     @functools.wraps(capture)
     def fail_once(*arguments):
@@ -205,10 +207,10 @@ def test_a_stop_tries_again_where_catching_up_fails(kept, monkeypatch):
             raise failures.pop()
         return capture(*arguments)
 
-    monkeypatch.setattr(saver, "capture", fail_once)
+    monkeypatch.setattr(saving, "capture", fail_once)
     world.start("60s")
     world.stop()
-    assert (failures, bool(kept.chunks), world.box.storage.unsaved()) == ([], True, [])
+    assert (failures, bool(kept.chunks), world.unsaved) == ([], True, [])
 
 
 def test_a_stop_goes_on_for_as_long_as_an_upload_advances(kept, monkeypatch):

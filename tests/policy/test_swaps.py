@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from carlos.activator import WakeFailed
-from carlos.core.errors import Conflict
+from carlos.core.errors import Conflict, WakeFailed
+from carlos.core.lifecycle import COMMAND
 from carlos.operations import data as data_operations
 from carlos.operations import deleting, releases, rollouts
-from carlos.snapshots import survey
 from tests.support import data
 from tests.support.fake_runtime import answering
 from tests.support.keeping import Kept
@@ -50,7 +49,7 @@ def test_hold_waits_for_the_tick_stops_first_holds_requests_and_does_not_stamp(w
     world.release("v2")
     world.advance_to(161)
     assert world.runtime.ticks[0].finished
-    stay = world.run(world.box.activator.enter_for_command(instance.record.id, "run"))
+    stay = world.run(instance.enter(COMMAND, "run"))
     assert (stay.version, world.now) == (b"v2", pytest.approx(165))
     stay.leave()
     world.advance_to(2000)
@@ -62,7 +61,7 @@ def test_after_a_failed_hold_those_who_waited_get_what_ran_before(world, instanc
     world.configure(swap="hold")
     world.visit()
     crash_starts(world, lambda blueprint: blueprint.version == "v2" or blueprint.app.env)
-    visit = world.spawn(later(3, world.box.activator.visit(instance.record.host, b"/", b"")))
+    visit = world.spawn(later(3, world.box.instances.visit(instance.record.host, b"/", b"")))
     with pytest.raises(WakeFailed, match="before it was ready"):
         world.deploy("v2") if change == "release" else world.set_env(BAD="1")
     world.run(visit).leave()
@@ -83,7 +82,7 @@ def test_a_migration_runs_once_for_each_instance_and_wakes_no_sleeper(kept):
     kept.write("a")
     world.deploy("v2")
     assert (len(world.runtime.migrations), kept.occasions) == (1, ["before-migration"])
-    assert all(sleeper.is_down for sleeper in sleepers)
+    assert all(sleeper.state.is_down for sleeper in sleepers)
     assert world.visit("s7.localhost") == "v2"
     world.stop()
     world.start("60s")
@@ -143,7 +142,7 @@ def test_a_migration_that_a_shutdown_interrupts_is_undone(kept):
     kept.park("a")
     world.release("v2")
     world.runtime.migration_takes = 500
-    visit = world.spawn(world.box.activator.visit(kept.host, b"/", b""))
+    visit = world.spawn(world.box.instances.visit(kept.host, b"/", b""))
     world.advance(400)
     world.stop()
     assert visit.exception()
@@ -255,7 +254,6 @@ def test_a_fallback_to_migrated_data_leaves_nothing_to_undo(kept):
     label = json.loads(kept.paths.label.read_text())
     kept.paths.label.write_text(json.dumps(label | {"about": {}}))
     data.wreck(kept.db)
-    world.box.storage.holding(kept.instance.record).sealed = survey(kept.paths.data).fingerprint
     kept.park("b")
     assert kept.read() == ["a", "v2", "b"]
 
@@ -277,7 +275,7 @@ def test_an_instance_that_could_not_overlap_wakes_on_its_old_version(world, inst
     world.runtime.broken = {"v2"}
     world.release("v2")
     world.advance(2000)
-    assert (instance.is_down, world.visit()) == (True, "v1")
+    assert (instance.state.is_down, world.visit()) == (True, "v1")
     assert "version v2" in world.why().trouble
 
 

@@ -70,7 +70,7 @@ def test_a_sweep_that_races_an_open_tick_does_not_stop_it(world, instance):
     world.run(world.box.timers.cancel_once(instance.record, "slow"))
     world.advance_to(1000)
     world.run(world.box.sweeper.sweep())
-    assert instance.state == "awake"
+    assert instance.state.process == "awake"
 
     finish.set()
     world.advance(1)
@@ -89,7 +89,7 @@ class WatchedRegistry:
         outlook = await self._registry.outlook(*arguments)
         if self._meanwhile:
             await self._meanwhile()
-        self.reads.append({instance.state for instance in self._instances})
+        self.reads.append({instance.state.process for instance in self._instances})
         return outlook
 
 
@@ -102,7 +102,7 @@ def test_the_registry_is_read_once_per_sweep_and_before_any_verdict(world, hosts
 
     async def sweep_and_look():
         await world.second_sweeper(registry, window=0).sweep()
-        return {instance.state for instance in instances}
+        return {instance.state.process for instance in instances}
 
     assert world.run(sweep_and_look()) == {"stopping"}
     assert registry.reads == [{"awake"}]
@@ -113,11 +113,11 @@ def test_a_visit_that_arrives_during_the_read_is_seen_by_the_verdict(world, inst
     stays = []
 
     async def visit():
-        stays.append(await world.box.activator.visit(instance.record.host, b"/", b""))
+        stays.append(await world.box.instances.visit(instance.record.host, b"/", b""))
 
     registry = WatchedRegistry(world.box.registry, [instance], meanwhile=visit)
     world.run(world.second_sweeper(registry, window=0).sweep())
-    assert instance.state == "awake"
+    assert instance.state.process == "awake"
     stays[0].leave()
 
 

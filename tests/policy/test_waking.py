@@ -7,10 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from carlos.activator import WakeFailed
+from carlos.core.errors import WakeFailed
 from carlos.operations import data as operations
 from tests.support import data
 from tests.support.fake_runtime import answering
+from tests.support.keeping import Kept
 
 
 def replace_with_a_new_database(kept):
@@ -63,8 +64,65 @@ def test_what_a_crash_leaves_is_checked_and_kept_without_a_notice(kept):
     assert world.now == asked + 10
 
 
-@pytest.mark.parametrize("when", ["asleep", "box stopped", "awake", "crash"])
-@pytest.mark.parametrize("loss", LOSSES)
+BY_THE_APP = [loss for loss in LOSSES if "directory" not in loss]
+
+
+@pytest.mark.parametrize("is_evicted", [False, True])
+@pytest.mark.parametrize("loss", BY_THE_APP)
+def test_what_the_app_left_is_what_it_gets_back(make_world, loss, is_evicted):
+    kept = Kept(make_world("60s", disk_budget=0 if is_evicted else None))
+    kept.park("a")
+    kept.world.visit()
+    (kept.paths.data / "upload").write_text("new")
+    LOSSES[loss](kept)
+    left = data.tree(kept.paths.data)
+    kept.sleep()
+    assert kept.paths.data.exists() != is_evicted
+    kept.world.stop()
+    kept.world.start("60s")
+    kept.world.visit()
+    assert (data.tree(kept.paths.data), kept.occasions) == (left, ["park", "park-damaged"])
+    (notice,) = kept.notices
+    assert "carlos db restore --host app.localhost --snapshot 1" in notice
+
+
+def test_after_a_crash_only_the_unreadable_database_goes_back(kept):
+    kept.world.visit()
+    data.write(cache := kept.paths.data / "cache.db", "old")
+    kept.park("a")
+    kept.write("b")
+    (kept.paths.data / "upload").write_text("new")
+    data.wreck(cache)
+    kept.world.runtime.servers[-1].crash()
+    kept.world.advance(5)
+    assert "in cache.db alone" in kept.notices[0]
+    shutil.rmtree(kept.paths.root)  # so the rest was saved, and without a wake
+    assert (kept.read(), data.read(cache)) == (["a", "b"], ["old"])
+    assert (kept.paths.data / "upload").read_text() == "new"
+
+
+def test_a_failed_check_that_leaves_a_database_readable_is_kept_after_a_crash_too(kept):
+    kept.park("a")
+    kept.write("b")
+    with closing(sqlite3.connect(kept.db)) as db:
+        db.executescript(
+            """INSERT INTO notes VALUES (NULL); PRAGMA writable_schema = ON;
+            UPDATE sqlite_master SET sql = 'CREATE TABLE notes (value NOT NULL)'"""
+        )
+    kept.world.runtime.servers[-1].crash()
+    kept.sleep()
+    assert (kept.read(), kept.occasions) == (["a", "b", None], ["park", "park-damaged"])
+
+
+@pytest.mark.parametrize(
+    ("loss", "when"),
+    [
+        (loss, when)
+        for loss in LOSSES
+        for when in ("asleep", "box stopped", "awake", "crash")
+        if not (when == "awake" and loss in BY_THE_APP)
+    ],
+)
 def test_a_lost_copy_is_set_aside_and_the_newest_snapshot_restored(kept, loss, when):
     world = kept.world
     kept.park("a")
@@ -217,16 +275,6 @@ def test_a_database_with_no_tables_yet_is_no_loss(kept, page_size):
     kept.sleep()
     kept.park("a")
     assert (kept.read(), kept.notices) == (["a"], [])
-
-
-def test_damage_that_the_save_before_a_new_release_finds_is_not_served(kept):
-    kept.park("a")
-    kept.world.helpers.takes = {"capture": 30}
-    kept.write("b")
-    data.wreck(kept.db)
-    kept.sleep()
-    kept.world.release("v2")
-    assert kept.read() == ["a"]
 
 
 def test_a_copy_that_lost_its_label_is_judged_on_its_files(kept):

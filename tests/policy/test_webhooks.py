@@ -4,9 +4,8 @@ from ipaddress import ip_network
 
 import pytest
 
-from carlos.activator import WakeFailed
 from carlos.core.durations import HOUR
-from carlos.core.errors import BadInput
+from carlos.core.errors import BadInput, WakeFailed
 from carlos.journal import EventKind
 from carlos.operations import apps, data
 from carlos.reports.posting import checked_url

@@ -32,7 +32,7 @@ def live_a_day(world):
 
     async def visit(host, at, seconds):
         await asyncio.sleep(at)
-        stay = await world.box.activator.visit(host, b"/", b"Mozilla/5.0", b"GET")
+        stay = await world.box.instances.visit(host, b"/", b"Mozilla/5.0", b"GET")
         await asyncio.sleep(seconds)
         stay.leave()
 

@@ -172,8 +172,8 @@ class FakeRuntime:
     async def memory(self, instance_ids):
         return dict.fromkeys(instance_ids, 50 * 2**20)
 
-    async def close(self, blueprint):
-        host = blueprint.instance.host
+    async def close(self, instance):
+        host = instance.host
         started = self.servers + self.sidecars + self.migrations
         if any(p.host == host and not p.exited.done() for p in started):
             self.violations.append(f"{host}: asleep with a process left")

@@ -29,11 +29,14 @@ def empty_the_store_under_a_photo(kept):
 class Kept:
     def __init__(self, world, host=HOST):
         self.world, self.host = world, host
-        self.instance = world.add(host)
-        record = self.instance.record
+        self.record = record = world.add(host).record
         self.paths = world.layout.instance(record.app_id, record.id)
         self.db = self.paths.database
         self.in_store = world.store.root / "instances" / record.id
+
+    @property
+    def instance(self):
+        return self.world.box.instances.owned[self.record.id]
 
     def write(self, *values):
         self.world.visit(self.host)

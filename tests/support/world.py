@@ -6,7 +6,6 @@ import sqlite3
 import tempfile
 from contextlib import AsyncExitStack, closing
 
-from carlos.activator import Admission, Sweeper
 from carlos.blobs import DirectoryStore
 from carlos.box.engine import Engine, EngineSettings
 from carlos.catalog import SqliteCatalog
@@ -15,6 +14,8 @@ from carlos.core.names import OPERATOR
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
 from carlos.core.times import parse_time
+from carlos.engine.admission import AdmissionLimits
+from carlos.engine.sweeper import Sweeper
 from carlos.operations import apps, instances, releases, rollouts, schedules, variables, why
 from carlos.operations.context import caller_for
 from carlos.operations.keyring import BOXS_OWN
@@ -74,7 +75,9 @@ class World:
         self.store = DirectoryStore(directory / "store")
         self.helpers = InlineHelpers()
         self.memory_is_short = lambda: False
-        self._admission = Admission(concurrent_starts, max_awake, lambda: self.memory_is_short())
+        self._admission = AdmissionLimits(
+            concurrent_starts, max_awake, lambda: self.memory_is_short()
+        )
         self._disk_budget = disk_budget
         self._more = more
         self._errors = _Errors()
@@ -99,11 +102,15 @@ class World:
         self.box = self.engine.context
         self._running = AsyncExitStack()
         self.run(self._running.enter_async_context(self.engine.running()))
-        self.run(self.engine.converger.caught_up.wait())
+        self.run(self.engine.reconciler.caught_up.wait())
         self.caller = self.run(caller_for(self.box, BOXS_OWN, OPERATOR))
 
     def stop(self):
         self.run(self._running.aclose())
+
+    @property
+    def unsaved(self):
+        return [record.id for record in self.engine.unsaved]
 
     def crash(self):
         """Start again on the meter and the journal as they are on disk now."""
@@ -158,10 +165,7 @@ class World:
         return self.clock.utc() - self.midnight
 
     def second_sweeper(self, registry, window):
-        box, lifecycle = self.box, self.engine.lifecycle
-        return Sweeper(
-            box.activator, lifecycle, registry, box.journal, self.clock, Timeouts(), window
-        )
+        return Sweeper(self.box.instances, registry, Timeouts(), window)
 
     def do(self, operation, *arguments, **options):
         return self.run(operation(self.box, self.caller, *arguments, **options))
@@ -184,7 +188,7 @@ class World:
 
     def add(self, host=HOST, app="app", **settings):
         row = self.do(instances.create_instance, app, host, instances.InstanceSettings(**settings))
-        return self.box.activator.instances[row.id]
+        return self.box.instances.living[row.id]
 
     def configure(self, **settings):
         self.do(apps.set_app, "app", apps.AppSettings(**settings))
@@ -211,7 +215,7 @@ class World:
         return self.do(why.why, host)
 
     def enter(self, host=HOST, target=b"/", user_agent=b"tests", method=b"GET"):
-        return self.run(self.box.activator.visit(host, target, user_agent, method))
+        return self.run(self.box.instances.visit(host, target, user_agent, method))
 
     def visit(self, host=HOST, **request):
         stay = self.enter(host, **request)

@@ -17,7 +17,10 @@ from carlos.operations.context import Context
 
 MAX_JSON_BYTES = 1024 * 1024
 MAX_JSON_VALUES = 4000
-_JSON_TOKEN = re.compile(r""""(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:\[\]{}"]++""", re.DOTALL)
+# It takes in the padding too, because searching past 1 MB of that would hold up every visitor.
+_JSON_TOKEN = re.compile(
+    r"""[\s,:\]}]*+(?:("(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:\[\]{}"]++)|\Z)""", re.DOTALL
+)
 _OPEN_PATHS = {"/healthz"}
 _CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 
@@ -78,7 +81,7 @@ def _bounded(scope: Scope, receive: Receive) -> Receive:
 def _require_few_values(body: bytes) -> None:
     """Count before parsing, because validation spends time and memory on every wrong item."""
     tokens = _JSON_TOKEN.finditer(body.decode(json.detect_encoding(body), "replace"))
-    if next(islice(tokens, MAX_JSON_VALUES, None), None):
+    if next(islice((token for token in tokens if token[1]), MAX_JSON_VALUES, None), None):
         raise HTTPException(
             413, f"the request's body has over {MAX_JSON_VALUES:,} names and values"
         )

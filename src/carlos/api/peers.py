@@ -18,7 +18,8 @@ from carlos.api.errors import as_body, explained, respond
 from carlos.api.live import until_gone
 from carlos.core.errors import CarlosError
 from carlos.core.records import InstanceRecord, Token
-from carlos.fleet import PEER_HEADER, Fleet, Peer, Router
+from carlos.engine.router import Router
+from carlos.fleet import PEER_HEADER, Fleet, Peer
 from carlos.operations.context import Context
 from carlos.operations.errands import ERRANDS, find_errand
 from carlos.system import progress

@@ -39,7 +39,7 @@ async def replay(
 
 @router.get("/v1/doctor")
 async def examine(box: Box, who: Operator) -> Listing[Check]:
-    store, helpers = box.storage.services.store, box.storage.services.helpers
+    store, helpers = box.services.store, box.services.helpers
     checks = await box.runtime.examine(helpers) + await doctor.examine(box.layout, store, helpers)
     return Listing(items=checks + [await check() for check in box.more_checks])
 

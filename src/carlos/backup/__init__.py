@@ -2,8 +2,6 @@
 
 from carlos.backup.attachment import attach, chosen_store, refuse_anothers_store
 from carlos.backup.box_copy import BoxCopy, StoreCopy
-from carlos.backup.budget import Budget
-from carlos.backup.drill import Drills
 from carlos.backup.fleet_copy import FleetCopy
 from carlos.backup.importing import Imported, import_box
 from carlos.backup.meters import Meters
@@ -12,8 +10,6 @@ from carlos.backup.stock import Stock
 
 __all__ = [
     "BoxCopy",
-    "Budget",
-    "Drills",
     "FleetCopy",
     "Imported",
     "Meters",

@@ -5,12 +5,12 @@ import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from carlos.blobs import MARKER, DirectoryStore, Store, StoreDown, StoreRefused, parse_store
+from carlos.blobs import MARKER, DirectoryStore, Store, parse_store
 from carlos.catalog import ABSENT, Catalog, commit_all, keys, load, load_all
-from carlos.core.errors import BadInput
+from carlos.core.errors import BadInput, StoreDown, StoreRefused
 from carlos.core.records import DataStatus, Identity
 from carlos.snapshots import marker
-from carlos.storage import Services
+from carlos.storage.services import Services
 from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import Layout

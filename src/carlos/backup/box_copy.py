@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import NoReturn
 
 from carlos.backup.attachment import NotOurs, hold_claim
-from carlos.blobs import StoreDown
 from carlos.catalog import ListAgain, keys, list_all
 from carlos.core.durations import MINUTE, back_off
-from carlos.core.errors import CarlosError
+from carlos.core.errors import CarlosError, StoreDown
 from carlos.core.records import Identity
-from carlos.core.snapshots import Occasion, Snapshot
+from carlos.core.snapshots import Contents, Occasion, Snapshot
+from carlos.engine.instances import Instances
 from carlos.journal import Audit
+from carlos.model.instance.messages import StoreEmptied
 from carlos.releases import RELEASES
-from carlos.snapshots import Contents, Order, Series, mirror, series_below
-from carlos.storage import Services, Storage
+from carlos.snapshots import Order, Series, mirror, series_below
+from carlos.storage.services import Services
 from carlos.system.helpers import Lane
 from carlos.system.home import keep_reserve
 from carlos.system.layout import Layout
@@ -37,9 +38,9 @@ _LONGEST_PAUSE = 15
 class StoreCopy(ABC):
     """Saves whenever that is due, and backs off while it fails."""
 
-    def __init__(self, storage: Storage, identity: Identity) -> None:
-        self._storage = storage
-        self._services = storage.services
+    def __init__(self, instances: Instances, identity: Identity) -> None:
+        self._instances = instances
+        self._services = instances.services
         self._identity = identity
 
     async def run(self) -> NoReturn:
@@ -56,17 +57,21 @@ class StoreCopy(ABC):
         try:
             await self._save()
         except StoreDown as error:
-            self._storage.uploader.note(error)
+            self._instances.store_health.note(error)
             if isinstance(error, NotOurs):
-                self._storage.uploader.barred = error
+                self._instances.store_health.barred = error
         except (CarlosError, OSError) as error:
             log.error("cannot save the box's own files to the store: %s", error)
         except Exception:
             log.exception("cannot save the box's own files to the store")
         else:
-            self._storage.uploader.note(None)
+            self._instances.store_health.note(None)
             return True
         return False
+
+    async def _start_over(self) -> None:
+        """The store has been emptied."""
+        self._instances.tell_all(StoreEmptied())
 
     @abstractmethod
     async def _until_due(self) -> None: ...
@@ -76,14 +81,14 @@ class StoreCopy(ABC):
 
 
 class BoxCopy(StoreCopy):
-    def __init__(self, storage: Storage, identity: Identity, audit: Audit) -> None:
-        super().__init__(storage, identity)
+    def __init__(self, instances: Instances, identity: Identity, audit: Audit) -> None:
+        super().__init__(instances, identity)
         self._audit = audit
         self._meter_saved_at = -inf
         self._saved_changes: tuple[int, int] | None = None
         self._revision = 0
         self._stale = False
-        storage.listeners.append(self._note_sleep)
+        instances.on_saved.append(self._note_sleep)
         self._releases: set[str] | None = None  # those in the store, as APP_ID/RELEASE_ID
 
     async def run(self) -> NoReturn:
@@ -159,7 +164,7 @@ class BoxCopy(StoreCopy):
 
     async def _start_over(self) -> None:
         self._releases = self._saved_changes = None
-        await self._storage.save_all_anew()
+        await super()._start_over()
 
 
 async def erase_purged(services: Services) -> None:

@@ -9,17 +9,17 @@ from carlos.backup.meters import Meters
 from carlos.catalog import ListAgain, keys, list_all
 from carlos.core.durations import HOUR
 from carlos.core.records import Identity
+from carlos.engine.instances import Instances
 from carlos.releases import RELEASES
 from carlos.snapshots import Series, series_below
-from carlos.storage import Storage
 from carlos.system.helpers import Lane
 from carlos.system.home import keep_reserve
 from carlos.system.tasks import in_thread
 
 
 class FleetCopy(StoreCopy):
-    def __init__(self, storage: Storage, identity: Identity, meters: Meters) -> None:
-        super().__init__(storage, identity)
+    def __init__(self, instances: Instances, identity: Identity, meters: Meters) -> None:
+        super().__init__(instances, identity)
         self._meters = meters
         self._revision = 0
         self._unwanted: set[str] = set()
@@ -33,7 +33,7 @@ class FleetCopy(StoreCopy):
 
     async def _save(self) -> None:
         await in_thread(keep_reserve, self._services.layout)
-        await hold_claim(self._services, self._identity, self._storage.save_all_anew)
+        await hold_claim(self._services, self._identity, self._start_over)
         await self._meters.save()
         self._revision = (await self._services.catalog.page(keys.purged(), limit=1)).revision
         await erase_purged(self._services)

@@ -36,10 +36,12 @@ from carlos.core.records import (
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.journal import Journal, Logbook
 from carlos.meter import Meter
+from carlos.model.instance.messages import Finding
 from carlos.registry import Registry
 from carlos.releases import send_release
-from carlos.snapshots import Litestream, Order, Series, mirror
-from carlos.storage import Custody, Holding, Services
+from carlos.snapshots import Order, Series, mirror
+from carlos.storage import checking, installing
+from carlos.storage.services import Data, Services
 from carlos.system import files, home, progress
 from carlos.system.helpers import Lane
 from carlos.system.layout import Layout
@@ -62,9 +64,6 @@ async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Mete
     with ExitStack() as stack:
         stack.enter_context(home.occupy(source))
         store, clock = chosen_store(source, None), fleet.clock
-        litestream, shipping = Litestream.for_store(store), None
-        if litestream and fleet.shipping:
-            shipping = replace(fleet.shipping, litestream=litestream)
         old = replace(
             fleet,
             layout=source,
@@ -74,7 +73,6 @@ async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Mete
                 closing(Journal(source.journal, Logbook(source, clock), clock))
             ),
             meter=stack.enter_context(closing(Meter(source.meter, clock))),
-            shipping=shipping,
         )
         registry = stack.enter_context(closing(Registry(source.registry)))
         keys_of_both = Vault.open(source.secret_key, create=False), vault
@@ -230,24 +228,37 @@ class _Import:
 
     async def _copy_data(self, record: InstanceRecord) -> DataStatus:
         known = await load(self.old.catalog, keys.data(record.id), DataStatus)
-        holding = Holding(self.old, record, known.record if known else DataStatus())
-        finding = await Custody(self.old).sound_copy(holding)
-        if not finding.look.survey.has_files:
+        data = Data(self.old, record, known.record if known else DataStatus())
+        while not isinstance(finding := await checking.check(data, None, Lane.URGENT), Finding):
+            data = replace(data, status=data.status.but(epoch=finding.epoch, dropped=False))
+            await installing.unstage(data)
+        if not (finding.has_files or finding.fault or finding.is_absent):
             return DataStatus()
-        label, series, now = (
-            finding.label,
-            Series.of_instance(self.new.store, record.id),
-            self.new.clock.utc(),
-        )
-        unnamed = Snapshot(1, 0, int(now), Occasion.IMPORTED)
+        series, now = Series.of_instance(self.new.store, record.id), self.new.clock.utc()
+        notices = []
+        if finding.fault or finding.is_absent:
+            installed = await installing.fetch(data, finding)
+            notices += [installed.notice] if installed.notice else []
+            await installing.unstage(data)
+        label = await data.label()
         order = Order(
-            holding.local.paths.data, unnamed, series, known=label.contents, about=label.about
+            data.paths.data,
+            Snapshot(1, 0, int(now), Occasion.IMPORTED),
+            series,
+            known=label.contents,
+            about=label.about,
+            accepts_damage=True,
         )
         with self.new.workspace() as work:
             await self.new.helpers.run(Lane.URGENT, mirror, order, work)
         stored, *_ = await self.new.helpers.run(Lane.URGENT, series.stored)
         return DataStatus(
-            holds_data=True, dropped=True, stored=stored.name, number=stored.number, drill_due=now
+            holds_data=True,
+            dropped=True,
+            stored=stored.name,
+            number=stored.number,
+            drill_due=now,
+            notices=notices,
         )
 
     async def _declare(self, key: str, record: Declaration, name_keys: list[str]) -> None:

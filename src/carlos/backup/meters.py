@@ -12,7 +12,7 @@ from carlos.fleet import Fleet
 from carlos.journal import Act, Audit
 from carlos.meter import Meter, Usage
 from carlos.snapshots import Series, restore_newest
-from carlos.storage import Services
+from carlos.storage.services import Services
 from carlos.system import files
 from carlos.system.clock import Clock
 from carlos.system.helpers import Lane

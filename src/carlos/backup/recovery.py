@@ -20,13 +20,13 @@ from carlos.catalog import (
     load,
     load_all,
 )
-from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.errors import BadInput, CarlosError, Conflict, Damaged
 from carlos.core.fleet import LEASE
 from carlos.core.records import DataStatus, Identity, InstanceRecord, Notice, Record, Replica
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
 from carlos.releases import fetch_release
-from carlos.snapshots import Damaged, Series, marker, newest_replica, restore_newest
+from carlos.snapshots import Series, marker, newest_replica, restore_newest
 from carlos.system import files
 from carlos.system.layout import Layout
 from carlos.system.vault import Vault

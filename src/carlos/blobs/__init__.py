@@ -2,7 +2,7 @@
 
 from carlos.blobs.address import parse_store
 from carlos.blobs.directory import DirectoryStore
-from carlos.blobs.interface import MARKER, Store, StoreDown, StoreRefused
+from carlos.blobs.interface import MARKER, Store
 from carlos.blobs.s3 import S3Store
 
 __all__ = [
@@ -10,7 +10,5 @@ __all__ = [
     "DirectoryStore",
     "S3Store",
     "Store",
-    "StoreDown",
-    "StoreRefused",
     "parse_store",
 ]

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from carlos.blobs.interface import MARKER, StoreDown
+from carlos.blobs.interface import MARKER
+from carlos.core.errors import StoreDown
 from carlos.system import files
 
 

@@ -3,17 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from carlos.core.errors import Unavailable
-
 MARKER = "store.json"
-
-
-class StoreDown(Unavailable):
-    code = "store_down"
-
-
-class StoreRefused(StoreDown):
-    """Waiting will not help: the keys or the bucket are wrong."""
 
 
 class Store(Protocol):

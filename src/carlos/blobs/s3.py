@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from carlos.blobs.interface import StoreDown, StoreRefused
+from carlos.core.errors import StoreDown, StoreRefused
 
 if TYPE_CHECKING:
     import obstore.store

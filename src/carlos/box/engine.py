@@ -6,12 +6,10 @@ from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, sup
 from dataclasses import dataclass, field
 from functools import partial
 
-from carlos.activator import Activator, Admission, Crew, Lifecycle, Standings, Sweeper
-from carlos.backup import BoxCopy, Budget, Drills, FleetCopy, Meters, attach
-from carlos.blobs import Store
+from carlos.backup import BoxCopy, FleetCopy, Meters, attach
+from carlos.blobs import S3Store, Store
 from carlos.box.fleet import taking_part
 from carlos.catalog import Catalog, SqliteCatalog, keys, load_all
-from carlos.converge import Converger, Remover
 from carlos.core.addresses import Network
 from carlos.core.errors import CarlosError
 from carlos.core.names import OPERATOR
@@ -19,9 +17,21 @@ from carlos.core.prices import Rates
 from carlos.core.records import InstanceRecord
 from carlos.core.site import Site
 from carlos.core.timeouts import Timeouts
-from carlos.fleet import Fleet, Router
+from carlos.engine.admission import Admission, AdmissionLimits
+from carlos.engine.disk_budget import keep_disk_budget
+from carlos.engine.drill import drill_daily
+from carlos.engine.effects import Effects
+from carlos.engine.instances import Instances
+from carlos.engine.reconciler import Reconciler
+from carlos.engine.removal import Remover
+from carlos.engine.router import Router
+from carlos.engine.store_health import StoreHealth
+from carlos.engine.sweeper import Sweeper
+from carlos.fleet import Fleet
 from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
+from carlos.model.instance.messages import Fenced
+from carlos.model.instance.state import Settings
 from carlos.operations.accounts import add_account
 from carlos.operations.console import LINK_LASTS
 from carlos.operations.context import Context
@@ -34,14 +44,14 @@ from carlos.reports.gauge import Gauge
 from carlos.reports.metrics import Metrics
 from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
-from carlos.storage import Services, Shipping, Storage
+from carlos.storage.services import Services
 from carlos.system import progress
 from carlos.system.clock import Clock
 from carlos.system.helpers import Helpers
 from carlos.system.home import operator_token
 from carlos.system.layout import Layout
 from carlos.system.passes import Passes
-from carlos.system.tasks import Tasks
+from carlos.system.tasks import Bell, Tasks, repeat
 from carlos.system.vault import Vault
 from carlos.ticks import Runner
 from carlos.timers import Timers
@@ -55,7 +65,7 @@ class EngineSettings:
     layout: Layout
     site: Site
     window: float
-    admission: Admission
+    admission: AdmissionLimits
     store: Store
     helpers: Helpers
     disk_budget: int | None = None
@@ -63,7 +73,6 @@ class EngineSettings:
     webhook_networks: Sequence[Network] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
-    shipping: Shipping | None = None
     fleet: Fleet | None = None
 
 
@@ -75,7 +84,6 @@ class Engine:
     ) -> None:
         layout, clock, timeouts = settings.layout, settings.clock, settings.timeouts
         fleet = settings.fleet
-        held = fleet.held if fleet else None
         vault = Vault.open(layout.secret_key, create=not (fleet or layout.catalog.exists()))
         logbook = Logbook(layout, clock)
         with ExitStack() as databases:
@@ -93,34 +101,26 @@ class Engine:
         shelf = Shelf(layout, settings.helpers, settings.store if fleet else None)
         timers = Timers(registry, catalog, clock, settings.window, in_fleet=bool(fleet))
         runtime = make_runtime(vault, timers, logbook, shelf)
-        storage = Storage(
-            Services(
-                layout,
-                settings.store,
-                catalog,
-                journal,
-                meter,
-                settings.helpers,
-                clock,
-                settings.shipping,
-            )
+        services = Services(
+            layout, settings.store, catalog, journal, meter, settings.helpers, clock
+        )
+        admission = Admission(settings.admission, clock, timeouts.start_slot)
+        effects = Effects(services, runtime, timers, admission, StoreHealth(clock), timeouts, fleet)
+        instances = Instances(
+            effects, Settings(timeouts.drain, isinstance(settings.store, S3Store))
         )
         self._settings = settings
-        self.are_records_saved = False  # the box's own, by its stop
-        crew = Crew(runtime, storage, Standings(catalog), journal, clock, timeouts)
-        self.lifecycle = lifecycle = Lifecycle(crew, timers, meter, settings.admission)
-        activator = Activator(lifecycle, journal, clock, timeouts)
-        sweeper = Sweeper(activator, lifecycle, registry, journal, clock, timeouts, settings.window)
+        self.unsaved: list[InstanceRecord] = []  # as of its stop
+        self._are_records_saved = False  # the box's own, by its stop
+        sweeper = Sweeper(instances, registry, timeouts, settings.window)
         holds_lease = fleet.lease.holds if fleet else lambda: True
-        self.runner = Runner(timers, activator, journal, clock, timeouts, holds_lease)
-        self._remover = Remover(catalog, activator, timers, storage, shelf, layout, held)
-        self.converger = Converger(catalog, activator, timers, self._remover, held)
-        timers.listeners += [self.runner.bell.ring, lifecycle.sweep_bell.ring]
+        self.runner = Runner(timers, instances, journal, clock, timeouts, holds_lease)
+        self._remover = Remover(instances, timers, shelf)
+        self.reconciler = Reconciler(catalog, instances, timers, self._remover)
+        timers.listeners += [self.runner.bell.ring, instances.sweep_bell.ring]
         self._gauge = Gauge(meter, runtime, clock)
-        metrics = Metrics(activator, meter, storage)
-        webhooks = Webhooks(
-            activator, journal, vault, settings.helpers, settings.webhook_networks, layout.webhooks
-        )
+        metrics = Metrics(instances)
+        webhooks = Webhooks(instances, vault, settings.webhook_networks)
         meter.listeners.append(metrics.count)
         journal.listeners += [
             partial(chronicle, meter),
@@ -137,12 +137,11 @@ class Engine:
             keyring=Keyring(catalog, operator_token(layout)),
             meter=meter,
             runtime=runtime,
-            activator=activator,
+            instances=instances,
             sweeper=sweeper,
             timers=timers,
             shelf=shelf,
-            storage=storage,
-            drills=Drills(storage),
+            services=services,
             console_links=Passes(clock, LINK_LASTS),
             vault=vault,
             layout=layout,
@@ -150,21 +149,27 @@ class Engine:
             metrics=metrics,
             webhooks=webhooks,
             clock=clock,
-            converger=self.converger,
+            reconciler=self.reconciler,
             fleet=fleet,
-            router=Router(fleet, activator, self.converger.mirror) if fleet else None,
-            meters=Meters(storage.services, fleet) if fleet else None,
+            router=Router(fleet, instances, self.reconciler.mirror) if fleet else None,
+            meters=Meters(services, fleet) if fleet else None,
         )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Visitors can be served inside the block. Leaving it stops and saves every instance."""
+        box = self.context
         with self._databases:
-            await self.lifecycle.crew.standings.load()
-            own = [*await self.converger.load_routes(), *await self._own_kept()]
-            if self.context.fleet:
-                await self.context.registry.keep_only(self.context.fleet.held)
-            async with self._journalling(own), self._keeping_data(own), self._serving():
+            await self.reconciler.load()
+            kept = await load_all(box.catalog, keys.kept(), InstanceRecord)
+            own, own_kept = (
+                [record for record in records if not box.fleet or box.fleet.owns(record.id)]
+                for records in (box.declared.instances.values(), (one.record for one in kept))
+            )
+            if box.fleet:
+                await box.registry.keep_only([record.id for record in own])
+            journalling = self._journalling([*own, *own_kept])
+            async with journalling, self._keeping_data(own, own_kept), self._serving():
                 yield
 
     def require_all_saved(self) -> None:
@@ -172,30 +177,18 @@ class Engine:
         box = self.context
         if box.fleet and box.fleet.lost.is_set():
             return
-        holdings = [
-            one
-            for one in box.storage.holdings.values()
-            if one.may_be_unsaved() or (one.problem and one.size)
-        ]
-        if hosts := sorted(one.record.host for one in holdings):
+        if hosts := sorted(record.host for record in self.unsaved):
             more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
             raise CarlosError(
                 f"instances whose data is not in the store: {len(hosts)} "
                 f"({', '.join(hosts[:_HOSTS_NAMED])}{more})",
                 "they wait for this box, so start it again" if box.fleet else _START_AGAIN,
             )
-        if not (self.are_records_saved or box.fleet):
+        if not (self._are_records_saved or box.fleet):
             raise CarlosError("the box's own records could not be saved to the store", _START_AGAIN)
 
     async def _price_changes(self) -> list[float]:
         return (await price_history(self.context)).changes
-
-    async def _own_kept(self) -> list[InstanceRecord]:
-        fleet, kept = (
-            self.context.fleet,
-            await load_all(self.context.catalog, keys.kept(), InstanceRecord),
-        )
-        return [each.record for each in kept if not fleet or each.record.id in fleet.held]
 
     @asynccontextmanager
     async def _journalling(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
@@ -216,57 +209,76 @@ class Engine:
             await journal.flush()
 
     @asynccontextmanager
-    async def _keeping_data(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
-        box, settings, loops = self.context, self._settings, Tasks()
-        identity = await attach(box.storage.services)
+    async def _keeping_data(
+        self, own: list[InstanceRecord], kept: list[InstanceRecord]
+    ) -> AsyncIterator[None]:
+        box, settings = self.context, self._settings
+        identity = await attach(box.services)
         box_copy = (
-            FleetCopy(box.storage, identity, box.meters)
+            FleetCopy(box.instances, identity, box.meters)
             if box.meters
-            else BoxCopy(box.storage, identity, box.audit)
+            else BoxCopy(box.instances, identity, box.audit)
         )
-        async with self._storing(own):
+        loops = Tasks()
+        async with self._owning(own, kept):
             loops.spawn(box_copy.run(), "the box's copy")
-            loops.spawn(box.drills.run(), "the drills")
+            loops.spawn(drill_daily(box.instances), "the drills")
             if settings.disk_budget is not None:
-                loops.spawn(Budget(box.storage, settings.disk_budget).run(), "the disk budget")
+                loops.spawn(
+                    keep_disk_budget(box.instances, settings.disk_budget), "the disk budget"
+                )
             try:
                 yield
             finally:
                 await loops.cancel()
         if not (box.fleet and box.fleet.lost.is_set()):
             with suppress(TimeoutError):
-                self.are_records_saved = await progress.unless_stalled(
+                self._are_records_saved = await progress.unless_stalled(
                     box_copy.try_to_save(), settings.timeouts.save
                 )
-        await box.storage.services.tasks.join()
+        await box.services.tidying.join()
 
     @asynccontextmanager
-    async def _storing(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
-        """However it ends, the fleet is told whose data is on this disk alone."""
-        storage, fleet = self.context.storage, self.context.fleet
+    async def _owning(
+        self, own: list[InstanceRecord], kept: list[InstanceRecord]
+    ) -> AsyncIterator[None]:
+        """Leaving saves all data, unless that stalls. The fleet is told whose is not saved."""
+        instances, fleet, surveying = self.context.instances, self.context.fleet, Tasks()
+        await instances.load(own, kept)
+        surveying.spawn(repeat(instances.survey, Bell(), "the survey"), "the survey")
         try:
-            async with storage.running(own, self._settings.timeouts.save):
-                if fleet:
-                    await fleet.note_start()
-                yield
-        finally:
             if fleet:
-                await fleet.note_stop(storage.unsaved())
+                fleet.on_lost.append(partial(instances.tell_all, Fenced()))
+                await fleet.note_start()
+            yield
+        finally:
+            await instances.shut_down()
+            with suppress(TimeoutError):
+                saving = instances.until_each(lambda state: state.has_finished)
+                await progress.unless_stalled(saving, self._settings.timeouts.save)
+            self.unsaved = instances.unsaved()
+            await surveying.cancel()
+            for instance in list(instances.owned.values()):
+                if not instance.state.is_idle:
+                    instance.post(Fenced())  # which cancels its work
+            await instances.until_each(lambda state: state.is_idle)
+            if fleet:
+                await fleet.note_stop([record.id for record in self.unsaved])
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
         await add_account(box, OPERATOR)
         await record_prices(box, self._settings.rates)
-        loops.spawn(self.converger.run(), "the converger")
+        self.reconciler.route_all()
+        loops.spawn(self.reconciler.run(), "the reconciler")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")
-        standings = self.lifecycle.crew.standings
         try:
-            async with taking_part(box, box.fleet, standings) if box.fleet else nullcontext():
+            async with taking_part(box, box.fleet) if box.fleet else nullcontext():
                 yield
         finally:
-            await asyncio.gather(loops.cancel(), box.activator.shut_down())
+            await asyncio.gather(loops.cancel(), box.instances.shut_down())
             await self.runner.deliveries.join()
             with suppress(CarlosError):
                 await box.timers.publish_late(everything=True)
@@ -274,5 +286,5 @@ class Engine:
 
     async def _run_ticks(self) -> None:
         # Or a schedule that was removed just before a crash could fire once more.
-        await self.converger.caught_up.wait()
+        await self.reconciler.caught_up.wait()
         await self.runner.run()

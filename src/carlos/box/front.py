@@ -16,7 +16,7 @@ from carlos.box.options import Options
 from carlos.console import WithConsole
 from carlos.core.timeouts import Timeouts
 from carlos.edge import Edge, EdgeLimits
-from carlos.fleet import LinkDoors
+from carlos.engine.router import LinkDoors
 from carlos.operations.context import Context
 from carlos.process import Launcher
 
@@ -33,7 +33,7 @@ class Front:
         self._directory = directory
         self.console_url = f"http://{options.console_listen.from_this_machine()}"
         self._edge = Edge(
-            box.router or box.activator,
+            box.router or box.instances,
             trusted_proxies=options.trusted_proxies,
             holds_lease=box.fleet.lease.holds if box.fleet else None,
         )

@@ -141,7 +141,7 @@ class Life:
 
 
 async def _slim_down(engine: Engine) -> None:
-    await engine.converger.caught_up.wait()
+    await engine.reconciler.caught_up.wait()
     while True:
         return_free_memory()
         await asyncio.sleep(30)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import uvloop
 
-from carlos.activator import Admission
 from carlos.backup import chosen_store, recover, refuse_anothers_store
 from carlos.blobs import DirectoryStore, Store
 from carlos.box.caddy import find_caddy
@@ -23,16 +22,15 @@ from carlos.box.listening import bound_address
 from carlos.box.options import Options
 from carlos.core.site import Site
 from carlos.edge import keep_buffers_on_the_heap
+from carlos.engine.admission import AdmissionLimits
 from carlos.process import Cgroups, Confinement, Isolation, Launcher, Ledger
-from carlos.snapshots import Litestream
-from carlos.storage import Shipping
 from carlos.system import home
 from carlos.system.helpers import ForkedHelpers
 from carlos.system.machine import memory_is_below
 
 log = logging.getLogger(__name__)
 
-_HELPERS_MODULES = ["carlos.storage", "carlos.core.forecast"]
+_HELPERS_MODULES = ["carlos.storage.saving", "carlos.storage.checking", "carlos.core.forecast"]
 
 
 def serve(options: Options) -> None:
@@ -67,7 +65,9 @@ def serve(options: Options) -> None:
             layout,
             _site(options),
             options.window,
-            Admission(cores, options.max_awake, partial(memory_is_below, options.min_free_memory)),
+            AdmissionLimits(
+                cores, options.max_awake, partial(memory_is_below, options.min_free_memory)
+            ),
             store,
             stack.enter_context(closing(ForkedHelpers(cores, *_HELPERS_MODULES))),
             options.disk_budget,
@@ -76,8 +76,6 @@ def serve(options: Options) -> None:
         )
         ledger = Ledger(layout.running, settings.timeouts.stop)
         launcher = stack.enter_context(closing(Launcher(ledger, confinement)))
-        if litestream := Litestream.for_store(store):
-            settings = replace(settings, shipping=Shipping(litestream, launcher, directory))
         uvloop.run(Life(options, settings, launcher, directory).live(sockets))
     log.info("stopped")
 

@@ -67,7 +67,7 @@ def set_app(
         typer.Option(help="Fork Python instances from a template with their libraries."),
     ] = None,
     replicate: Annotated[
-        bool | None, typer.Option(help="Have Litestream ship its database, where the box can.")
+        bool | None, typer.Option(help="With an S3 store, save its data within seconds of a write.")
     ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")

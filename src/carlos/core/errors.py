@@ -1,5 +1,6 @@
 """Failures that a person can act on. Anything else that is raised is a bug."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,3 +78,43 @@ class Unavailable(CarlosError):
     def __init__(self, message: str, hint: str = "", *, retry_after: int = 1) -> None:
         super().__init__(message, hint)
         self.retry_after = retry_after
+
+
+class StoreDown(Unavailable):
+    code = "store_down"
+
+
+class StoreRefused(StoreDown):
+    """Waiting will not help: the keys or the bucket are wrong."""
+
+
+class NoGoodCopy(Unavailable):
+    """An instance's local copy cannot be used, and no snapshot verifies."""
+
+    code = "no_good_copy"
+
+
+class Closed(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("the instance is being deleted or moved, or the box is shutting down")
+
+
+class WakeFailed(Unavailable):
+    code = "start_failed"
+
+    def __init__(self, reason: str, output: str, retry_in: float) -> None:
+        super().__init__(reason, retry_after=max(1, math.ceil(retry_in)))
+        self.output = output
+
+
+class Damaged(CarlosError):
+    """A file, or a piece of a snapshot, is missing or has failed its check."""
+
+    code = "damaged"
+    http_status = 409
+
+
+class Unreadable(Damaged):
+    """A database is so damaged that SQLite cannot read all of it."""
+
+    paths: tuple[str, ...] = ()  # set if the rest of the directory is sound

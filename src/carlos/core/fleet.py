@@ -56,6 +56,30 @@ class SavedMeter(Record):
     at: float
 
 
+def last_box(owner: Owner | None, members: Mapping[str, Member]) -> Member | None:
+    """The box that had an instance and kept it, unless that is removed or has a new disk."""
+    member = members.get(owner.box) if owner and not owner.released else None
+    return member if owner and member and member.disk == owner.disk else None
+
+
+def may_be_taken(
+    instance_id: str, owner: Owner | None, members: Mapping[str, Member], *, spares_lost: bool
+) -> bool:
+    """Whether an instance whose owner is not present can be claimed.
+
+    A box that has just joined `spares_lost` boxes. After an outage of etcd they are coming back
+    too, each with newer data than the store has.
+    """
+    box = last_box(owner, members)
+    return box is None or not (instance_id in box.unsaved or (spares_lost and not box.stopped))
+
+
+def lost_box(owner: Owner, members: Mapping[str, Member]) -> str | None:
+    """The name of an instance's former box, if that went without saving it."""
+    box = last_box(owner, members)
+    return None if owner.released or (box and box.stopped) else owner.box
+
+
 def place(
     orphans: Iterable[str], boxes: Iterable[Member], owned: Mapping[str, int]
 ) -> Iterator[tuple[str, str]]:
@@ -74,7 +98,7 @@ def surplus(box: Member, owned: int, takers: Collection[Member], total: int) -> 
 
 
 def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStatus:
-    """The data is from here on what the catalog knows to be in the store, and nothing later."""
+    """The status in a new epoch. Nothing that the former box uploads from now on counts."""
     replica = status.replica
     status = status.but(
         epoch=status.epoch + 1,
@@ -88,7 +112,5 @@ def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStat
         cutoffs=[*status.cutoffs, (lost_epoch, status.number)][-_CUTOFFS_KEPT:],
         unsearched=status.unsearched or (lost_epoch, now),
     )
-    if not (status.holds_data or replica):
-        return status
     text = f"box {lost_box} was lost, so the data is what had reached the store"
     return status.with_notice(Notice(at=now, text=text))

@@ -1,9 +1,4 @@
-"""An instance's states, the doors into it, and every transition.
-
-- Work is admitted only while AWAKE, to exactly one process.
-- ASLEEP and FAILED mean that no process of the instance is left.
-- Every way down passes through STOPPING, which is where processes are ended.
-"""
+"""The states that members see, what wakes and stops an instance, and the doors into it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,33 +10,6 @@ class State(StrEnum):
     AWAKE = "awake"
     STOPPING = "stopping"
     FAILED = "failed"
-
-
-class Step(StrEnum):
-    WAKE = "wake"
-    READY = "ready"
-    RESTART = "restart"  # a swap by hold, or a crash while a replaced process still has work
-    STOP = "stop"
-    STOPPED = "stopped"
-    GAVE_UP = "gave up"
-    FORGIVE = "forgive"  # what failed has been replaced
-
-
-TRANSITIONS = {
-    (State.ASLEEP, Step.WAKE): State.WAKING,
-    (State.FAILED, Step.WAKE): State.WAKING,
-    (State.WAKING, Step.READY): State.AWAKE,
-    (State.AWAKE, Step.RESTART): State.WAKING,
-    (State.WAKING, Step.STOP): State.STOPPING,
-    (State.AWAKE, Step.STOP): State.STOPPING,
-    (State.STOPPING, Step.STOPPED): State.ASLEEP,
-    (State.STOPPING, Step.GAVE_UP): State.FAILED,
-    (State.FAILED, Step.FORGIVE): State.ASLEEP,
-}
-
-
-def can(state: State, step: Step) -> bool:
-    return (state, step) in TRANSITIONS
 
 
 class Cause(StrEnum):

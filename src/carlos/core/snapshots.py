@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 
-from carlos.core.durations import DAY, HOUR
+from carlos.core.durations import DAY, HOUR, MINUTE
 from carlos.core.times import format_time
 
 KEEP_RECENT = 10
 KEEP_HOURLY = 24
 KEEP_DAILY = 30
 KEEP_DELIBERATE = 20
+THIN_EVERY = 5  # snapshots; thinning reads every manifest that stays
+DAMAGED = "-damaged"  # ends the occasion of a snapshot that holds a file which failed its check
+
+_ONLINE_KEPT_EVERY = 5 * MINUTE
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 _NAME = re.compile(r"(\d+)_(\d+)_(\d{8}T\d{6}Z)_([a-z-]+)_(\d+)_([0-9a-f]{32})\.json")
@@ -32,6 +36,15 @@ class Occasion(StrEnum):
 
 
 ROUTINE = (Occasion.PARK, Occasion.ONLINE)  # skipped when nothing has changed
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a copy is known to hold, against which a loss shows."""
+
+    databases: tuple[str, ...] = ()  # sound, and with something in them
+    has_files: bool = False
+    damaged: tuple[str, ...] = ()  # databases that the app left damaged
 
 
 @dataclass(frozen=True, order=True)
@@ -59,15 +72,35 @@ class Snapshot:
         order = f"{self.epoch:06}_{self.number:08}"
         return f"{order}_{stamp}_{self.occasion}_{self.size}_{self.checksum}.json"
 
+    @property
+    def is_damaged(self) -> bool:
+        return self.occasion.endswith(DAMAGED)
+
     def __str__(self) -> str:
         return f"snapshot {self.number} of {format_time(self.taken_at)}"
 
 
 def retained(snapshots: Collection[Snapshot]) -> set[Snapshot]:
+    """The snapshots to keep. The damaged are counted apart, so they never age out a sound one."""
+    damaged = {snapshot for snapshot in snapshots if snapshot.is_damaged}
+    return _retained(damaged) | _retained({*snapshots} - damaged)
+
+
+def _retained(snapshots: Collection[Snapshot]) -> set[Snapshot]:
     """Only hours and days that have a snapshot count, so time alone never removes one."""
     newest_first = sorted(snapshots, reverse=True)
-    deliberate = [snapshot for snapshot in newest_first if snapshot.occasion not in ROUTINE]
-    kept = {*newest_first[:KEEP_RECENT], *deliberate[:KEEP_DELIBERATE]}
+    recent: dict[object, Snapshot] = {}
+    deliberate = []
+    for snapshot in newest_first:
+        occasion = snapshot.occasion.removesuffix(DAMAGED)
+        # Online snapshots can come every second, and would push out all that is a minute old.
+        is_online = occasion == Occasion.ONLINE
+        recent.setdefault(
+            snapshot.taken_at // _ONLINE_KEPT_EVERY if is_online else snapshot, snapshot
+        )
+        if occasion not in ROUTINE:
+            deliberate.append(snapshot)
+    kept = {*list(recent.values())[:KEEP_RECENT], *deliberate[:KEEP_DELIBERATE]}
     for period, count in ((HOUR, KEEP_HOURLY), (DAY, KEEP_DAILY)):
         last_of_each: dict[int, Snapshot] = {}
         for snapshot in newest_first:

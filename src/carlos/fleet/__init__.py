@@ -4,7 +4,6 @@ from carlos.fleet.calls import PEER_HEADER, Calls, Gone, Unreachable
 from carlos.fleet.link import BOX_ITSELF
 from carlos.fleet.membership import Fleet, Joining, joined
 from carlos.fleet.roster import Peer, Roster
-from carlos.fleet.router import LinkDoors, Router, Stranded
 
 __all__ = [
     "BOX_ITSELF",
@@ -13,11 +12,8 @@ __all__ = [
     "Fleet",
     "Gone",
     "Joining",
-    "LinkDoors",
     "Peer",
     "Roster",
-    "Router",
-    "Stranded",
     "Unreachable",
     "joined",
 ]

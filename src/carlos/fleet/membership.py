@@ -71,10 +71,14 @@ class Fleet:
     lease: Lease
     link: Link
     calls: Calls
-    held: set[str] = field(default_factory=set)  # the instances that this box may act on
     lost: asyncio.Event = field(default_factory=asyncio.Event)  # the lease
     on_lost: list[Callable[[], None]] = field(default_factory=list)
     _has_started: bool = False
+
+    def owns(self, instance_id: str) -> bool:
+        """Whether the roster shows this box as the instance's owner."""
+        peer = self.roster.owner_of(instance_id)
+        return peer is not None and peer.name == self.me.name
 
     async def commit_surely(self, conditions: dict[str, int], puts: dict[str, Record]) -> bool:
         """For a change of owner, whose outcome must be known: tries for as long as the lease.
@@ -161,10 +165,6 @@ async def joined(
         tasks.spawn(_hold_on(fleet), "the lease")
         tasks.spawn(roster.run(), "the roster")
         await first_of(roster.loaded.wait(), fleet.lost.wait())
-        owners = ((id, stored.record) for id, stored in roster.owners.items())
-        fleet.held |= {
-            id for id, o in owners if (o.box, o.disk, o.released) == (me.name, me.disk, False)
-        }
         yield fleet
 
 

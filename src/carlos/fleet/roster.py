@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from carlos.catalog import Catalog, Change, Stored, follow, keys
 from carlos.core.durations import format_duration
-from carlos.core.fleet import Member, Owner, Presence, SavedMeter
+from carlos.core.fleet import Member, Owner, Presence, SavedMeter, last_box
 from carlos.system.tasks import Signal
 
 log = logging.getLogger(__name__)
@@ -51,16 +51,13 @@ class Roster:
         peer = self.present.get(stored.record.box)
         return peer if peer and peer.presence.record.disk == stored.record.disk else None
 
-    def last_box_of(self, instance_id: str) -> Member | None:
-        """The box that had it and did not release it, unless that is removed or has a new disk."""
+    def owner_record(self, instance_id: str) -> Owner | None:
         stored = self.owners.get(instance_id)
-        member = (
-            self.members.get(stored.record.box) if stored and not stored.record.released else None
-        )
-        return member if stored and member and member.disk == stored.record.disk else None
+        return stored.record if stored else None
 
     def waits_for(self, instance_id: str) -> Member | None:
-        member = self.last_box_of(instance_id)
+        """The stopped box that has data of this instance which the store lacks."""
+        member = last_box(self.owner_record(instance_id), self.members)
         return member if member and instance_id in member.unsaved else None
 
     def shares(self, instance_ids: Iterable[str]) -> Counter[str]:

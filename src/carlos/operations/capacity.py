@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from carlos.activator import Instance
 from carlos.core.durations import DAY, HOUR, parse_duration
 from carlos.core.errors import BadInput
 from carlos.core.forecast import HOURS_A_MONTH
 from carlos.core.prices import usd_for
 from carlos.core.schedules import holds_awake
 from carlos.core.times import format_time, parse_moment
+from carlos.engine.instance import Instance
 from carlos.operations.context import Caller, Context, find_instance
 from carlos.operations.errands import at_its_owner
 from carlos.operations.prices import price_history
@@ -71,11 +71,11 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
         raise BadInput(f"bad --since {since!r}", "expected a moment in the last 30 days")
     start = max(asked, await box.meter.history_began())
     instances = sorted(
-        (one for one in box.activator.instances.values() if not one.closed),
+        (one for one in box.instances.living.values() if not one.is_closed),
         key=lambda one: (one.declared.app.name, one.record.host),
     )
     subjects = await _subjects(box, instances, start)
-    replayed, crowdings = await box.storage.services.helpers.run(
+    replayed, crowdings = await box.services.helpers.run(
         Lane.BACKGROUND, replay, box.meter.path, subjects, windows, start, now
     )
     asking = await box.registry.users_of_next_due()
@@ -120,26 +120,26 @@ async def timeline_of(box: Context, caller: Caller, host: str, seconds: float) -
 
 @at_its_owner
 async def _timeline(box: Context, instance_id: str, seconds: float) -> Timeline:
-    instance = box.activator.find(instance_id)
-    instance.visits.flush(box.clock.monotonic())
+    instance = box.instances.find(instance_id)
+    instance.activity.visits.flush(box.clock.monotonic())
     await box.meter.catch_up()
     now = box.clock.utc()
-    return await box.storage.services.helpers.run(
+    return await box.services.helpers.run(
         Lane.URGENT,
         timeline,
         box.meter.path,
         instance.record.id,
         now - seconds,
         now,
-        is_awake=instance.period is not None,
+        is_awake=instance.activity.tally is not None,
         always_on=not instance.record.hibernate,
     )
 
 
 async def _subjects(box: Context, instances: list[Instance], start: float) -> list[Subject]:
-    awake = {one.record.id: one for one in instances if one.period}
+    awake = {one.record.id: one for one in instances if one.activity.tally}
     for instance in awake.values():
-        instance.visits.flush(box.clock.monotonic())
+        instance.activity.visits.flush(box.clock.monotonic())
     await box.meter.catch_up()
     timers = (await box.registry.outlook(awake, until=0)).earliest_timers
     memory = await box.meter.footprints()

@@ -3,6 +3,7 @@
 from pydantic import Base64Bytes, BaseModel, Field
 
 from carlos.core.errors import BadInput, TooMany
+from carlos.core.lifecycle import COMMAND
 from carlos.journal import EventKind
 from carlos.operations.context import Caller, Context, find_instance
 from carlos.process import Relay
@@ -25,21 +26,19 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
         raise BadInput("an argument holds a NUL")
     record = (await find_instance(box, caller, host))[1].record
     began = box.clock.monotonic()
-    stay = await box.activator.enter_for_command(record.id, "run")
+    request = await box.instances.find(record.id).enter(COMMAND, "run")
     try:
-        worker = stay.worker
-        if len(worker.commands) >= MOST_AT_ONCE:
+        app = request.app
+        if len(app.commands) >= MOST_AT_ONCE:
             raise TooMany(f"{MOST_AT_ONCE} commands are already running on {record.host}")
-        running = box.runtime.start_command(
-            worker.blueprint, worker.server, command.args, command.stdin
-        )
-        worker.commands.add(running.process)
+        running = box.runtime.start_command(app.spec, app.server, command.args, command.stdin)
+        app.commands.add(running.process)
         try:
             status = await running.relay(relay)
         finally:
-            worker.commands.discard(running.process)
+            app.commands.discard(running.process)
     finally:
-        stay.leave()
+        request.leave()
     # Its arguments are left out of the log, as they may hold a password.
     ending, seconds = running.process.ending(), box.clock.monotonic() - began
     box.journal.record(

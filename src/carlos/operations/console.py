@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from carlos.activator import Instance
 from carlos.core.durations import MINUTE
 from carlos.core.lifecycle import State
 from carlos.core.prices import Month
 from carlos.core.schedules import holds_awake
+from carlos.engine.instance import Instance
 from carlos.operations.bills import BillLine, lines_for
 from carlos.operations.context import Caller, Context, here
 from carlos.operations.errands import at_their_owners
@@ -50,9 +50,9 @@ async def _looks(box: Context, instance_ids: list[str]) -> list[tuple[str, _Look
     now, window = box.clock.utc(), box.sweeper.window
 
     def look(instance: Instance) -> _Look:
-        schedules, failure = instance.declared.app.schedules, instance.trouble
+        schedules, failure = instance.declared.app.schedules, instance.state.trouble
         tight = [name for name, s in schedules.items() if holds_awake(s.rhythm(""), window, now)]
-        problem = failure.reason if failure else box.storage.holding(instance.record).problem
-        return instance.state, tight, problem
+        problem = failure.reason if failure else instance.state.problem
+        return instance.state.process, tight, problem
 
     return [(instance.record.id, look(instance)) for instance in here(box, instance_ids)]

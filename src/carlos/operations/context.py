@@ -7,10 +7,8 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from carlos.activator import Activator, Instance, Sweeper
-from carlos.backup import Drills, Meters
+from carlos.backup import Meters
 from carlos.catalog import ABSENT, Catalog, Mirror, Stored, keys, load, until
-from carlos.converge import Converger
 from carlos.core import names
 from carlos.core.checks import Check
 from carlos.core.errors import CarlosError, Conflict, Forbidden, NotFound
@@ -25,7 +23,12 @@ from carlos.core.records import (
     Token,
 )
 from carlos.core.site import Site
-from carlos.fleet import Fleet, Router, Stranded
+from carlos.engine.instance import Instance
+from carlos.engine.instances import Instances
+from carlos.engine.reconciler import Reconciler
+from carlos.engine.router import Router, Stranded
+from carlos.engine.sweeper import Sweeper
+from carlos.fleet import Fleet
 from carlos.journal import Audit, Journal, Logbook
 from carlos.meter import Meter
 from carlos.operations.errands import on_every_box
@@ -35,7 +38,7 @@ from carlos.releases import Shelf
 from carlos.reports.metrics import Metrics
 from carlos.reports.webhooks import Webhooks
 from carlos.runtime import Runtime
-from carlos.storage import Storage
+from carlos.storage.services import Services
 from carlos.system.clock import Clock
 from carlos.system.home import using_reserve
 from carlos.system.layout import Layout
@@ -88,12 +91,11 @@ class Context:
     keyring: Keyring
     meter: Meter
     runtime: Runtime
-    activator: Activator
+    instances: Instances
     sweeper: Sweeper
     timers: Timers
     shelf: Shelf
-    storage: Storage
-    drills: Drills
+    services: Services
     vault: Vault
     layout: Layout
     site: Site
@@ -101,7 +103,7 @@ class Context:
     webhooks: Webhooks
     clock: Clock
     console_links: Passes[Caller]
-    converger: Converger
+    reconciler: Reconciler
     fleet: Fleet | None = None
     router: Router | None = None
     meters: Meters | None = None
@@ -109,7 +111,7 @@ class Context:
 
     @property
     def declared(self) -> Mirror:
-        return self.converger.mirror
+        return self.reconciler.mirror
 
 
 class Listing(BaseModel, Generic[Row]):
@@ -180,8 +182,8 @@ def ids_of(box: Context, app: App) -> list[str]:
 
 def here(box: Context, instance_ids: Iterable[str]) -> list[Instance]:
     """Those of them that this box runs."""
-    found = map(box.activator.instances.get, instance_ids)
-    return [instance for instance in found if instance and not instance.closed]
+    found = map(box.instances.living.get, instance_ids)
+    return [instance for instance in found if instance and not instance.is_closed]
 
 
 async def chosen_instances(
@@ -251,4 +253,4 @@ async def until_observed(box: Context, key: str, declared: Declaration) -> None:
 
 @on_every_box
 async def _reach(box: Context, revision: int) -> None:
-    await box.converger.reach(revision)
+    await box.reconciler.reach(revision)

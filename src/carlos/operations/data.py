@@ -2,26 +2,31 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from carlos.blobs import StoreDown
-from carlos.core.errors import CarlosError, Conflict, NotFound
+from carlos.core.errors import BadInput, CarlosError, Closed, Conflict, Damaged, NotFound
 from carlos.core.snapshots import Occasion, Snapshot
 from carlos.core.times import format_time
+from carlos.engine.drill import drill
+from carlos.engine.instance import Instance
+from carlos.journal import DATA_RESTORED
+from carlos.model.instance import messages as m
+from carlos.model.instance.state import Copy
 from carlos.operations.context import Caller, Context, Listing, find_instance
 from carlos.operations.errands import at_its_owner
 from carlos.snapshots import (
-    Damaged,
     Order,
+    accept,
     export_database,
     export_directory,
     holds_the_same,
     restore,
 )
-from carlos.storage import Holding, Replaced
+from carlos.storage.saving import read_back
+from carlos.storage.services import Data
+from carlos.system import files
 from carlos.system.helpers import Lane
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.tasks import in_thread
@@ -66,56 +71,98 @@ async def list_snapshots(box: Context, caller: Caller, host: str) -> Listing[Sna
 
 @at_its_owner
 async def _snapshot_rows(box: Context, instance_id: str) -> list[SnapshotRow]:
-    snapshots = await _snapshots(box, box.storage.holding(box.activator.find(instance_id).record))
+    async with (instance := box.instances.find(instance_id)).holding(m.Read()):
+        snapshots = await _snapshots(instance.data)
     return [_row(snapshot, uploaded) for snapshot, uploaded in snapshots.items()]
 
 
 async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
-    await box.storage.moves.secure(holding := await _holding(box, caller, host))
-    snapshot = await box.storage.saver.save(holding, Occasion.BACKUP)
-    if snapshot is None:
-        raise NotFound(f"{holding.record.host} has no data yet")
-    try:
-        await box.storage.uploader.send(holding)
-    except StoreDown as error:
-        error.hint = (
-            f"snapshot {snapshot.number} waits on the box for the store, or for a newer one"
-        )
-        raise
+    instance = await _instance(box, caller, host)
+    if (snapshot := await instance.ask(m.Save(Occasion.BACKUP))) is None:
+        raise NotFound(f"{instance.record.host} has no data yet")
     return _row(snapshot)
 
 
 async def restore_snapshot(
     box: Context, caller: Caller, host: str, settings: RestoreSettings
 ) -> Replacement:
-    holding = await _to_replace(box, caller, host)
-    snapshot = await _find_snapshot(box, holding, settings.snapshot)
-    if settings.snapshot is None:
-        await _refuse_if_unchanged(box, holding, snapshot)
-    stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
-    try:
-        replaced = await box.storage.replacer.restore(holding, snapshot, stop)
-    except Damaged as error:
-        error.hint = "the data is as it was; choose an older --snapshot"
-        raise
-    return _replacement(holding, replaced, snapshot)
+    instance = await _instance(box, caller, host)
+    with box.services.workspace() as built:
+        async with instance.holding(m.Read()):
+            snapshot = await _find_snapshot(data := instance.data, settings.snapshot)
+            if settings.snapshot is None:
+                await _refuse_if_unchanged(instance, snapshot)
+            try:
+                run = box.services.helpers.run
+                restored = await run(Lane.URGENT, restore, data.series, snapshot, built / "data")
+            except Damaged as error:
+                error.hint = "the data is as it was; choose an older --snapshot"
+                raise
+        request = m.Replace(built, restored.contents, restored.about, is_import=False)
+        return await _replace(instance, request, snapshot)
 
 
 async def import_data(
     box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
 ) -> Replacement:
-    holding = await _to_replace(box, caller, host)
-    stop = partial(box.activator.interrupt, holding.record.id, lambda: holding.running)
-    had_database = DATABASE_NAME in holding.status.databases
+    """A lone database takes the place of the instance's own, and its other files stay."""
+    instance = await _instance(box, caller, host)
+    had_database = DATABASE_NAME in instance.state.status.databases
     # Nothing says how old the data is, so it gets only the current release's migration.
-    past = [each.release.id for each in box.declared.apps[holding.record.app_id].past_migrations]
-    replaced = await box.storage.replacer.take_in(
-        holding, upload, stop, past, is_archive=is_archive
-    )
-    result = _replacement(holding, replaced)
-    if had_database and DATABASE_NAME not in holding.status.databases:
+    past = [each.release.id for each in instance.declared.app.past_migrations]
+    about = {"migrated": " ".join(past)} if past else {}
+    with box.services.workspace() as built:
+        try:
+            run = box.services.helpers.run
+            contents = await run(Lane.URGENT, accept, upload, built / "data", is_archive=is_archive)
+        except Damaged as error:
+            raise BadInput(error.message, "the instance's data is as it was") from None
+        request = m.Replace(
+            built, contents, about, is_import=True, keeps_other_files=not is_archive
+        )
+        result = await _replace(instance, request, None)
+    if had_database and DATABASE_NAME not in contents.databases:
         result.warnings.append(f"the new data has no {DATABASE_NAME} with tables at its top level")
     return result
+
+
+async def _replace(
+    instance: Instance, request: m.Replace, restored: Snapshot | None
+) -> Replacement:
+    before, aside = await instance.ask(request)
+    if aside and before:
+        before = await _discard_if_saved(instance, aside, before)
+    if restored:
+        instance.data.log(f"restored {restored}", DATA_RESTORED)
+    else:
+        instance.data.log("imported new data")
+    warnings = []
+    try:
+        await instance.ask(m.Save(Occasion.PARK))
+    except Closed:
+        pass  # it is being moved or stopped, and either saves it
+    except CarlosError as error:  # the command has done its work all the same
+        warnings.append(f"the new data is not saved yet: {error}")
+    return Replacement(
+        restored=_row(restored) if restored else None,
+        undo=_row(before) if before else None,
+        set_aside=bool(aside and not before),
+        warnings=warnings,
+    )
+
+
+async def _discard_if_saved(instance: Instance, aside: Path, before: Snapshot) -> Snapshot | None:
+    """Remove the replaced files if their snapshot verifies. It builds on chunks from long ago."""
+    try:
+        await read_back(instance.data, before)
+    except CarlosError as error:
+        notice = f"the replaced files are kept in {aside}, as {error.message}"
+        with suppress(CarlosError):  # the answer says so too
+            await instance.ask(m.Amend(notice=notice))
+        return None
+    await in_thread(files.remove_tree, aside)
+    files.remove_if_empty(aside.parent)
+    return before
 
 
 @asynccontextmanager
@@ -123,82 +170,68 @@ async def pulled(
     box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
 ) -> AsyncIterator[Path]:
     """The data as it is now, or as a snapshot holds it. Wakes nothing."""
-    async with exported(
-        box, await _holding(box, caller, host), number, as_archive=as_archive
-    ) as out:
+    instance = await _instance(box, caller, host)
+    async with exported(box, instance, number, as_archive=as_archive) as out:
         yield out
 
 
 @asynccontextmanager
 async def exported(
-    box: Context, holding: Holding, number: int | None, *, as_archive: bool
+    box: Context, instance: Instance, number: int | None, *, as_archive: bool
 ) -> AsyncIterator[Path]:
-    if number is None:
-        await box.storage.moves.secure(holding)
-    services = box.storage.services
-    with services.workspace() as work:
-        root = holding.local.paths.data
-        if number is None and not holding.running:
-            inspect = partial(box.storage.custody.inspect, holding, Lane.URGENT)
-            finding = await holding.unless_woken(inspect)
-            if finding and finding.fault and not as_archive:
-                raise NotFound(
-                    finding.fault, "pull a --snapshot, or the files as they are by --dir"
-                )
-        if number is not None or holding.status.dropped:
-            snapshot, root = await _find_snapshot(box, holding, number), work / "data"
-            async with holding.transferring:
-                await services.helpers.run(Lane.URGENT, restore, holding.series, snapshot, root)
-        yield await export(box, root, work / "out", as_archive=as_archive)
+    with box.services.workspace() as work:
+        async with instance.holding(m.Read()):
+            if number is None and (fault := await instance.ask(m.Examine())) and not as_archive:
+                raise NotFound(fault, "pull a --snapshot, or the files as they are by --dir")
+            data = instance.data
+            if number is None and instance.state.copy is not Copy.ABSENT:
+                root = data.paths.data
+            else:
+                snapshot, root = await _find_snapshot(data, number), work / "data"
+                await box.services.helpers.run(Lane.URGENT, restore, data.series, snapshot, root)
+            out = await export(box, root, work / "out", as_archive=as_archive)
+        yield out
 
 
 async def export(box: Context, root: Path, out: Path, *, as_archive: bool) -> Path:
     job, source = (
         (export_directory, root) if as_archive else (export_database, root / DATABASE_NAME)
     )
-    await box.storage.services.helpers.run(Lane.URGENT, job, source, out)
+    await box.services.helpers.run(Lane.URGENT, job, source, out)
     return out
 
 
 async def verify(box: Context, caller: Caller, host: str, *, everything: bool) -> DrillRow:
-    holding = await _holding(box, caller, host)
-    drill = await box.drills.drill(holding, Lane.URGENT, everything=everything)
+    instance = await _instance(box, caller, host)
+    report = await drill(instance, Lane.URGENT, everything=everything)
     return DrillRow(
-        host=holding.record.host,
-        at=format_time(drill.at),
-        ok=not drill.problems,
-        snapshot=drill.snapshot,
-        checked_copy=drill.checked_copy,
-        problems=drill.problems,
+        host=instance.record.host,
+        at=format_time(report.at),
+        ok=not report.problems,
+        snapshot=report.snapshot,
+        checked_copy=report.checked_copy,
+        problems=report.problems,
     )
 
 
 async def dismiss_notices(box: Context, caller: Caller, host: str) -> None:
-    await (await _holding(box, caller, host)).update(notices=[])
+    await (await _instance(box, caller, host)).ask(m.Amend({"notices": []}))
 
 
-async def _holding(box: Context, caller: Caller, host: str) -> Holding:
+async def _instance(box: Context, caller: Caller, host: str) -> Instance:
     _, stored = await find_instance(box, caller, host)
-    return box.storage.holding(box.activator.find(stored.record.id).record)
+    return box.instances.find(stored.record.id)
 
 
-async def _to_replace(box: Context, caller: Caller, host: str) -> Holding:
-    """A replica that cannot be had must not prevent this. It is then left in the store."""
-    holding = await _holding(box, caller, host)
-    with suppress(CarlosError):
-        await box.storage.moves.secure(holding)
-    return holding
-
-
-async def _snapshots(box: Context, holding: Holding) -> dict[Snapshot, bool]:
+async def _snapshots(data: Data) -> dict[Snapshot, bool]:
     """Whether each has been uploaded, newest first."""
-    waiting = await in_thread(holding.series.waiting)
-    stored = await box.storage.services.helpers.run(Lane.URGENT, holding.series.stored)
+    waiting = await in_thread(data.series.waiting)
+    stored = await data.services.helpers.run(Lane.URGENT, data.series.stored)
     return {one: one in stored for one in sorted({*waiting[:1], *stored}, reverse=True)}
 
 
-async def _find_snapshot(box: Context, holding: Holding, number: int | None) -> Snapshot:
-    return choose(await _snapshots(box, holding), number, holding.record.host)
+async def _find_snapshot(data: Data, number: int | None) -> Snapshot:
+    return choose(await _snapshots(data), number, data.record.host)
 
 
 def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> Snapshot:
@@ -210,38 +243,26 @@ def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> S
     raise NotFound(f"{host} has no snapshot {which}", "see `carlos db snapshots`")
 
 
-async def _refuse_if_unchanged(box: Context, holding: Holding, newest: Snapshot) -> None:
+async def _refuse_if_unchanged(instance: Instance, newest: Snapshot) -> None:
     """Whoever restores wants other data than the present, so they must choose a snapshot."""
-    services = box.storage.services
-    if holding.status.dropped:
-        is_same = holding.stored == newest
+    data, state = instance.data, instance.state
+    if data.status.dropped:
+        is_same = data.stored == newest and not data.status.replica
     else:
-        is_rotten = (await in_thread(holding.local.look)).rot
-        at_rest = None if holding.running else holding.sealed
-        order = Order(holding.local.paths.data, newest, holding.series, at_rest=at_rest)
-        with services.workspace() as work:
-            is_same = not is_rotten and await services.helpers.run(
-                Lane.URGENT, holds_the_same, order, work
-            )
+        is_rotten = (await in_thread(data.local.look)).rot
+        at_rest = None if state.copy is Copy.IN_USE else state.sealed
+        order = Order(data.paths.data, newest, data.series, at_rest=at_rest, accepts_damage=True)
+        with data.services.workspace() as work:
+            run = data.services.helpers.run
+            is_same = not is_rotten and await run(Lane.URGENT, holds_the_same, order, work)
     if is_same:
-        earlier = [str(one) for one in await _snapshots(box, holding) if one < newest]
+        earlier = [str(one) for one in await _snapshots(data) if one < newest]
         raise Conflict(
-            f"the data of {holding.record.host} already equals {newest}, the newest",
+            f"the data of {data.record.host} already equals {newest}, the newest",
             f"choose an earlier one with --snapshot: {', '.join(earlier[:_EARLIER_SHOWN])}"
             if earlier
             else "there is no earlier one",
         )
-
-
-def _replacement(
-    holding: Holding, replaced: Replaced, restored: Snapshot | None = None
-) -> Replacement:
-    return Replacement(
-        restored=_row(restored) if restored else None,
-        undo=_row(replaced.before) if replaced.before else None,
-        set_aside=replaced.set_aside,
-        warnings=[holding.problem] if holding.problem else [],
-    )
 
 
 def _row(snapshot: Snapshot, uploaded: bool = True) -> SnapshotRow:

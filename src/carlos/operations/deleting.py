@@ -14,6 +14,8 @@ from carlos.core.errors import Conflict, NotFound
 from carlos.core.records import App, DataStatus, InstanceRecord, Tenure
 from carlos.core.snapshots import Snapshot
 from carlos.core.times import format_time
+from carlos.model.instance.messages import Fenced, Save
+from carlos.model.instance.state import Ownership
 from carlos.operations import data, domains
 from carlos.operations.apps import forget_templates
 from carlos.operations.context import (
@@ -134,9 +136,9 @@ async def pulled(
     as_archive: bool,
 ) -> AsyncIterator[Path]:
     """A deleted instance's last data, or one of its snapshots, as a file."""
-    record, services = (await _one_kept(box, caller, host, kept_id)).record, box.storage.services
-    if holding := box.storage.holdings.get(record.id):
-        async with data.exported(box, holding, number, as_archive=as_archive) as path:
+    record, services = (await _one_kept(box, caller, host, kept_id)).record, box.services
+    if instance := box.instances.owned.get(record.id):
+        async with data.exported(box, instance, number, as_archive=as_archive) as path:
             yield path
         return
     await _upload_kept(box, record.id)
@@ -163,7 +165,8 @@ async def undelete(
         if await own_instance_at(box, caller, app.record, old.host):
             raise Conflict(
                 f"there is a new instance at {old.host!r}",
-                f"delete it first, or take the old data with `carlos db pull --id {old.id}`",
+                "delete it first, or take the old data with "
+                f"`carlos db pull --host {old.host} --id {old.id} --out FILE`",
             )
         record = old.but(
             app_id=app.record.id,
@@ -186,26 +189,31 @@ async def undelete(
 
 @on_every_box
 async def _upload_kept(box: Context, instance_id: str) -> None:
-    if holding := box.storage.holdings.get(instance_id):
-        await box.storage.uploader.send(holding)
+    if instance := box.instances.owned.get(instance_id):
+        await instance.ask(Save(None))
 
 
 @on_every_box
 async def _move_to_app(box: Context, record: InstanceRecord, old_app_id: str) -> None:
     """An instance's directory lies in its app's."""
     old, new = (box.layout.instance(app, record.id).root for app in (old_app_id, record.app_id))
-    if holding := box.storage.holdings.get(record.id):
-        async with holding.ahead_of_chores(), holding.capturing, holding.transferring:
+    if instance := box.instances.owned.get(record.id):
+        instance.post(Fenced())  # ends all work on the old directory
+        await instance.until(lambda state: state.ownership is Ownership.GONE)
+        state, moved = instance.state, instance.record
+        try:
             if old.exists():
                 await in_thread(files.publish, old, new)
-            box.meter.note_size(holding.record, 0)
-            holding.record = record
-            holding.report_size()
+            box.meter.note_size(state.record, 0)
+            moved = record
+        finally:
+            status = state.recorded_status
+            box.instances.adopt(moved, status, state.standing, state.revision, Ownership.KEPT)
 
 
 async def _purge(box: Context, kept: list[_Kept]) -> list[Deleted]:
     for one in kept:
-        await box.storage.purge(one.record)
+        await box.instances.delete(one.record, purge=True)
     return await left_of(box, [one.record for one in kept], purge=True) if kept else []
 
 

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
 from pydantic import TypeAdapter
 
 from carlos.core.errors import CarlosError, NotFound
-from carlos.fleet import Gone, Peer, Stranded, Unreachable
+from carlos.engine.router import Stranded
+from carlos.fleet import Gone, Peer, Unreachable
 from carlos.system import progress
 from carlos.system.progress import News
 from carlos.system.tasks import Tasks

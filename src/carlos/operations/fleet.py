@@ -138,9 +138,7 @@ async def import_from(box: Context, caller: Caller, directory: str) -> Imported:
     if not directory.startswith("/") or "\0" in directory:
         raise BadInput(f"bad directory {directory!r}", "expected a full path on the box")
     async with box.shelf.turn("imports"):
-        imported = await import_box(
-            Layout(Path(directory)), box.storage.services, box.vault, box.meters
-        )
+        imported = await import_box(Layout(Path(directory)), box.services, box.vault, box.meters)
     for host in imported.hosts:
         if stored := await named(box, keys.host_name(host), InstanceRecord):
             await until_observed(box, stored.key, stored.record)
@@ -174,8 +172,8 @@ async def check_etcd(box: Context) -> Check:
 @on_every_box_that_answers
 async def _report(box: Context) -> tuple[str, int, str | None]:
     assert box.fleet is not None
-    awake = sum(not instance.is_down for instance in box.activator.instances.values())
-    return box.fleet.me.name, awake, box.storage.uploader.outage
+    awake = sum(not instance.state.is_down for instance in box.instances.living.values())
+    return box.fleet.me.name, awake, box.instances.store_health.outage
 
 
 def _silences(asked: list[Peer], answering: Collection[str]) -> dict[str, str]:

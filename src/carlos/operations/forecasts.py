@@ -48,7 +48,7 @@ async def forecast_app(
     is_mixed = len({schedule.every is None for schedule in app.schedules.values()}) > 1
     hosts = sleepers[: _HOSTS_SAMPLED if is_mixed else 1] or [f"{app.name}.{box.site.domain}"]
     always_on = len(records) - len(sleepers)
-    result = await box.storage.services.helpers.run(
+    result = await box.services.helpers.run(
         Lane.URGENT,
         outlook,
         [_jobs(app, each, takes) for each in hosts],

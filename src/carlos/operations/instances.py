@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from carlos.activator import Instance
 from carlos.catalog import Stored, keys
 from carlos.core import names
 from carlos.core.errors import AlreadyExists, Conflict
 from carlos.core.lifecycle import State
 from carlos.core.records import App, InstanceRecord
 from carlos.core.times import format_time
+from carlos.engine.instance import Instance
+from carlos.model.instance.messages import Confirm
 from carlos.operations.configuring import Variables
 from carlos.operations.context import (
     Caller,
@@ -102,17 +103,25 @@ def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
 
 @at_their_owners
 async def _rows(box: Context, instance_ids: list[str]) -> list[InstanceRow]:
-    return [row(box, one) for one in map(box.activator.instances.get, instance_ids) if one]
+    found = filter(None, map(box.instances.living.get, instance_ids))
+    return [await _fresh_row(box, one) for one in found]
 
 
 @at_its_owner
 async def _one_row(box: Context, instance_id: str) -> InstanceRow:
-    return row(box, box.activator.find(instance_id))
+    return await _fresh_row(box, box.instances.find(instance_id))
+
+
+async def _fresh_row(box: Context, instance: Instance) -> InstanceRow:
+    """It counts a write made just now too, so that a lag of none can be relied on."""
+    if instance.watcher:
+        await instance.watcher.look()
+    return row(box, instance)
 
 
 @at_its_owner
 async def _until_it_answers(box: Context, instance_id: str) -> None:
-    await box.activator.confirm(instance_id, "instances create --wait")
+    await box.instances.find(instance_id).ask(Confirm("instances create --wait"))
 
 
 async def show_instance(box: Context, caller: Caller, host: str) -> InstanceRow:
@@ -178,17 +187,16 @@ async def own_instance_at(
 
 
 def row(box: Context, instance: Instance) -> InstanceRow:
-    record, failure = instance.record, instance.trouble
-    holding = box.storage.holding(record)
-    status, stored, shipment = holding.status, holding.stored, holding.shipment
-    lagging_since = holding.behind_since
+    state, record = instance.state, instance.record
+    status, stored, failure = state.status, state.stored_snapshot, state.trouble
+    lagging_since, running = state.behind_since, state.serving.spec if state.serving else state.spec
     drill_problems = status.drill.problems if status.drill else []
     return InstanceRow(
         host=record.host,
-        app=instance.blueprint.app.name,
+        app=instance.declared.app.name,
         id=record.id,
-        state=instance.state,
-        version=(instance.serving or instance).blueprint.version,
+        state=state.process,
+        version=running.version if running else None,
         reason=str(failure) if failure else None,
         last_output=failure.output if failure else None,
         url=box.site.url(record.host),
@@ -197,10 +205,10 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         data_dir=str(box.layout.instance(record.app_id, record.id).data),
         saved_at=format_time(stored.taken_at) if stored else None,
         upload_lag_seconds=round(box.clock.utc() - lagging_since, 1) if lagging_since else None,
-        store_error=box.storage.uploader.outage,
+        store_error=box.instances.store_health.outage,
         drilled_at=format_time(status.drill.at) if status.drill else None,
         data_problems=[
-            *filter(None, [holding.problem, shipment.problem if shipment else None]),
+            *filter(None, [state.problem, instance.cannot_leave]),
             *(f"the last drill found that {problem}" for problem in drill_problems),
         ],
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
@@ -219,18 +227,19 @@ async def left_of(box: Context, deleted: list[InstanceRecord], *, purge: bool) -
 @on_every_box
 async def _left_here(box: Context, deleted: list[InstanceRecord], purge: bool) -> list[Deleted]:
     for record in deleted:
-        if purge and box.layout.instance(record.app_id, record.id).root.exists():
-            await box.storage.purge(record)
+        is_here = box.layout.instance(record.app_id, record.id).root.exists()
+        if purge and (is_here or record.id in box.instances.owned):
+            await box.instances.delete(record, purge=True)
     return [_deleted(box, record) for record in deleted]
 
 
 def _deleted(box: Context, instance: InstanceRecord) -> Deleted:
     data = box.layout.instance(instance.app_id, instance.id).data
-    holding = box.storage.holdings.get(instance.id)
+    kept = box.instances.owned.get(instance.id)
     return Deleted(
         host=instance.host,
         kept_at=str(data) if data.exists() else None,
-        kept_in_store=bool(holding and holding.stored),
+        kept_in_store=bool(kept and kept.state.status.stored),
     )
 
 

@@ -138,7 +138,7 @@ async def _entries(
     records = whose.records(box)
     events = await box.journal.search([r.id for r in records], kinds, limit, is_wanted, since)
     paths = {record.host: box.logbook.path(record) for record in records}
-    output = await box.storage.services.helpers.run(
+    output = await box.services.helpers.run(
         Lane.URGENT, read_output, paths, since, until, grep, limit
     )
     return [*(event.as_entry() for event in reversed(events)), *reversed(output)]

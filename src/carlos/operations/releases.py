@@ -160,8 +160,10 @@ async def prune(box: Context, caller: Caller, app: App) -> None:
 async def _in_use(box: Context, instance_ids: list[str]) -> list[str]:
     used: set[str] = set()
     for instance in here(box, instance_ids):
-        running = (worker.blueprint.release for worker in instance.workers)
-        used.update(release.id for release in (instance.standing.release, *running) if release)
+        running = (app.spec.release for app in instance.processes.values())
+        used.update(
+            release.id for release in (instance.state.standing.release, *running) if release
+        )
     return list(used)
 
 

@@ -1,18 +1,21 @@
 """Changes that are seen through on running instances: deploy, rollback and restart."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from heapq import nsmallest
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from carlos.activator import Closed, Instance, Trial, WakeFailed
 from carlos.catalog import keys
 from carlos.core import names
 from carlos.core.blueprint import Blueprint
-from carlos.core.errors import BadInput, CarlosError, Conflict
+from carlos.core.errors import BadInput, CarlosError, Closed, Conflict, WakeFailed
+from carlos.core.lifecycle import COMMAND
 from carlos.core.records import App, InstanceRecord, Release
+from carlos.engine.instance import Instance
+from carlos.model.instance.messages import Confirm, Try
 from carlos.operations import instances, releases
 from carlos.operations.apps import ensure_app
 from carlos.operations.configuring import find_scope
@@ -111,12 +114,13 @@ async def restart(
 
 @at_their_owners
 async def running(box: Context, ids: list[str]) -> list[str]:
-    return [one.record.id for one in here(box, ids) if not one.is_down]
+    return [one.record.id for one in here(box, ids) if not one.state.is_down]
 
 
 @at_their_owners
 async def running_or_failed(box: Context, ids: list[str]) -> list[str]:
-    return [one.record.id for one in here(box, ids) if not one.is_down or one.current_failure]
+    states = (one.state for one in here(box, ids))
+    return [state.record.id for state in states if not state.is_down or state.current_failure]
 
 
 @at_their_owners
@@ -128,7 +132,7 @@ async def see_through(
     async def confirm(instance: Instance) -> WakeFailed | None:
         try:
             with suppress(Closed):
-                await box.activator.confirm(instance.record.id, command)
+                await instance.ask(Confirm(command))
         except WakeFailed as error:
             error.message = f"{instance.record.host}: {error.message}"
             return error
@@ -139,7 +143,7 @@ async def see_through(
     if failures:
         failures[0].hint = f"{len(failures)} of the instances could not take the {command}"
         raise failures[0]
-    return [instances.row(box, one) for one in chosen if not one.closed]
+    return [instances.row(box, one) for one in chosen if not one.is_closed]
 
 
 async def _roll_out(
@@ -170,13 +174,13 @@ async def _one_and_then_all(
 ) -> Deployment:
     """One instance goes first, and the release is promoted only once it has answered there."""
     everyone = ids_of(box, app)
-    first = None if first_id == _NONE else box.activator.find(first_id)
+    first = None if first_id == _NONE else box.instances.find(first_id)
     if first:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     if first is None or first.declared.release in (None, release):
         await releases.point_at(box, caller, app, release, going_back=command == "rollback")
         if first:
-            await box.activator.confirm(first.record.id, command)
+            await first.ask(Confirm(command))
     else:
         await _try_and_promote(box, first, caller, release, command)
     app = (await find_app(box, caller, app.name)).record
@@ -186,7 +190,7 @@ async def _one_and_then_all(
     except CarlosError as error:
         error.hint += f", but version {release.version} is promoted and serves on the rest"
         raise
-    if first and not first.closed:
+    if first and not first.is_closed:
         rows.insert(0, instances.row(box, first))
     if any(row.version != release.version for row in rows):
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
@@ -212,26 +216,45 @@ async def _try_and_promote(
     async def promote() -> None:
         await amend(box, await find_app(box, caller, app.name), pointed)
 
-    if first.is_down and not (first.current_failure or _has_yet_to_migrate(first)):
+    if first.state.is_down and not (first.state.current_failure or _has_yet_to_migrate(first)):
         # So that its visitors are served meanwhile, and do not wait on an unproven release.
         with suppress(WakeFailed):
-            (await box.activator.enter_for_command(first.record.id, command)).leave()
+            (await first.enter(COMMAND, command)).leave()
     try:
-        await box.activator.try_out(first.record.id, Trial(promoted, promote), command)
+        await try_on(first, promoted, promote, command)
     except WakeFailed as error:
         error.hint = f"{app.name} stays on version {first.declared.version}"
         raise
 
 
+async def try_on(
+    instance: Instance,
+    change: Callable[[Blueprint], Blueprint],
+    commit: Callable[[], Awaitable[None]],
+    command: str,
+) -> None:
+    """Run a change on one instance, and commit it if that answers. Raises WakeFailed.
+
+    Nothing is stored before that, so a crash of the box ends the trial.
+    """
+    async with instance.holding(Try(change, command)):
+        await commit()
+        await instance.ask(Confirm(command))
+
+
 def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
-    return instance.is_down, bool(instance.current_failure), _has_yet_to_migrate(instance)
+    return (
+        instance.state.is_down,
+        bool(instance.state.current_failure),
+        _has_yet_to_migrate(instance),
+    )
 
 
 def _has_yet_to_migrate(instance: Instance) -> bool:
     """To the version that is being replaced, perhaps because its migration is bad."""
     declared = instance.declared
     has_line = bool(declared.release and declared.release.migration)
-    return has_line and not declared.has_release(instance.standing.release)
+    return has_line and not declared.has_release(instance.state.standing.release)
 
 
 async def _exposures(server: Server) -> list[str]:

@@ -35,7 +35,7 @@ async def received(
     too_large = TooLarge("the upload is too large", f"expected at most {expected}")
     if content.declared_size > limit:
         raise too_large
-    with box.storage.services.workspace() as work:
+    with box.services.workspace() as work:
         head = b""
         with (work / "upload").open("xb") as file:
             async for piece in content.pieces:

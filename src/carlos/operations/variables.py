@@ -7,11 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from carlos.activator import Instance, Trial, WakeFailed
 from carlos.core import names
 from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError, NotFound
+from carlos.core.errors import CarlosError, NotFound, WakeFailed
+from carlos.core.lifecycle import COMMAND
 from carlos.core.records import Configurable
+from carlos.engine.instance import Instance
 from carlos.operations.apps import ensure_app
 from carlos.operations.configuring import Variables, find_scope
 from carlos.operations.context import (
@@ -24,7 +25,7 @@ from carlos.operations.context import (
     here,
 )
 from carlos.operations.errands import at_its_owner, at_their_owners
-from carlos.operations.rollouts import running, see_through
+from carlos.operations.rollouts import running, see_through, try_on
 
 Kind = Literal["env", "secrets"]
 _COMMAND = "a change of variables"
@@ -145,10 +146,12 @@ async def _working(
 
     def rank(instance: Instance) -> tuple[bool, bool]:
         own = {*instance.record.env, *instance.record.secrets}
-        return not own.isdisjoint(changed), instance.is_down
+        return not own.isdisjoint(changed), instance.state.is_down
 
     found = here(box, ids)
-    return [(rank(one), one.record.id) for one in found if one.standing.release and _works(one)]
+    return [
+        (rank(one), one.record.id) for one in found if one.state.standing.release and _works(one)
+    ]
 
 
 @at_its_owner
@@ -167,15 +170,15 @@ async def _try_first(
             return replace(declared, app=variables.applied_to(declared.app))
         return replace(declared, instance=variables.applied_to(declared.instance))
 
-    first = box.activator.find(instance_id)
+    first = box.instances.find(instance_id)
     # Its visitors are then served meanwhile, and a failure is known to be the change's.
     with suppress(WakeFailed):
-        (await box.activator.enter_for_command(instance_id, _COMMAND)).leave()
+        (await first.enter(COMMAND, _COMMAND)).leave()
     if not _works(first):
         return
     commit = partial(_commit, box, caller, app_name, host, variables)
     try:
-        await box.activator.try_out(instance_id, Trial(changed, commit), _COMMAND)
+        await try_on(first, changed, commit, _COMMAND)
     except WakeFailed as error:
         error.message = f"{first.record.host}: {error.message}"
         error.hint = "it started without this change, so nothing was changed"
@@ -190,5 +193,5 @@ async def _commit(
 
 
 def _works(instance: Instance) -> bool:
-    failure = instance.current_failure
-    return not instance.is_set_back and (failure is None or failure.crash)
+    failure = instance.state.current_failure
+    return not instance.state.is_set_back and (failure is None or failure.crash)

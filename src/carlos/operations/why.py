@@ -2,11 +2,11 @@
 
 from pydantic import BaseModel
 
-from carlos.activator import Instance
 from carlos.core.durations import roughly
 from carlos.core.lifecycle import Ending, State
 from carlos.core.sleep import Facts, in_words, verdict
 from carlos.core.times import format_time
+from carlos.engine.instance import Instance
 from carlos.journal import EventKind
 from carlos.operations.context import Caller, Context, find_instance
 from carlos.operations.errands import at_its_owner
@@ -48,15 +48,15 @@ async def why(box: Context, caller: Caller, host: str) -> Explanation:
 
 @at_its_owner
 async def _explain(box: Context, instance_id: str) -> Explanation:
-    instance = box.activator.find(instance_id)
+    instance = box.instances.find(instance_id)
     last_wake, last_visit = await _last_wake(box, instance), await _last_visit(box, instance)
     next_due = await box.registry.open_next_due(instance.record.id)
     early = await _if_it_slept_early(box, instance)
     facts = await box.sweeper.facts(instance)
-    awake, failure = instance.state is State.AWAKE, instance.trouble
+    awake, failure = instance.serving is not None, instance.state.trouble
     return Explanation(
         host=instance.record.host,
-        state=instance.state,
+        state=instance.state.process,
         verdict=verdict(facts, box.sweeper.window) if awake else None,
         words=early + _words(box, instance, facts, next_due),
         in_flight=facts.in_flight,
@@ -68,18 +68,20 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
 
 
 def _words(box: Context, instance: Instance, facts: Facts, next_due: float | None) -> str:
-    match instance.state:
+    match instance.state.process:
         case State.AWAKE:
             return in_words(facts, box.sweeper.window)
         case State.WAKING:
-            doing = "its process is starting" if instance.period else "it awaits its turn to start"
-            if box.activator.waits_for_room(instance):
+            is_queued = instance.state.admitted_at is None
+            doing = "it awaits its turn to start" if is_queued else "its process is starting"
+            if instance in box.instances.admission.waiting_for_room:
                 doing = "the box has reached --max-awake, and it waits for another to sleep"
             return f"{doing}, with {facts.in_flight} waiting"
         case State.STOPPING:
             return "its processes are being stopped; a request now waits for a new one"
         case State.FAILED:
-            wait = instance.retry_in(box.clock.monotonic())
+            failure = instance.state.current_failure
+            wait = max(0, failure.retry_at - box.clock.monotonic()) if failure else 0
             when = f"once {roughly(max(wait, 1))} of back-off have passed" if wait else "at once"
             return f"it could not start; a request or tick tries again {when}"
         case State.ASLEEP:
@@ -93,7 +95,7 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
 
 async def _if_it_slept_early(box: Context, instance: Instance) -> str:
     for event in await box.journal.latest(instance.record.id, EventKind.SLEPT):
-        if (reason := _EARLY.get(event.data["ending"])) and instance.state is State.ASLEEP:
+        if (reason := _EARLY.get(event.data["ending"])) and instance.state.is_down:
             return f"it was put to sleep before its window ended, as {reason}; "
     return ""
 
@@ -105,7 +107,7 @@ async def _last_wake(box: Context, instance: Instance) -> LastWake | None:
 
 
 async def _last_visit(box: Context, instance: Instance) -> LastVisit | None:
-    if visit := instance.visits.last:
+    if visit := instance.activity.visits.last:
         return LastVisit(at=format_time(visit.at), path=visit.path, user_agent=visit.user_agent)
     for span in await box.journal.latest(instance.record.id, EventKind.VISITS):
         return LastVisit(at=format_time(span.at + span.data["seconds"]), **span.data)

@@ -1,7 +1,7 @@
 """Keeps one process running, restarting it with back-off."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from carlos.core.durations import MINUTE, back_off, format_duration
 from carlos.core.errors import CarlosError
@@ -12,7 +12,13 @@ _STEADY_AFTER = MINUTE
 
 
 class Supervisor:
-    def __init__(self, start: Callable[[], Process], report: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        start: Callable[[], Process],
+        report: Callable[[str], None],
+        before: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        self._before = before
         self._start = start
         self._report = report
         self._process: Process | None = None
@@ -26,6 +32,8 @@ class Supervisor:
     async def _keep_running(self) -> None:
         loop = asyncio.get_running_loop()
         failures = 0
+        if self._before:
+            await self._before()
         while True:
             began = loop.time()
             ending = await self._run_once()

@@ -11,9 +11,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from carlos.blobs import DirectoryStore, Store, StoreDown
+from carlos.blobs import DirectoryStore, Store
 from carlos.core.checks import Check, check_version
-from carlos.core.errors import CarlosError
+from carlos.core.errors import CarlosError, StoreDown
 from carlos.core.sizes import format_size
 from carlos.sandbox.running import SHELL
 from carlos.system.files import new_id

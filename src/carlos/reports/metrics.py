@@ -14,23 +14,20 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from carlos.activator import Activator
 from carlos.core import usage
 from carlos.core.lifecycle import Cause, Ending, State
 from carlos.core.timers import Status
+from carlos.engine.instances import Instances
 from carlos.journal import Event, EventKind
-from carlos.meter import Meter
 from carlos.meter.tally import COUNT, EGRESS, REQUESTS
-from carlos.storage import Storage
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Metrics(Collector):
-    def __init__(self, activator: Activator, meter: Meter, storage: Storage) -> None:
-        self._activator = activator
-        self._meter = meter
-        self._storage = storage
+    def __init__(self, instances: Instances) -> None:
+        self._instances = instances
+        self._meter = instances.services.meter
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -85,19 +82,20 @@ class Metrics(Collector):
             self._awake.labels(usage.without_timer(measure)).inc(amount)
 
     def collect(self) -> Iterator[Metric]:
-        states = Count(instance.state for instance in self._activator.instances.values())
+        states = Count(instance.state.process for instance in self._instances.living.values())
         instances = GaugeMetricFamily("carlos_instances", "Instances.", labels=["state"])
         for state in State:
             instances.add_metric([state], states[state])
         yield instances
         memory = sum(tally.memory for tally in self._meter.open)
         yield GaugeMetricFamily("carlos_memory_bytes", "Awake instances' memory (PSS).", memory)
-        holdings, now = self._storage.holdings.values(), self._storage.services.clock.utc()
-        oldest = min((one.lagging_since for one in holdings if one.lagging_since), default=now)
+        owned = [instance.state for instance in self._instances.owned.values()]
+        now = self._instances.services.clock.utc()
+        oldest = min((one.behind_since or now for one in owned), default=now)
         yield GaugeMetricFamily(
             "carlos_upload_lag_seconds",
             "The age of the oldest save not in the store.",
             now - oldest,
         )
-        problems = sum(bool(one.problem) for one in holdings)
+        problems = sum(bool(one.problem) for one in owned)
         yield GaugeMetricFamily("carlos_unsaved", "Instances whose data cannot be saved.", problems)

@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 
-from carlos.activator import Activator
 from carlos.core.addresses import Network
 from carlos.core.durations import MINUTE
 from carlos.core.errors import CarlosError, Unavailable
@@ -17,10 +16,11 @@ from carlos.core.lifecycle import Ending
 from carlos.core.records import InstanceRecord
 from carlos.core.timers import Status
 from carlos.core.times import format_time
-from carlos.journal import DATA_RESTORED, Event, EventKind, Journal
+from carlos.engine.instances import Instances
+from carlos.journal import DATA_RESTORED, Event, EventKind
 from carlos.reports.posting import post
 from carlos.system import files
-from carlos.system.helpers import Helpers, Lane
+from carlos.system.helpers import Lane
 from carlos.system.tasks import Tasks, in_thread
 from carlos.system.vault import Vault
 
@@ -44,21 +44,13 @@ class _Delivery(BaseModel):
 
 
 class Webhooks:
-    def __init__(
-        self,
-        activator: Activator,
-        journal: Journal,
-        vault: Vault,
-        helpers: Helpers,
-        allowed: Sequence[Network],
-        directory: Path,
-    ) -> None:
-        self._activator = activator
-        self._journal = journal
+    def __init__(self, instances: Instances, vault: Vault, allowed: Sequence[Network]) -> None:
+        self._instances = instances
+        self._journal = instances.services.journal
+        self._helpers = instances.services.helpers
         self._vault = vault
-        self._helpers = helpers
         self.allowed = allowed
-        self._directory = directory
+        self._directory = instances.services.layout.webhooks
         self._told: set[tuple[str, str, str]] = set()
         self._waiting: dict[str, list[asyncio.Task[None]]] = {}
         self._room = asyncio.Semaphore(_AT_ONCE)
@@ -72,10 +64,10 @@ class Webhooks:
             self._queue(delivery)
 
     def hear(self, event: Event) -> None:
-        instance = self._activator.instances.get(event.instance_id)
+        instance = self._instances.living.get(event.instance_id)
         if not (instance and (news := _news_of(event))):
             return None
-        text = instance.failure if news == _WAKE_FAILED else event.in_words()
+        text = instance.state.failure if news == _WAKE_FAILED else event.in_words()
         app, topic = instance.declared.app, (event.instance_id, news, event.data.get("name", ""))
         if app.sealed_webhook is None or topic in self._told:
             return None

@@ -5,7 +5,7 @@ from typing import NoReturn, Protocol
 
 from carlos.core.blueprint import Blueprint
 from carlos.core.checks import Check
-from carlos.core.records import App, Release
+from carlos.core.records import App, InstanceRecord, Release
 from carlos.core.warmth import TemplateStatus
 from carlos.process import Attached, Process, Server
 from carlos.system.helpers import Helpers
@@ -59,5 +59,5 @@ class Runtime(Protocol):
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         """In bytes, of those that have a process."""
 
-    async def close(self, blueprint: Blueprint) -> None:
+    async def close(self, instance: InstanceRecord) -> None:
         """Undo `open`, however far it got, once no process is left."""

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from carlos.core.blueprint import Blueprint
-from carlos.core.records import App, Release
+from carlos.core.records import App, InstanceRecord, Release
 from carlos.journal import Logbook
 from carlos.process import Access, Launch, Limits, Place, StartFailed, in_shell
 from carlos.runtime.environment import Environments
@@ -34,7 +34,7 @@ class Launches:
         self, blueprint: Blueprint, command: list[str], role: str, place: Place
     ) -> Launch:
         release, paths = release_of(blueprint), self.paths(blueprint)
-        sockets = self.socket_directory(blueprint)
+        sockets = self.socket_directory(blueprint.instance)
         control = {"CARLOS_CONTROL_SOCKET": str(self.control_socket(blueprint))}
         writable, ports = [paths.data, paths.temporary, sockets], [place.port] if place.port else []
         return Launch(
@@ -67,11 +67,11 @@ class Launches:
     def paths(self, blueprint: Blueprint) -> InstancePaths:
         return self.layout.instance(blueprint.app.id, blueprint.instance.id)
 
-    def socket_directory(self, blueprint: Blueprint) -> Path:
-        return self.sockets / blueprint.app.id / blueprint.instance.id
+    def socket_directory(self, instance: InstanceRecord) -> Path:
+        return self.sockets / instance.app_id / instance.id
 
     def control_socket(self, blueprint: Blueprint) -> Path:
-        return self.socket_directory(blueprint) / "control.sock"
+        return self.socket_directory(blueprint.instance) / "control.sock"
 
     def _code(self, release: Release) -> Path:
         return self.layout.build(release.app_id, release.id).code

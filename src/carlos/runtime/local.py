@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from carlos.core.blueprint import Blueprint
 from carlos.core.checks import Check
-from carlos.core.records import App, Release
+from carlos.core.records import App, InstanceRecord, Release
 from carlos.core.site import Site
 from carlos.core.warmth import TemplateStatus
 from carlos.process import (
@@ -72,7 +72,7 @@ class LocalRuntime:
 
     async def open(self, blueprint: Blueprint) -> None:
         launches = self.launches
-        sockets = launches.socket_directory(blueprint)
+        sockets = launches.socket_directory(blueprint.instance)
         await asyncio.to_thread(_make_homes, launches.paths(blueprint), sockets)
         token = launches.environments.token(blueprint)
         await self.control.open(blueprint.instance, launches.control_socket(blueprint), token)
@@ -139,9 +139,9 @@ class LocalRuntime:
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         return await self.launcher.memory(instance_ids)
 
-    async def close(self, blueprint: Blueprint) -> None:
-        self.control.close(blueprint.instance)
-        await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(blueprint))
+    async def close(self, instance: InstanceRecord) -> None:
+        self.control.close(instance)
+        await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(instance))
 
     def _for_template(self, blueprint: Blueprint) -> Launch:
         release = release_of(blueprint)
@@ -149,7 +149,9 @@ class LocalRuntime:
         return self.launches.of_template(blueprint.app, release, command)
 
     def _new_place(self, blueprint: Blueprint, port: int | None) -> Place:
-        return Place(self.launches.socket_directory(blueprint) / f"{next(self._starts)}.sock", port)
+        return Place(
+            self.launches.socket_directory(blueprint.instance) / f"{next(self._starts)}.sock", port
+        )
 
 
 def _make_homes(paths: InstancePaths, sockets: Path) -> None:

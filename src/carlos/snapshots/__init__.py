@@ -1,37 +1,29 @@
 """The snapshot format, and all slow work on data. It blocks, so the box runs it in helpers."""
 
 from carlos.snapshots import marker
-from carlos.snapshots.capture import Capture, Order, capture, holds_the_same
-from carlos.snapshots.databases import Damaged
+from carlos.snapshots.capture import Order, capture, holds_the_same
 from carlos.snapshots.examine import Difference, compare, examine, settle
 from carlos.snapshots.exchange import (
     accept,
     copy_tree,
+    copy_with_databases_of,
     export_database,
     export_directory,
 )
-from carlos.snapshots.manifest import MANIFEST, Contents
+from carlos.snapshots.manifest import MANIFEST
 from carlos.snapshots.replicas import (
-    Litestream,
     erase_replicas,
     newest_replica,
-    note_replica,
-    prefix_of,
     restore_latest,
 )
 from carlos.snapshots.restore import Restored, rehearse, restore, restore_newest, verify
 from carlos.snapshots.series import Series, series_below
-from carlos.snapshots.transfer import THIN_EVERY, mend_manifest, mirror, thin, upload
+from carlos.snapshots.transfer import mend_manifest, mirror, thin, upload
 from carlos.snapshots.tree import Survey, survey
 
 __all__ = [
     "MANIFEST",
-    "THIN_EVERY",
-    "Capture",
-    "Contents",
-    "Damaged",
     "Difference",
-    "Litestream",
     "Order",
     "Restored",
     "Series",
@@ -40,6 +32,7 @@ __all__ = [
     "capture",
     "compare",
     "copy_tree",
+    "copy_with_databases_of",
     "erase_replicas",
     "examine",
     "export_database",
@@ -49,8 +42,6 @@ __all__ = [
     "mend_manifest",
     "mirror",
     "newest_replica",
-    "note_replica",
-    "prefix_of",
     "rehearse",
     "restore",
     "restore_latest",

@@ -4,17 +4,16 @@ import os
 import stat
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from carlos.core.errors import CarlosError
-from carlos.core.snapshots import ROUTINE, Snapshot
+from carlos.core.errors import CarlosError, Damaged
+from carlos.core.snapshots import DAMAGED, ROUTINE, Contents, Snapshot
+from carlos.model.instance.messages import Captured
 from carlos.snapshots import chunks, databases
-from carlos.snapshots.databases import Damaged
-from carlos.snapshots.examine import is_vital, require_nothing_lost
-from carlos.snapshots.manifest import MANIFEST, Contents, Entry, Manifest
+from carlos.snapshots.examine import is_vital, lost
+from carlos.snapshots.manifest import MANIFEST, Entry, Manifest
 from carlos.snapshots.series import Series
 from carlos.snapshots.tree import COMPANIONS, Found, survey, walk
 from carlos.system import files
@@ -36,33 +35,33 @@ class Order:
     about: dict[str, str] = field(default_factory=dict)
     at_rest: str | None = None  # the directory's fingerprint, if no process is using it
     only: Collection[str] | None = None
+    accepts_damage: bool = False  # save a database that fails its check as it is, and mark that
+    is_afresh: bool = False  # build on nothing, and make a snapshot even if nothing has changed
 
 
-@dataclass(frozen=True)
-class Capture:
-    snapshot: Snapshot
-    is_new: bool  # otherwise `snapshot` already holds the same
-    contents: Contents
-
-
-def capture(order: Order, out: Path) -> Capture:
+def capture(order: Order, out: Path) -> Captured:
     """Writes to `out` alone, so it can be abandoned at any moment. Raises Damaged."""
     out.mkdir()
     basis = _basis(order)
-    manifest = _Reader(order, out, basis).read()
+    manifest = (reader := _Reader(order, out, basis)).read()
+    damage, contents = " and ".join(reader.faults.values()) or None, manifest.contents
+    if not order.at_rest:  # one that a running app has lost is still expected, in case it crashes
+        gone = tuple(name for name in manifest.damaged if name not in contents.damaged)
+        contents = replace(contents, databases=contents.databases + gone)
     if order.at_rest and survey(order.root).fingerprint != order.at_rest:
         raise CarlosError("the files changed while they were being saved")
 
-    if order.snapshot.occasion in ROUTINE:
+    if order.snapshot.occasion in ROUTINE and not order.is_afresh:
         latest, previous = order.stored, basis
         for latest in order.series.waiting()[:1]:
             assert order.series.outbox is not None
             previous = Manifest.at(order.series.outbox / latest.name / MANIFEST, latest)
         if latest and latest.epoch == order.snapshot.epoch and _adds_nothing(manifest, previous):
-            return Capture(latest, False, manifest.contents)
-    snapshot, encoded = manifest.encode(order.snapshot)
+            return Captured(latest, False, contents, damage)
+    occasion = order.snapshot.occasion + DAMAGED * bool(damage)
+    snapshot, encoded = manifest.encode(replace(order.snapshot, occasion=occasion))
     files.write(out / MANIFEST, encoded)
-    return Capture(snapshot, True, manifest.contents)
+    return Captured(snapshot, True, contents, damage)
 
 
 def holds_the_same(order: Order, work: Path) -> bool:
@@ -101,6 +100,7 @@ class _Reader:
         self._before = {entry.path: entry for entry in self._basis.files}
         self._have = self._basis.chunks
         self._filled: list[str] = []
+        self.faults: dict[str, str] = {}  # what is wrong, by path
         self._stage = Stage("saving", survey(order.root).size if order.only is None else None)
 
     def read(self) -> Manifest:
@@ -119,8 +119,12 @@ class _Reader:
                 continue  # a running app has removed it
             if entry.kind == "database":
                 companions.update(found.path + suffix for suffix in COMPANIONS)
-        require_nothing_lost(order.known, self._filled, app_ran=True)
-        return Manifest(entries, self._filled, order.about)
+            elif entry.path in self.faults:
+                companions.add(f"{found.path}-shm")
+        self.faults |= lost(order.known, [*self._filled, *self.faults], app_ran=True)
+        if self.faults and not order.accepts_damage:
+            raise Damaged(" and ".join(self.faults.values()))
+        return Manifest(entries, self._filled, order.about, list(self.faults))
 
     def _entry(self, found: Found) -> Entry:
         if found.is_link:
@@ -129,7 +133,7 @@ class _Reader:
         if found.is_directory:
             return Entry(found.path, "directory", mode)
 
-        before = self._before.get(found.path)
+        before = None if found.path in self._basis.damaged else self._before.get(found.path)
         if before and before.stamp == found.stamp and not (found.log_size() or before.on_disk):
             self._stage.advance(before.size)
             if found.path in self._basis.databases:
@@ -137,14 +141,14 @@ class _Reader:
             return before
 
         entry = Entry(found.path, "file", mode, modified=found.stat.st_mtime)
+        matters = is_vital(found, self._order.known)
         # The app may put any kind of file where a database other than its main one has been.
-        if is_vital(found, self._order.known) and (
-            found.path == DATABASE_NAME or found.is_database()
-        ):
-            return self._database(found, entry)
-        if found.is_database():
-            with suppress(Damaged):
+        if found.is_database() or (matters and found.path == DATABASE_NAME):
+            try:
                 return self._database(found, entry)
+            except Damaged as error:
+                if matters:
+                    self.faults[found.path] = error.message
         return self._verbatim(found, entry)
 
     def _database(self, found: Found, entry: Entry) -> Entry:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
-from carlos.core.errors import CarlosError
+from carlos.core.errors import CarlosError, Damaged, Unreadable
 from carlos.sandbox import landlock
 from carlos.snapshots.tree import SQLITE_MAGIC
 
@@ -33,11 +33,6 @@ _MISSING = re.compile(r"(?:no such collation sequence|no such function|unknown f
 Access = Literal["mode=rw", "mode=ro", "immutable=1"]
 
 
-class Damaged(CarlosError):
-    code = "damaged"
-    http_status = 409
-
-
 def check(path: Path, name: str) -> bool:
     """Raises Damaged. Returns whether the database has grown past its first page."""
     has_wal = path.with_name(f"{path.name}-wal").exists()
@@ -50,7 +45,8 @@ def check(path: Path, name: str) -> bool:
                 return True
             raise
     if finding:
-        raise Damaged(f"{name} is damaged: {finding.splitlines()[-1]}")
+        kind = Unreadable if finding.startswith(_OF_STRUCTURE) else Damaged
+        raise kind(f"{name} is damaged: {finding.splitlines()[-1]}")
     return bool(pages > 1)
 
 
@@ -132,7 +128,7 @@ def _opened(
 ) -> Iterator[sqlite3.Connection]:
     # SQLite would take an empty file for a new database, and delete the WAL beside it.
     if not _header(path).startswith(SQLITE_MAGIC):
-        raise Damaged(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
+        raise Unreadable(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
     try:
         # From Python 3.14 Path.as_uri imports a module, which the thread of `copy` cannot do.
         uri = f"file://{quote(bytes(path.absolute()))}?{access}"
@@ -140,10 +136,10 @@ def _opened(
             db.text_factory = lambda text: text.decode(errors="replace")
             yield db
     except UnicodeDecodeError:
-        raise Damaged(f"{name} is damaged: its schema is not text") from None
+        raise Unreadable(f"{name} is damaged: its schema is not text") from None
     except sqlite3.Error as error:
         if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-            raise Damaged(f"{name} is damaged: {error}") from None
+            raise Unreadable(f"{name} is damaged: {error}") from None
         raise CarlosError(f"cannot read or copy {name}: {error}") from None
 
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from carlos.core.snapshots import Snapshot
+from carlos.core.errors import Damaged, Unreadable
+from carlos.core.snapshots import Contents, Snapshot
 from carlos.snapshots import chunks, databases
-from carlos.snapshots.databases import Damaged
-from carlos.snapshots.manifest import Contents, Manifest
+from carlos.snapshots.manifest import Manifest
 from carlos.snapshots.tree import Found, Survey, survey, walk
 from carlos.system.layout import DATABASE_NAME
 from carlos.system.progress import Stage
@@ -24,29 +24,41 @@ def settle(root: Path, largest_wal: float = float("inf")) -> Survey:
 
 def is_vital(found: Found, known: Contents) -> bool:
     """Whether damage to this file counts. A broken database that a visitor uploaded does not."""
-    is_main = found.path == DATABASE_NAME
-    return found.is_file and (found.path in known.databases or (is_main and found.is_database()))
+    is_known = found.path in known.databases or found.path in known.damaged
+    return found.is_file and (is_known or (found.path == DATABASE_NAME and found.is_database()))
 
 
-def require_nothing_lost(known: Contents, filled: Collection[str], *, app_ran: bool) -> None:
-    """An app may remove its other databases, but nothing else should."""
-    for name in known.databases:
-        if name not in filled and (name == DATABASE_NAME or not app_ran):
-            raise Damaged(f"{name} is missing, emptied or no longer a plain file")
+def lost(known: Contents, present: Collection[str], *, app_ran: bool) -> dict[str, str]:
+    """The databases that have gone, each with that in words. An app may remove all but app.db."""
+    return {
+        name: f"{name} is missing, emptied or no longer a plain file"
+        for name in known.databases
+        if name not in present and (name == DATABASE_NAME or not app_ran)
+    }
 
 
 def examine(root: Path, known: Contents, *, app_ran: bool) -> Survey:
-    """Raises Damaged."""
+    """Check a copy that was not left by a clean stop. Raises Damaged.
+
+    If the app ran last, only a database that cannot be read counts, and the error lists those.
+    """
     Stage("checking")
     state = settle(root)
     if known.has_files and not state.has_files:
         raise Damaged("the data directory is missing or has been emptied")
-    filled = [
-        found.path
-        for found in walk(root)
-        if is_vital(found, known) and databases.check(root / found.path, found.path)
-    ]
-    require_nothing_lost(known, filled, app_ran=app_ran)
+    faults, present = {}, []
+    for found in walk(root):
+        if is_vital(found, known) and found.path not in known.damaged:
+            try:
+                present += [found.path] * databases.check(root / found.path, found.path)
+            except Damaged as error:
+                present.append(found.path)
+                if isinstance(error, Unreadable) or not app_ran:
+                    faults[found.path] = error.message
+    if faults := faults | lost(known, present, app_ran=app_ran):
+        failure = Unreadable(" and ".join(faults.values()))
+        failure.paths = tuple(faults) if app_ran else ()
+        raise failure
     return state
 
 

@@ -2,15 +2,15 @@
 
 import shutil
 import tarfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from carlos.core.errors import NotFound
+from carlos.core.errors import Damaged, NotFound
 from carlos.core.names import MAX_RELEASE_ENTRIES
+from carlos.core.snapshots import Contents
 from carlos.snapshots import databases
-from carlos.snapshots.databases import Damaged
 from carlos.snapshots.examine import is_vital, settle
-from carlos.snapshots.manifest import Contents
 from carlos.snapshots.tree import COMPANIONS, Found, walk
 from carlos.system import files, trees
 from carlos.system.layout import DATABASE_NAME
@@ -64,18 +64,25 @@ def accept(upload: Path, target: Path, *, is_archive: bool) -> Contents:
     return Contents(tuple(filled), has_files)
 
 
-def copy_tree(root: Path, target: Path, *, without_database: bool = False) -> None:
-    """Of a directory that no process is using."""
-    left_out = {DATABASE_NAME + suffix for suffix in ("", *COMPANIONS) if without_database}
+def copy_tree(root: Path, target: Path, without: Collection[str] = ()) -> None:
+    """Copy a directory that no process is using, but for some of its databases."""
+    left_out = {name + suffix for name in without for suffix in ("", *COMPANIONS)}
     target.mkdir(0o700, exist_ok=True)
     for found in walk(root):
-        if found.path.partition("/")[0] in left_out:
+        if found.path in left_out or found.path.partition("/")[0] in left_out:
             continue
         if found.is_directory:
             (target / found.path).mkdir(found.stat.st_mode & 0o777 | 0o700)
         else:
             shutil.copy2(root / found.path, target / found.path, follow_symlinks=False)
     files.sync_all(target)
+
+
+def copy_with_databases_of(other: Path, names: Collection[str], root: Path, target: Path) -> None:
+    """Copy `root`, but move these databases in from the directory `other`, where it has them."""
+    copy_tree(root, target, names)
+    for name in [found.path for found in walk(other) if found.is_file and found.path in names]:
+        files.publish(other / name, target / name)
 
 
 def _copied_as_database(root: Path, found: Found, duplicate: Path) -> bool:

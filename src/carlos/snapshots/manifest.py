@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
-from carlos.core.snapshots import Snapshot
-from carlos.snapshots.databases import Damaged
+from carlos.core.errors import Damaged
+from carlos.core.snapshots import Contents, Snapshot
 from carlos.system.formats import require_known_format
 
 FORMAT = 1
@@ -30,18 +30,11 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What a copy is known to hold, against which a loss shows."""
-
-    databases: tuple[str, ...] = ()  # sound, and with something in them
-    has_files: bool = False
-
-
-@dataclass(frozen=True)
 class Manifest:
     files: list[Entry]
     databases: list[str]
     about: dict[str, str]
+    damaged: list[str] = field(default_factory=list)  # databases that failed, or had gone
 
     @property
     def chunks(self) -> set[str]:
@@ -54,7 +47,8 @@ class Manifest:
     @property
     def contents(self) -> Contents:
         has_files = any(entry.kind != "directory" for entry in self.files)
-        return Contents(tuple(self.databases), has_files)
+        damaged = tuple(entry.path for entry in self.files if entry.path in self.damaged)
+        return Contents(tuple(self.databases), has_files, damaged)
 
     def encode(self, unnamed: Snapshot) -> tuple[Snapshot, bytes]:
         document = {"format": FORMAT, "epoch": unnamed.epoch, **asdict(self)}
@@ -69,7 +63,7 @@ class Manifest:
         require_known_format(snapshot, document["format"], FORMAT)
         known = [entry_field.name for entry_field in fields(Entry)]
         files = [Entry(**{k: entry[k] for k in known if k in entry}) for entry in document["files"]]
-        return cls(files, document["databases"], document["about"])
+        return cls(files, document["databases"], document["about"], document.get("damaged", []))
 
     @classmethod
     def at(cls, path: Path, snapshot: Snapshot | None) -> "Manifest | None":

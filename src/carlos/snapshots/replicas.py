@@ -1,4 +1,4 @@
-"""What Litestream ships of an awake database, and laying that over a restored snapshot."""
+"""Reads the Litestream replicas that version 1 of the store can hold. Nothing writes them."""
 
 import json
 import os
@@ -10,13 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carlos.blobs import S3Store, Store
-from carlos.core.errors import Unavailable
+from carlos.core.errors import Damaged, Unavailable
 from carlos.core.records import Replica
-from carlos.core.snapshots import Snapshot
+from carlos.core.snapshots import Contents, Snapshot
 from carlos.core.times import format_time
 from carlos.snapshots import databases
-from carlos.snapshots.databases import Damaged
-from carlos.snapshots.manifest import Contents
 from carlos.snapshots.restore import Restored, restore_newest
 from carlos.snapshots.series import Series
 from carlos.snapshots.tree import COMPANIONS
@@ -25,7 +23,6 @@ from carlos.system.layout import DATABASE_NAME
 from carlos.system.progress import Stage
 
 _NOTE = "replica.json"
-_SHIPS_EVERY = "250ms"
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
 _DAMAGE = re.compile(
     "no matching backup|checksum|invalid ltx|decode|contiguous|magic", re.IGNORECASE
@@ -56,9 +53,7 @@ class Litestream:
         trust = {name: os.environ[name] for name in ("SSL_CERT_FILE",) if name in os.environ}
         return self.keys | trust | ({"AWS_EC2_METADATA_DISABLED": "true"} if self.keys else {})
 
-    def command(
-        self, verb: str, work: Path, database: Path, prefix: str, socket: Path | None = None
-    ) -> list[str | Path]:
+    def command(self, work: Path, database: Path, prefix: str) -> list[str | Path]:
         """It keeps its own files in `work`."""
         settings = dict(self.store.settings)
         replica = {
@@ -68,27 +63,18 @@ class Litestream:
             "region": settings.get("region", "us-east-1"),
             "endpoint": settings.get("endpoint", ""),
             "force-path-style": "endpoint" in settings,
-            "sync-interval": _SHIPS_EVERY,
         }
         watched = {"path": str(database), "meta-path": str(work / "meta"), "replica": replica}
         config = {
             "logging": {"level": "error", "stderr": True},
-            "socket": {"enabled": socket is not None, "path": str(socket)},
-            "dbs": [watched | {"monitor-interval": _SHIPS_EVERY}],
+            "dbs": [watched],
         }
         (work / "config.yml").write_text(json.dumps(config, ensure_ascii=False))
-        return [self.program, verb, "-no-expand-env", "-config", work / "config.yml"]
+        return [self.program, "restore", "-no-expand-env", "-config", work / "config.yml"]
 
 
 def prefix_of(series: Series, name: str = "") -> str:
     return f"{series.prefix}/replicas/{name}".removesuffix("/")
-
-
-def note_replica(series: Series, replica: Replica) -> None:
-    """For a recovery or a takeover, whose catalog may be older than this replica."""
-    series.store.put(
-        f"{prefix_of(series, replica.name)}/{_NOTE}", replica.model_dump_json().encode()
-    )
 
 
 def newest_replica(series: Series) -> Replica | None:
@@ -97,24 +83,22 @@ def newest_replica(series: Series) -> Replica | None:
     return Replica.model_validate_json(content) if content else None
 
 
-def erase_replicas(series: Series, before: str, keep: Collection[str]) -> None:
-    """Names sort by epoch and time, so this spares a later owner's."""
+def erase_replicas(series: Series, epoch: int, keep: Collection[str]) -> None:
+    """Erase those up to this epoch. A later one is a later owner's."""
     named = ((key, key.partition("/")[0]) for key in series.store.keys(prefix_of(series)))
-    old = [key for key, name in named if name < before and name not in keep]
+    old = [key for key, name in named if name < f"{epoch + 1:06}" and name not in keep]
     for is_note in (True, False):
         doomed = (key for key in old if key.endswith(_NOTE) == is_note)
         series.store.delete([f"{prefix_of(series)}/{key}" for key in doomed])
 
 
-def restore_latest(
-    series: Series, litestream: Litestream | None, replica: Replica, highest: int, target: Path
-) -> Restored:
+def restore_latest(series: Series, replica: Replica, highest: int, target: Path) -> Restored:
     """The newest snapshot and, unless its number is above `highest`, the replica's database."""
     has_snapshot = bool(series.waiting() or series.stored())
     restored = restore_newest(series, target) if has_snapshot else _NO_SNAPSHOT
     if restored.snapshot.number > highest:
         return restored
-    if litestream is None:
+    if (litestream := Litestream.for_store(series.store)) is None:
         raise Unavailable("its latest writes are in a Litestream replica", "install litestream")
     Stage("restoring the replica")
     try:
@@ -136,7 +120,7 @@ def restore_latest(
 def _restore(series: Series, litestream: Litestream, replica: Replica, work: Path) -> Path:
     """Litestream verifies each file's checksum. Only what it says of those files is damage."""
     database = work / "replica.db"
-    command = litestream.command("restore", work, database, prefix_of(series, replica.name))
+    command = litestream.command(work, database, prefix_of(series, replica.name))
     command += ["-timestamp", format_time(replica.until)] if replica.until else []
     done = subprocess.run([*command, database], env=litestream.environment, capture_output=True)
     if done.returncode == 0:

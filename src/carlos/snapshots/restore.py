@@ -1,14 +1,13 @@
 """Turning a snapshot back into a directory, with every byte verified on the way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from carlos.core.snapshots import Snapshot
-from carlos.snapshots.databases import Damaged
+from carlos.core.errors import Damaged
+from carlos.core.snapshots import Contents, Snapshot
 from carlos.snapshots.examine import examine
-from carlos.snapshots.manifest import Contents
 from carlos.snapshots.series import Series
 from carlos.system import files
 from carlos.system.progress import Stage
@@ -44,11 +43,16 @@ def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
     return Restored(snapshot, manifest.contents, manifest.about)
 
 
-def restore_newest(series: Series, target: Path) -> Restored:
-    """Only damage leads to an older snapshot. A store that is down does not."""
+def restore_newest(series: Series, target: Path, sound_in: Collection[str] = ()) -> Restored:
+    """Restore the newest snapshot that verifies, and in which these databases were sound.
+
+    A store that is down does not lead to an older one.
+    """
     faults = []
     for snapshot in _newest_first(series):
         try:
+            if snapshot.is_damaged and {*sound_in} & {*series.manifest(snapshot).damaged}:
+                raise Damaged(f"{snapshot} holds the same damage")
             return restore(series, snapshot, target)
         except Damaged as error:
             faults.append(error.message)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carlos.blobs import Store
+from carlos.core.errors import Damaged
 from carlos.core.snapshots import Snapshot
 from carlos.snapshots import chunks
-from carlos.snapshots.databases import Damaged
 from carlos.snapshots.manifest import MANIFEST, Manifest
 
 

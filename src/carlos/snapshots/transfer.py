@@ -5,16 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from carlos.core.snapshots import Snapshot, retained
+from carlos.core.errors import Damaged
+from carlos.core.snapshots import THIN_EVERY, Snapshot, retained
 from carlos.snapshots import chunks
 from carlos.snapshots.capture import Order, capture
-from carlos.snapshots.databases import Damaged
 from carlos.snapshots.manifest import MANIFEST, Manifest
 from carlos.snapshots.series import Series
 from carlos.system import files
 from carlos.system.progress import Stage
 
-THIN_EVERY = 5  # snapshots; thinning reads every manifest that stays
 _PARALLEL_PUTS = 4
 
 

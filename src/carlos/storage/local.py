@@ -15,8 +15,8 @@ from pydantic import Field, ValidationError
 
 from carlos.core.errors import CarlosError
 from carlos.core.records import Record
-from carlos.core.snapshots import Snapshot
-from carlos.snapshots import MANIFEST, Contents, Survey, survey
+from carlos.core.snapshots import Contents, Snapshot
+from carlos.snapshots import MANIFEST, Survey, survey
 from carlos.system import files
 from carlos.system.formats import require_known_format
 from carlos.system.layout import InstancePaths, Layout
@@ -41,6 +41,11 @@ class Label(_Versioned):
     fingerprint: str | None = None  # as of the last park,
     snapshot: str | None = None  # which this snapshot holds
     rot: tuple[str, int] | None = None  # a file that the drill condemned, and its mtime then
+
+    @property
+    def migrated(self) -> tuple[str, ...]:
+        """The ids of the releases whose `release:` line has run on this data."""
+        return tuple(self.about.get("migrated", "").split())
 
 
 class Plan(_Versioned):
@@ -125,15 +130,11 @@ class LocalCopy:
         manifest = self.paths.outbox / snapshot.name / MANIFEST
         files.write(self.paths.basis, manifest.read_bytes())
 
-    def dequeue(self, snapshots: list[Snapshot], trash: Path) -> None:
-        for snapshot in snapshots:
-            (self.paths.outbox / snapshot.name).rename(trash / snapshot.name)
-
-    def distrust_store(self) -> None:
-        """The next snapshot will hold every chunk."""
-        self.paths.basis.unlink(missing_ok=True)
-        if label := self.label():
-            self.write_label(label.but(snapshot=None))
+    def dequeue(self, up_to: int, trash: Path) -> None:
+        """Remove from the outbox the snapshots up to this number."""
+        for path in list(self.paths.outbox.glob("*")):
+            if (snapshot := Snapshot.named(path.name)) and snapshot.number <= up_to:
+                path.rename(trash / path.name)
 
     def stage(self, built: Path, plan: Plan) -> None:
         """`built` holds the new directory as `data`."""
@@ -195,28 +196,34 @@ class LocalCopy:
 
 
 def sizes_if_saved(
-    layout: Layout, copies: Iterable[tuple[str, str, str | None]]
+    layout: Layout, copies: Iterable[tuple[str, str, str | None, bool]]
 ) -> list[int | None]:
-    """For an app, an instance and its stored snapshot: the copy's size, if that holds all of it."""
+    """Each copy's size if the store has all of it, and None if it needs a closer look.
 
-    def size(paths: InstancePaths, stored: str | None) -> int | None:
+    A copy is given as its app, its instance, its stored snapshot, and whether it was dropped.
+    """
+
+    def size(paths: InstancePaths, stored: str | None, is_dropped: bool) -> int | None:
         with suppress(OSError, CarlosError):
             look = LocalCopy(paths).look()
-            is_waiting = any(paths.outbox.glob("*")) or any(paths.old_home.glob("*"))
-            if look.was_awake or look.staged or look.rot or is_waiting:
+            is_waiting = any(
+                d.exists() and any(d.iterdir()) for d in (paths.outbox, paths.old_home)
+            )
+            if look.was_awake or look.staged or is_waiting:
                 return None
-            if look.label and (look.label.fingerprint, look.label.snapshot) == (
-                look.survey.fingerprint,
-                stored,
-            ):
-                return look.survey.size if stored else None
-            if not (
-                stored or look.survey.has_files or (look.label and look.label.contents.has_files)
-            ):
+            if is_dropped:
+                return None if look.survey.has_files else 0
+            if stored:
+                is_saved = look.is_all_in(stored) and paths.basis.exists()
+                return look.survey.size if is_saved else None
+            if not (look.survey.has_files or (look.label and look.label.contents.has_files)):
                 return 0
         return None
 
-    return [size(layout.instance(app, instance), stored) for app, instance, stored in copies]
+    return [
+        size(layout.instance(app, instance), stored, is_dropped)
+        for app, instance, stored, is_dropped in copies
+    ]
 
 
 def _read(path: Path, shape: type[V]) -> V:

@@ -113,6 +113,15 @@ async def finishing(work: Awaitable[T]) -> T:
                 await asyncio.wait([task])
 
 
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """The outcome of `work`, even after a cancellation. For the last step of a task."""
+    task = asyncio.ensure_future(work)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    return task.result()
+
+
 async def first_of(*works: Awaitable[T]) -> T:
     """The outcome of whichever ends first. The others have been cancelled by then."""
     tasks = [asyncio.ensure_future(work) for work in works]

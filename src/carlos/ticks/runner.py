@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from carlos import __version__
-from carlos.activator import Activator, Closed, WakeFailed
 from carlos.core.durations import format_duration
+from carlos.core.errors import Closed, WakeFailed
 from carlos.core.timeouts import Timeouts
 from carlos.core.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey, status_of
+from carlos.engine.instances import Instances
 from carlos.journal import EventKind, Journal
 from carlos.system.clock import Clock
 from carlos.system.tasks import Bell, Tasks, repeat
@@ -20,14 +21,14 @@ class Runner:
     def __init__(
         self,
         timers: Timers,
-        activator: Activator,
+        instances: Instances,
         journal: Journal,
         clock: Clock,
         timeouts: Timeouts,
         holds_lease: Callable[[], bool] = lambda: True,
     ) -> None:
         self._timers = timers
-        self._activator = activator
+        self._instances = instances
         self._journal = journal
         self._clock = clock
         self._timeouts = timeouts
@@ -93,7 +94,7 @@ class Runner:
         }
         try:
             async with asyncio.timeout(self._timeouts.tick):
-                reply = await self._activator.tick(
+                reply = await self._instances.tick(
                     timer.instance_id, timer.name, timer.pending.path, headers, on_send
                 )
         except WakeFailed as error:
@@ -107,7 +108,7 @@ class Runner:
 
     def _record(self, timer: Timer, outcome: Outcome, seconds: float, in_handler: float) -> None:
         assert timer.pending is not None
-        if instance := self._activator.instances.get(timer.instance_id):
+        if instance := self._instances.living.get(timer.instance_id):
             self._journal.record(
                 instance.record,
                 EventKind.TICK,

@@ -1,0 +1,161 @@
+"""Decides when a start may go ahead.
+
+A wake needs room within `--max-awake` and the machine's memory, which is made by putting idle
+instances to sleep early. Every start also needs one of a few slots. Visitors go first for both.
+"""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING
+
+from carlos.core.durations import MINUTE
+from carlos.core.lifecycle import Ending, State
+from carlos.core.usage import NEXT_DUE
+from carlos.model.instance.messages import Sleep
+from carlos.system.clock import Clock
+
+if TYPE_CHECKING:
+    from carlos.engine.instance import Instance
+
+log = logging.getLogger(__name__)
+
+# After so long a wake goes ahead: to be over the limit beats failing. A visitor's time counts
+# from its arrival, and any other's from when the queue last moved.
+VISITORS_WAIT = 5
+OTHERS_WAIT = 10 * MINUTE
+_LOOK_AGAIN = 0.1
+
+
+@dataclass(frozen=True)
+class AdmissionLimits:
+    concurrent_starts: int
+    max_awake: int | None = None
+    memory_is_short: Callable[[], bool] = field(default=lambda: False)
+
+
+class _Queue:
+    """Instances in order of arrival, with those that a person waits for ahead of the rest."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.awaited: OrderedDict[Instance, tuple[float, asyncio.Event]] = OrderedDict()
+        self.others: OrderedDict[Instance, tuple[float, asyncio.Event]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self.awaited) + len(self.others)
+
+    def __contains__(self, instance: "Instance") -> bool:
+        return instance in self.awaited or instance in self.others
+
+    async def wait(self, instance: "Instance", review: Callable[[], None]) -> None:
+        is_awaited = instance.is_awaited and not instance.serving
+        line = self.awaited if is_awaited else self.others
+        line[instance] = self._clock.monotonic(), (admitted := asyncio.Event())
+        try:
+            review()
+            await admitted.wait()
+        finally:
+            self.awaited.pop(instance, None)
+            self.others.pop(instance, None)
+
+    def hurry(self, instance: "Instance") -> None:
+        if waiting := self.others.pop(instance, None):
+            self.awaited[instance] = self._clock.monotonic(), waiting[1]
+
+    def admit_first(self) -> "Instance":
+        instance, (_, admitted) = (self.awaited or self.others).popitem(last=False)
+        admitted.set()
+        return instance
+
+
+class Admission:
+    def __init__(self, limits: AdmissionLimits, clock: Clock, longest_slot: float) -> None:
+        self._limits = limits
+        self._clock = clock
+        self._longest_slot = longest_slot
+        self._inside: set[Instance] = set()
+        self._slots: dict[Instance, asyncio.TimerHandle] = {}
+        self.waiting_for_room = _Queue(clock)
+        self._waiting_for_slot = _Queue(clock)
+        self._moved_at = -inf
+        self._next_look: asyncio.TimerHandle | None = None
+
+    async def admit(self, instance: "Instance", *, needs_room: bool) -> None:
+        self.free_slot(instance)
+        if needs_room and instance not in self._inside:
+            await self.waiting_for_room.wait(instance, self.review)
+        await self._waiting_for_slot.wait(instance, self._fill_slots)
+
+    def hurry(self, instance: "Instance") -> None:
+        self.waiting_for_room.hurry(instance)
+        self._waiting_for_slot.hurry(instance)
+
+    def free_slot(self, instance: "Instance") -> None:
+        if expiry := self._slots.pop(instance, None):
+            expiry.cancel()
+            self._fill_slots()
+
+    def leave(self, instance: "Instance") -> None:
+        self._inside.discard(instance)
+        if self.waiting_for_room:
+            self.review()
+
+    def review(self) -> None:
+        """Let in whom there is room for, and make room for the rest."""
+        most = self._limits.max_awake or inf
+        while self._let_one_in(is_full=len(self._inside) >= most):
+            pass
+        waiting = len(self.waiting_for_room)
+        excess = int(max(0, len(self._inside) + waiting - most))
+        is_short = bool(self._inside) and self._limits.memory_is_short()
+        if excess:
+            self._make_room(excess, Ending.MAX_AWAKE)
+        elif is_short:
+            self._make_room(1, Ending.LOW_MEMORY)  # and then see whether that was enough
+        if self._next_look:
+            self._next_look.cancel()
+        if excess or is_short:
+            pause = _LOOK_AGAIN if waiting else 1
+            self._next_look = asyncio.get_running_loop().call_later(pause, self.review)
+
+    def _fill_slots(self) -> None:
+        """A start that outlasts its slot carries on, but no longer keeps others waiting."""
+        later = asyncio.get_running_loop().call_later
+        while self._waiting_for_slot and len(self._slots) < self._limits.concurrent_starts:
+            instance = self._waiting_for_slot.admit_first()
+            self._slots[instance] = later(self._longest_slot, self.free_slot, instance)
+
+    def _let_one_in(self, *, is_full: bool) -> bool:
+        queue, now = self.waiting_for_room, self._clock.monotonic()
+        if not queue:
+            return False
+        is_awaited = bool(queue.awaited)
+        since, _ = next(iter((queue.awaited or queue.others).values()))
+        due = since + VISITORS_WAIT if is_awaited else max(since, self._moved_at) + OTHERS_WAIT
+        if is_full and now < due:
+            return False
+        self._inside.add(instance := queue.admit_first())
+        if is_full:
+            log.warning("%s: waking beyond --max-awake, as none can sleep", instance.record.host)
+        self._moved_at = self._moved_at if is_awaited else now
+        return True
+
+    def _make_room(self, count: int, ending: Ending) -> None:
+        count -= sum(instance.state.process is State.STOPPING for instance in self._inside)
+        idle = filter(_may_sleep_early, self._inside)
+        in_turn = sorted(
+            idle, key=lambda one: (one.activity.tick_is_near, one.activity.last_active)
+        )
+        for instance in in_turn[: max(0, count)]:
+            instance.post(Sleep(ending))
+
+
+def _may_sleep_early(instance: "Instance") -> bool:
+    """The work of a next-due wake shows as no request, and would not be asked for again."""
+    activity = instance.activity
+    is_working = activity.in_flight or activity.idle_cause == NEXT_DUE
+    return bool(instance.serving) and activity.hibernates and not is_working

@@ -1,0 +1,89 @@
+"""The daily proof that an instance's data can be had back, and that its local copy is whole."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+from carlos.core.durations import DAY, HOUR
+from carlos.core.errors import CarlosError, Damaged
+from carlos.core.records import Drill
+from carlos.core.snapshots import Occasion, Snapshot
+from carlos.engine.instance import Instance
+from carlos.engine.instances import Instances
+from carlos.journal import EventKind
+from carlos.model.instance import messages as m
+from carlos.model.instance.state import Copy
+from carlos.snapshots import mend_manifest, rehearse
+from carlos.system.helpers import Lane
+
+log = logging.getLogger(__name__)
+
+
+async def drill_daily(instances: Instances) -> NoReturn:
+    while True:
+        for instance in list(instances.owned.values()):
+            due, host = instance.state.status.drill_due, instance.record.host
+            if due and due <= instances.services.clock.utc() and instance.state.is_responsible:
+                try:
+                    await drill(instance, Lane.BACKGROUND)
+                    instance.post(m.ThinningDue())
+                except (CarlosError, OSError) as error:
+                    log.warning("%s: the drill is put off for an hour: %s", host, error)
+                except Exception:
+                    log.exception("%s: the drill failed", host)
+        await asyncio.sleep(HOUR)
+
+
+async def drill(instance: Instance, lane: Lane, *, everything: bool = False) -> Drill:
+    """Mends what it can. Raises StoreDown, which says nothing about the data."""
+    await instance.ask(m.Save(None))
+    newest, fault, older_faults = await _rehearse(instance, lane, everything)
+    local = await _check_copy(instance, newest, is_restorable=not fault)
+    if fault and not (local or instance.state.status.dropped):
+        fault += await _repair(instance)
+
+    now = instance.data.services.clock.utc()
+    problems = [*([fault] if fault else []), *older_faults, *(local or [])]
+    number = newest.number if newest else None
+    report = Drill(at=now, snapshot=number, checked_copy=local is not None, problems=problems)
+    await instance.ask(m.Amend({"drill": report, "drill_due": now + DAY}))
+    outcome = "; ".join(problems) or (f"{newest} restores" if newest else "no snapshot yet")
+    instance.log(EventKind.TROUBLE if problems else EventKind.DATA, message=f"drill: {outcome}")
+    return report
+
+
+async def _rehearse(
+    instance: Instance, lane: Lane, everything: bool
+) -> tuple[Snapshot | None, str | None, list[str]]:
+    async with instance.holding(m.Read()):
+        data = instance.data
+        run, series, stored = data.services.helpers.run, data.series, data.stored
+        with data.services.workspace() as work:
+            newest, fault, older = await run(
+                lane, rehearse, series, stored, work / "data", everything
+            )
+        if fault and stored:
+            is_mended = await run(lane, mend_manifest, series, stored, data.paths.basis)
+            fault += "; its manifest was uploaded again" * is_mended
+        return newest, fault, older
+
+
+async def _check_copy(
+    instance: Instance, newest: Snapshot | None, *, is_restorable: bool
+) -> list[str] | None:
+    """A sleeper's problems. None if it is awake, or has no copy here."""
+    try:
+        changes: list[str] | None = await instance.ask(m.Audit(newest, is_restorable))
+    except Damaged as error:
+        return [error.message]
+    if changes is not None and (fault := await instance.ask(m.Examine())):
+        return [f"{fault}; the next wake restores the newest good snapshot"]
+    return None if instance.state.copy is Copy.ABSENT else changes
+
+
+async def _repair(instance: Instance) -> str:
+    try:
+        snapshot = await instance.ask(m.Save(Occasion.REPAIR))
+    except Damaged as error:
+        return f", and {error}"
+    return f"; the local copy was saved afresh as {snapshot}"

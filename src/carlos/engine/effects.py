@@ -1,0 +1,251 @@
+"""Carries out the work that the machine asks for, with real processes, files and the catalog."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from carlos.catalog import ABSENT, keys, load
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import CarlosError
+from carlos.core.fleet import Owner
+from carlos.core.records import InstanceRecord, Record
+from carlos.core.timeouts import Timeouts
+from carlos.engine.admission import Admission
+from carlos.engine.app_process import AppProcess
+from carlos.engine.instance import Instance
+from carlos.engine.store_health import StoreHealth
+from carlos.fleet.membership import Fleet
+from carlos.journal import EventKind
+from carlos.model.instance import messages as m
+from carlos.model.instance.state import InstanceState, Ownership
+from carlos.process import (
+    Process,
+    Server,
+    StartFailed,
+    Supervisor,
+    hint_at_refusal,
+    run_to_success,
+    until_ready,
+)
+from carlos.runtime import Runtime
+from carlos.storage import checking, installing, saving
+from carlos.storage.services import Data, Services
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.tasks import in_thread
+from carlos.timers import Timers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Effects:
+    services: Services
+    runtime: Runtime
+    timers: Timers
+    admission: Admission
+    store_health: StoreHealth
+    timeouts: Timeouts
+    fleet: Fleet | None
+
+    async def perform(self, work: m.Work, instance: Instance, state: InstanceState) -> Any:
+        """Do one piece of work. `state` is the state that asked for it."""
+        data, run = Data(self.services, state.record, state.status), self.services.helpers.run
+        match work:
+            case m.Admit(needs_room):
+                return await self.admission.admit(instance, needs_room=needs_room)
+            case m.Prepare(spec):
+                return await self._prepare(spec, state)
+            case m.Open(spec):
+                return await self._open(spec, data, migrates=state.is_migrating)
+            case m.Migrate():
+                return await self._migrate(instance, work)
+            case m.Launch():
+                return await self._launch(instance, work)
+            case m.KeepMigration(spec):
+                return await installing.keep_migration(data, spec)
+            case m.Drain():
+                return await self._drain(instance, work)
+            case m.Terminate(process):
+                return await self._terminate(instance, process)
+            case m.Close():
+                return await self._close(data, state)
+            case m.Search():
+                return await run(Lane.URGENT, saving.search_store, data.series, data.status)
+            case m.Check(is_urgent):
+                lane = Lane.URGENT if is_urgent else Lane.BACKGROUND
+                return await checking.check(data, state.sealed, lane)
+            case m.Compare(request):
+                return await checking.audit(
+                    data, request.snapshot, is_restorable=request.is_restorable
+                )
+            case m.Fetch():
+                return await installing.fetch(data, state.finding)
+            case m.Install(request):
+                return await installing.install(data, request, state.fault)
+            case m.Unstage():
+                return await installing.unstage(data)
+            case m.Drop():
+                return await installing.drop(data)
+            case m.Discard():
+                self.services.meter.note_size(state.record, 0)
+                return await installing.discard(data)
+            case m.Purge():
+                return await self.purge(state.record)
+            case m.Capture():
+                return await saving.take_snapshot(data, work, state.version)
+            case m.Upload(snapshot, is_urgent):
+                await saving.dequeue(data, snapshot.number - 1)
+                async with self.store_health.uploading(is_urgent=is_urgent):
+                    return await saving.send(
+                        data, snapshot, Lane.URGENT if is_urgent else Lane.TRANSFER
+                    )
+            case m.Dequeue(snapshot):
+                return await saving.dequeue(data, snapshot.number)
+            case m.Thin():
+                return await run(Lane.TRANSFER, saving.thin_store, data.series, data.status)
+            case m.Verify(request) if request.snapshot:
+                return await saving.read_back(data, request.snapshot)
+            case m.Commit():
+                return await self._commit(work, state)
+            case m.Disown():
+                return await self._disown(state)
+        raise NotImplementedError(work)
+
+    def start_sidecar(self, instance: Instance, app: AppProcess) -> None:
+        """Start the sidecar of a process that now serves, once its predecessor's has stopped."""
+        others = [other for other in instance.processes.values() if other is not app]
+        if app.spec.has_sidecar:
+            app.sidecar = Supervisor(
+                lambda: self.runtime.start_sidecar(app.spec, app.server),
+                lambda ending: instance.log(EventKind.TROUBLE, message=f"the sidecar {ending}"),
+                before=lambda: asyncio.gather(*(other.stop_sidecar() for other in others)),
+            )
+
+    async def purge(self, record: InstanceRecord) -> None:
+        """The store's part is left to whoever watches the catalog, as the store may be down."""
+        catalog, layout = self.services.catalog, self.services.layout
+        gone = [keys.data(record.id), keys.kept(record.id)]
+        # One that is still declared keeps its owner, or another box would claim it.
+        if await catalog.get(keys.instance(record.app_id, record.id)) is None:
+            gone.append(keys.owner(record.id))
+        await in_thread(files.remove_tree, layout.instance(record.app_id, record.id).root)
+        await catalog.commit(puts={keys.purged(record.id): Record()}, deletes=gone)
+        self.services.meter.note_size(record, 0)
+
+    async def _prepare(self, spec: Blueprint, state: InstanceState) -> None:
+        await self.runtime.prepare(spec)
+        if (previous := state.standing.release) and not spec.has_release(previous):
+            await self.runtime.supersede(spec, previous)
+
+    async def _open(self, spec: Blueprint, data: Data, *, migrates: bool) -> None:
+        if migrates:
+            await installing.leave_undo(data)
+        await in_thread(data.local.mark_awake)
+        await self.runtime.open(spec)
+
+    async def _close(self, data: Data, state: InstanceState) -> m.Sealed | None:
+        try:
+            await self.runtime.close(state.record)
+        except OSError as error:
+            log.warning("%s: cannot remove its sockets: %s", state.record.host, error)
+        return await checking.seal(data) if state.may_seal else None
+
+    async def _migrate(self, instance: Instance, work: m.Migrate) -> None:
+        spec = work.spec
+        for release in work.releases:
+            of_its_time, line = spec, "its release: line"
+            if not spec.has_release(release):
+                await self.runtime.prepare(of_its_time := spec.with_release(release))
+                line = f"the release: line of version {release.version}, which it had missed,"
+            instance.log(EventKind.MIGRATING, version=release.version)
+            process = self.runtime.start_migration(of_its_time)
+            if failure := await run_to_success(process, self.timeouts.migrate):
+                with _blaming(spec, process):
+                    await self.runtime.require_release_untouched(spec, ready=False)
+                    raise StartFailed(f"could not migrate: {line} {failure}")
+
+    async def _launch(
+        self, instance: Instance, work: m.Launch, failed: Server | None = None
+    ) -> int | None:
+        """`failed` is a warm start that did not answer. Only a plain start's failure counts."""
+        spec = work.spec
+        server = self.runtime.start_server(spec, may_be_warm=failed is None)
+        app = instance.processes[work.process] = AppProcess(spec, server)
+        with _blaming(spec, server.process):
+            try:
+                await until_ready(server, spec.app.health, self.timeouts.ready)
+            except StartFailed as error:
+                if server.kind == "plain":
+                    await self.runtime.require_release_untouched(spec, ready=False)
+                    raise
+                message = f"a {server.kind} start {error}; trying a plain one"
+                instance.log(EventKind.TROUBLE, message=message)
+            else:
+                self.runtime.note_ready(spec, server, failed)
+                await self.runtime.require_release_untouched(spec, ready=True)
+                return server.last_probe
+        await app.terminate()
+        return await self._launch(instance, work, server)
+
+    async def _drain(self, instance: Instance, work: m.Drain) -> None:
+        app = instance.processes[work.process]
+        if not work.asks_next_due:
+            await app.stop_sidecar()
+        await app.drain(self.timeouts.drain)
+        if work.asks_next_due:
+            due = await app.next_due(self.timeouts.next_due)
+            try:
+                await self.timers.record_next_due(instance.record.id, due)
+            except CarlosError as error:
+                log.error("%s: cannot record its next-due time: %s", instance.record.host, error)
+
+    async def _terminate(self, instance: Instance, process: int) -> None:
+        if app := instance.processes.get(process):  # a launch may have ended before it began
+            try:
+                await app.terminate()
+            finally:
+                del instance.processes[process]
+
+    async def _commit(self, work: m.Commit, state: InstanceState) -> bool:
+        """The status's own revision is a condition too, or a timed-out commit could land late."""
+        catalog, id = self.services.catalog, state.record.id
+        puts: dict[str, Record] = {keys.data(id): work.status}
+        if work.standing is not state.recorded_standing:
+            puts[keys.standing(id)] = work.standing
+        while True:
+            last = await catalog.get(keys.data(id))
+            conditions = {
+                keys.owner(id): state.revision,
+                keys.data(id): last.revision if last else ABSENT,
+            }
+            if await catalog.commit(conditions=conditions, puts=puts):
+                return True
+            owner = await catalog.get(keys.owner(id))
+            if (owner.revision if owner else ABSENT) != state.revision:
+                return False
+
+    async def _disown(self, state: InstanceState) -> None:
+        assert self.fleet is not None
+        key = keys.owner(state.record.id)
+        await self.timers.publish_all(state.record.id)
+        if owner := await load(self.fleet.catalog, key, Owner):
+            # If the owner record has changed, our commit succeeded but its reply was lost, and
+            # another box has claimed the instance. That is success too.
+            released = owner.record.but(released=True)
+            await self.fleet.commit_surely({key: state.revision}, {key: released})
+
+
+@contextmanager
+def _blaming(spec: Blueprint, process: Process) -> Iterator[None]:
+    """Name the version in a failed start, and attach the last output of its process."""
+    try:
+        yield
+    except StartFailed as error:
+        output = process.last_output()
+        failure = StartFailed(f"version {spec.version} {error}", hint_at_refusal(output) or "")
+        failure.output = output
+        raise failure from None

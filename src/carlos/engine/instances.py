@@ -1,0 +1,233 @@
+"""The instances that this box owns, and the doors through which requests reach them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import islice
+
+from carlos.catalog import ABSENT, entries_below, keys
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import Closed, NotFound, Unavailable, WakeFailed
+from carlos.core.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR
+from carlos.core.records import DataStatus, InstanceRecord, Standing
+from carlos.core.screen import Answered, Screened
+from carlos.engine.activity import path_of
+from carlos.engine.app_process import OpenRequest
+from carlos.engine.effects import Effects
+from carlos.engine.instance import Instance
+from carlos.model.instance import messages as m
+from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
+from carlos.storage.local import sizes_if_saved
+from carlos.system.helpers import Lane
+from carlos.system.tasks import Bell
+from carlos.wire import Reply, UpstreamError
+
+_NO_DATA_YET = DataStatus()
+_NO_STANDING_YET = Standing()
+_SURVEYED_AT_ONCE = 1000
+_ROUTED = (Ownership.OWNED, Ownership.FENCED)
+
+
+class Instances:
+    def __init__(self, effects: Effects, settings: Settings) -> None:
+        self.effects = effects
+        self.services = effects.services
+        self.admission = effects.admission
+        self.store_health = effects.store_health
+        self.monotonic = effects.services.clock.monotonic
+        self._settings = settings
+        self._is_shutting_down = False
+        self.owned: dict[str, Instance] = {}  # by id; deleted ones too, while their data is kept
+        self.living: dict[str, Instance] = {}
+        self.awake: dict[str, Instance] = {}
+        self.routes: dict[str, Instance] = {}  # by host
+        self.sweep_bell = Bell()
+        self.on_saved: list[Callable[[], None]] = []  # told when an instance has become safe
+
+    # The doors.
+
+    async def visit(
+        self, host: str, target: bytes, user_agent: bytes, method: bytes = b"GET"
+    ) -> OpenRequest:
+        instance = self._route(host)
+        if instance.screen and (screened := instance.screen.judge(method, target)):
+            return self._without_waking(instance, screened)
+        if app := instance.serving:
+            return instance.open_request(app, VISITOR, (target, user_agent))
+        return await instance.enter(VISITOR, path_of(target), (target, user_agent))
+
+    def sidecar(self, host: str) -> OpenRequest:
+        instance = self._route(host)
+        if instance.serving is None:
+            raise Unavailable("a sidecar's request does not wake an instance")
+        return instance.open_request(instance.serving, SIDECAR)
+
+    async def tick(
+        self,
+        instance_id: str,
+        timer: str,
+        path: str,
+        headers: Mapping[str, str],
+        on_send: Callable[[], None],
+    ) -> Reply:
+        """Raises WakeFailed, Closed or UpstreamError."""
+        instance = self.find(instance_id)
+        request = await instance.enter(TICK, timer)
+        try:
+            on_send()
+            return await request.app.server.call("POST", path, headers)
+        except UpstreamError:
+            if instance.is_closed:
+                raise Closed from None
+            raise
+        finally:
+            request.leave()
+
+    def find(self, instance_id: str) -> Instance:
+        instance = self.living.get(instance_id)
+        if instance is None or instance.is_closed:
+            raise Closed
+        return instance
+
+    def _route(self, host: str) -> Instance:
+        instance = self.routes.get(host)
+        if instance is None:
+            raise NotFound(f"no instance at {host}")
+        if instance.is_closed:
+            raise Closed
+        return instance
+
+    def _without_waking(self, instance: Instance, screened: Screened) -> OpenRequest:
+        if screened is Screened.BLOCKED:
+            raise Answered(404, "not found")
+        if instance.serving:
+            return instance.open_request(instance.serving, PASSIVE)
+        if (failure := instance.state.current_failure) and not failure.crash:
+            raise WakeFailed(failure.reason, failure.output, failure.retry_at - self.monotonic())
+        raise Answered(200, "asleep")
+
+    # Coming and going.
+
+    async def load(self, records: Iterable[InstanceRecord], kept: Iterable[InstanceRecord]) -> None:
+        """Take up the instances that this box had when it last ran."""
+        catalog, parse_standing = self.services.catalog, cache(Standing.model_validate_json)
+
+        async def read(prefix: str) -> dict[str, tuple[str, int]]:
+            entries = entries_below(catalog, prefix)
+            return {key.removeprefix(prefix): (value, at) async for key, value, at in entries}
+
+        statuses, standings = await read(keys.data()), await read(keys.standing())
+        owners = await read(keys.owner())
+        for ownership, group in ((Ownership.OWNED, records), (Ownership.KEPT, kept)):
+            for record in group:
+                status, standing = statuses.get(record.id), standings.get(record.id)
+                self.adopt(
+                    record,
+                    DataStatus.model_validate_json(status[0]) if status else _NO_DATA_YET,
+                    parse_standing(standing[0]) if standing else _NO_STANDING_YET,
+                    owners.get(record.id, ("", ABSENT))[1],
+                    ownership,
+                    awaits_survey=True,
+                )
+
+    def adopt(
+        self,
+        record: InstanceRecord,
+        status: DataStatus = _NO_DATA_YET,
+        standing: Standing = _NO_STANDING_YET,
+        revision: int = ABSENT,
+        ownership: Ownership = Ownership.OWNED,
+        *,
+        awaits_survey: bool = False,
+    ) -> Instance:
+        state = InstanceState(self._settings, record, status, standing, revision)
+        state.ownership, state.awaits_survey = ownership, awaits_survey
+        instance = self.owned[record.id] = Instance(self, state)
+        if stored := state.stored_snapshot:
+            self.services.meter.note_size(record, stored.size)
+        if self._is_shutting_down:
+            instance.post(m.ShutDown())
+        return instance
+
+    def is_own(self, instance_id: str) -> bool:
+        """A single box owns every instance, from the moment that it is declared."""
+        if instance := self.owned.get(instance_id):
+            return instance.state.ownership not in (Ownership.RELEASING, Ownership.RELEASED)
+        return self.effects.fleet is None
+
+    def declare(self, spec: Blueprint) -> None:
+        (self.owned.get(spec.instance.id) or self.adopt(spec.instance)).post(m.Declared(spec))
+
+    async def delete(self, record: InstanceRecord, *, purge: bool) -> None:
+        """Stop an instance, and keep or destroy its data. A purge also works for another box's."""
+        if instance := self.owned.get(record.id):
+            await instance.ask(m.Delete(purge))
+        elif purge:
+            await self.effects.purge(record)
+
+    async def survey(self) -> None:
+        """Find, in a few jobs, which of the loaded sleepers need no closer look."""
+        waiting = (one for one in list(self.owned.values()) if one.state.awaits_survey)
+        while batch := list(islice(waiting, _SURVEYED_AT_ONCE)):
+            states = [one.state for one in batch]
+            copies = [
+                (s.record.app_id, s.record.id, s.status.stored, s.status.dropped) for s in states
+            ]
+            run, layout = self.services.helpers.run, self.services.layout
+            sizes = await run(Lane.BACKGROUND, sizes_if_saved, layout, copies)
+            for instance, size in zip(batch, sizes, strict=True):
+                instance.post(m.Surveyed(None if instance.state.status.replica else size))
+
+    def tell_all(self, event: m.Event) -> None:
+        for instance in list(self.owned.values()):
+            instance.post(event)
+
+    async def shut_down(self) -> None:
+        """Admit nothing more, let open work finish, and stop every process."""
+        self._is_shutting_down = True
+        self.store_health.try_again_now()
+        self.tell_all(m.ShutDown())
+        await self.until_each(lambda state: state.is_down)
+
+    async def until_each(self, holds: Callable[[InstanceState], bool]) -> None:
+        for instance in list(self.owned.values()):
+            await instance.until(holds)
+
+    def unsaved(self) -> list[InstanceRecord]:
+        """The instances of which this box may have more than the store."""
+        states = (instance.state for instance in self.owned.values())
+        return [state.record for state in states if state.is_responsible and not state.is_safe]
+
+    def note_step(self, instance: Instance, before: InstanceState) -> None:
+        """Keep the tables, the admission and the meter in line with an instance's new state."""
+        state, id = instance.state, before.record.id
+        if state.declared is not before.declared or state.ownership is not before.ownership:
+            self._update_routes(instance, before)
+        if state.serving is not before.serving:
+            self.awake.pop(id, None)
+            if state.serving:
+                self.awake[id] = instance
+        if before.start and not (state.start and state.start.stage is not Stage.SAVING):
+            self.admission.free_slot(instance)
+        if state.process is not before.process:
+            self.sweep_bell.ring()
+        if state.ownership is Ownership.GONE and self.owned.get(id) is instance:
+            del self.owned[id]
+        elif state.status.stored != before.status.stored and (stored := state.stored_snapshot):
+            self.services.meter.note_size(state.record, stored.size)
+        if state.is_safe and not before.is_safe:
+            for listener in self.on_saved:
+                listener()
+
+    def _update_routes(self, instance: Instance, before: InstanceState) -> None:
+        state = instance.state
+        for host in before.record.hosts:
+            if self.routes.get(host) is instance:  # another may have taken it over already
+                del self.routes[host]
+        if state.declared and state.ownership in _ROUTED:
+            self.routes.update(dict.fromkeys(state.record.hosts, instance))
+        if state.declared and state.ownership is not Ownership.GONE:
+            self.living[state.record.id] = instance
+        elif self.living.get(state.record.id) is instance:
+            del self.living[state.record.id]
+        if state.serving:
+            self.sweep_bell.ring()

@@ -1,0 +1,187 @@
+"""Watches the declarations, acts on what changed, and reports the generation it has seen."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import NoReturn
+
+from carlos.catalog import Catalog, ListAgain, Mirror, commit_all, entries_below, keys, list_all
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import CarlosError
+from carlos.core.records import Declaration, Observed, Schedule
+from carlos.engine.instances import Instances
+from carlos.engine.removal import Remover
+from carlos.system.tasks import Bell, Signal, first_of
+from carlos.timers import Timers
+
+log = logging.getLogger(__name__)
+
+_RETRY_AFTER = 15
+_BATCH = 100
+
+
+class Reconciler:
+    def __init__(
+        self,
+        catalog: Catalog,
+        instances: Instances,
+        timers: Timers,
+        remover: Remover,
+    ) -> None:
+        self._catalog = catalog
+        self._instances = instances
+        self._timers = timers
+        self._remover = remover
+        self.mirror = Mirror()
+        self._revision = self._converged = 0
+        self._in_doubt: set[str] | None = None  # whose timers a crash may have left half changed
+        self._schedules: dict[str, Mapping[str, Schedule]] = {}  # as last set on each instance
+        self._observed: dict[str, Observed] = {}
+        self._acting = asyncio.Lock()
+        self._bell = Bell()
+        self.caught_up = asyncio.Event()
+        self.acted = Signal()
+        self.listeners: list[Callable[[], None]] = []  # told when the routes may have changed
+
+    async def load(self) -> None:
+        """Read the declarations. Nothing is acted on before `route_all`."""
+        await self._list()
+
+    def route_all(self) -> None:
+        """Do enough to serve visitors. The rest follows in `run`, which sets `caught_up`."""
+        for record in self.mirror.instances.values():
+            if self._instances.is_own(record.id) and self.mirror.is_living(record.id):
+                self._instances.declare(self.mirror.blueprint(record))
+
+    async def run(self) -> NoReturn:
+        stale = False
+        while True:
+            try:
+                if stale:
+                    await self._list()
+                    stale = False
+                async with self._acting:
+                    await self._converge()
+                self.caught_up.set()
+                self.acted.send()
+                pause = _RETRY_AFTER if self.mirror.changed_instances else None
+                await first_of(self._hear_changes(), self._bell.wait(pause))
+            except ListAgain:
+                stale = True
+            except Exception as error:
+                is_bug = not isinstance(error, CarlosError)
+                log.error("reconciling failed and will start over: %s", error, exc_info=is_bug)
+                stale = True
+                await asyncio.sleep(1)
+
+    async def reach(self, revision: int) -> None:
+        """Wait until it has acted on the declaration that was committed at this revision."""
+        while self._converged < revision:
+            await self.acted.wait()
+
+    async def take_up(self, instance_ids: Iterable[str]) -> None:
+        """Act on instances that this box has just claimed, or failed to give away."""
+        await self.caught_up.wait()
+        assert self._in_doubt is not None
+        for instance_id in instance_ids:
+            self._in_doubt.add(instance_id)
+            self.mirror.changed_instances.add(instance_id)
+            self._forget(instance_id)
+        self._bell.ring()
+
+    async def let_go(self, instance_id: str) -> None:
+        """Return once no pass that began while this box owned the instance is under way."""
+        async with self._acting:
+            self._forget(instance_id)
+
+    def _forget(self, instance_id: str) -> None:
+        self._schedules.pop(instance_id, None)
+        self._observed.pop(instance_id, None)
+
+    async def _hear_changes(self) -> None:
+        for change in await self._catalog.watch(keys.DECLARED, self._revision):
+            self.mirror.apply(change.key, change.value)
+            self._revision = change.revision
+
+    async def _list(self) -> None:
+        page = await list_all(self._catalog, keys.DECLARED)
+        self.mirror.refill(page.entries)
+        self._revision = page.revision
+
+    async def _converge(self) -> None:
+        if self._in_doubt is None:
+            await self._recall_reports()
+            self._in_doubt = await self._timers.in_doubt()
+        revision, (apps, blueprints) = self._revision, self.mirror.take_changes()
+        living = [b for b in blueprints if self._instances.is_own(b.instance.id) and self._route(b)]
+        for listener in self.listeners:
+            listener()
+        errors = await self._converge_timers(living, self._in_doubt)
+        for app in apps:
+            if app.deletion:
+                self._remover.remove_app(app)
+        await self._report([*apps, *(blueprint.instance for blueprint in living)], errors)
+        self._converged = revision
+
+    async def _recall_reports(self) -> None:
+        async for entry in entries_below(self._catalog, keys.observed()):
+            seen = Observed.model_validate_json(entry.value)
+            declaration_id = entry.key.removeprefix(keys.observed())
+            self._observed[declaration_id] = _observed(seen.generation, seen.error)
+
+    def _route(self, blueprint: Blueprint) -> bool:
+        """Whether the instance lives on."""
+        app, instance = blueprint.app, blueprint.instance
+        if deletion := instance.deletion or app.deletion:
+            self._remover.remove_instance(instance, deletion)
+            self._forget(instance.id)
+            return False
+        self._instances.declare(blueprint)
+        return True
+
+    async def _converge_timers(
+        self, blueprints: list[Blueprint], in_doubt: set[str]
+    ) -> dict[str, str]:
+        """Returns what went wrong, by declaration. A batch that fails is tried one by one."""
+        behind = [b for b in blueprints if self._schedules.get(b.instance.id) != b.app.schedules]
+        batches = [behind[at : at + _BATCH] for at in range(0, len(behind), _BATCH)]
+        errors: dict[str, str] = {}
+        for batch in batches:
+            try:
+                for instance in (b.instance for b in batch if b.instance.id in in_doubt):
+                    await self._timers.restore(instance)
+                    in_doubt.discard(instance.id)
+                for blueprint in batch:
+                    self._schedules.pop(blueprint.instance.id, None)
+                await self._timers.declare(batch)
+                self._schedules |= {b.instance.id: b.app.schedules for b in batch}
+            except Exception as error:
+                if len(batch) > 1:
+                    batches += ([blueprint] for blueprint in batch)
+                    continue
+                app, instance, is_bug = (
+                    batch[0].app,
+                    batch[0].instance,
+                    not isinstance(error, CarlosError),
+                )
+                log.error("%s: cannot set its timers: %s", instance.host, error, exc_info=is_bug)
+                errors[app.id] = errors[instance.id] = f"{instance.host}: {error}"
+                self.mirror.changed_instances.add(instance.id)
+        return errors
+
+    async def _report(self, declarations: list[Declaration], errors: dict[str, str]) -> None:
+        seen = {
+            declared.id: _observed(declared.generation, errors.get(declared.id))
+            for declared in declarations
+            if not declared.deletion
+        }
+        news = {id: status for id, status in seen.items() if self._observed.get(id) is not status}
+        await commit_all(self._catalog, {keys.observed(id): status for id, status in news.items()})
+        self._observed |= news
+
+
+@lru_cache(maxsize=1024)
+def _observed(generation: int, error: str | None) -> Observed:
+    """Thousands of instances are at the same generation, and share one record."""
+    return Observed(generation=generation, error=error)

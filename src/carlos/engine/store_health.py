@@ -1,0 +1,56 @@
+"""Whether the store is answering, as far as this box has seen."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from math import inf
+
+from carlos.core.errors import StoreDown
+from carlos.system.clock import Clock
+
+log = logging.getLogger(__name__)
+
+_UPLOADS_AT_ONCE = 4
+_TRIED_EVERY = 1  # in an outage
+
+
+class StoreHealth:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._turns = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+        self._failure: StoreDown | None = None
+        self._failed_at = -inf
+        self.barred: StoreDown | None = None  # for good: another box has the store
+
+    @property
+    def outage(self) -> str | None:
+        return str(self._failure) if self._failure else None
+
+    def note(self, failure: StoreDown | None) -> None:
+        if failure and not self._failure:
+            log.warning("%s; apps keep serving, and uploads will be retried", failure)
+        elif self._failure and not failure:
+            log.info("the store is back")
+        self._failure = failure
+
+    def try_again_now(self) -> None:
+        self._failed_at = -inf
+
+    @asynccontextmanager
+    async def uploading(self, *, is_urgent: bool) -> AsyncIterator[None]:
+        """Just after one upload has failed, others fail without trying.
+
+        So an outage costs the same however many instances wait.
+        """
+        async with nullcontext() if is_urgent else self._turns:
+            is_recent = self._clock.monotonic() - self._failed_at < _TRIED_EVERY
+            if known := self.barred or (self._failure if is_recent and not is_urgent else None):
+                raise StoreDown(known.message, known.hint)
+            try:
+                yield
+            except StoreDown as error:
+                self._failed_at = self._clock.monotonic()
+                self.note(error)
+                raise
+            self.note(None)

@@ -1,0 +1,1 @@
+"""The rules and records of the product. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,430 @@
+"""What a box knows about one instance, the changes that are allowed, and what must always hold.
+
+The state has three parts that move independently: ownership, process and local copy.
+
+Whether the store has everything is told by three positions. `local` rises whenever the files may
+have changed. `captured` is the position that the newest snapshot holds. `stored` follows it once
+the store has that snapshot. They start at 1, 0 and 0, so data is unsaved until shown otherwise.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar
+
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import CarlosError, StoreDown
+from carlos.core.lifecycle import Cause, Ending, State
+from carlos.core.records import DataStatus, InstanceRecord, Release, Standing
+from carlos.core.snapshots import Occasion, Snapshot
+from carlos.model.instance import messages as m
+
+R = TypeVar("R", bound=m.Request)
+
+
+class Ownership(StrEnum):
+    OWNED = "owned"
+    LEAVING = "leaving"  # it is being stopped and saved for another box
+    RELEASING = "releasing"  # the catalog is being told that any box may take it
+    RELEASED = "released"  # the local copy is being removed
+    FENCED = "fenced"  # another box may own it by now
+    DELETING = "deleting"
+    KEPT = "kept"  # deleted, but not its data
+    PURGING = "purging"
+    GONE = "gone"
+
+
+class Copy(StrEnum):
+    """The instance's data directory on this box."""
+
+    UNCHECKED = "unchecked"
+    SOUND = "sound"
+    IN_USE = "in use"
+    ABSENT = "absent"  # the data is in the store alone
+    DAMAGED = "damaged"  # missing, changed behind the app's back, or unreadable after a crash
+
+
+class Stage(StrEnum):
+    """How far the start of a process has come."""
+
+    SAVING = "saving"  # the data of the process that it replaces
+    QUEUED = "queued"
+    CLEARING = "clearing"  # earlier processes are being ended
+    PREPARING = "preparing"  # the release
+    OPENING = "opening"  # the data
+    MIGRATING = "migrating"
+    LAUNCHING = "launching"
+    TRYING = "trying"  # it has answered, and its change awaits being made final
+    RECORDING = "recording"
+
+
+# The machine makes no other change. docs/architecture.md has diagrams made from these tables.
+OWNERSHIP_CHANGES = {
+    (Ownership.OWNED, Ownership.LEAVING): "a drain or a rebalance",
+    (Ownership.LEAVING, Ownership.OWNED): "a save fails",
+    (Ownership.LEAVING, Ownership.RELEASING): "stopped and safe",
+    (Ownership.RELEASING, Ownership.OWNED): "the catalog refuses",
+    (Ownership.RELEASING, Ownership.RELEASED): "the catalog agrees",
+    (Ownership.RELEASED, Ownership.GONE): "its copy is removed",
+    (Ownership.OWNED, Ownership.DELETING): "delete",
+    (Ownership.LEAVING, Ownership.DELETING): "delete",
+    (Ownership.PURGING, Ownership.DELETING): "delete, after a failed purge",
+    (Ownership.DELETING, Ownership.KEPT): "stopped, with a last snapshot",
+    (Ownership.KEPT, Ownership.OWNED): "undelete",
+    (Ownership.PURGING, Ownership.GONE): "its files are removed",
+    (Ownership.FENCED, Ownership.GONE): "no process or work is left",
+    **{
+        (before, Ownership.PURGING): "purge"
+        for before in (Ownership.OWNED, Ownership.LEAVING, Ownership.DELETING, Ownership.KEPT)
+    },
+    **{
+        (before, Ownership.FENCED): "the lease is lost"
+        for before in Ownership
+        if before not in (Ownership.FENCED, Ownership.GONE)
+    },
+}
+PROCESS_CHANGES = {
+    (State.ASLEEP, State.WAKING): "a visitor, a tick or a command",
+    (State.FAILED, State.WAKING): "the same, after a back-off",
+    (State.WAKING, State.AWAKE): "the app answers",
+    (State.AWAKE, State.WAKING): "a change that must run alone",
+    (State.WAKING, State.STOPPING): "the start fails",
+    (State.AWAKE, State.STOPPING): "idle, crashed, or told to stop",
+    (State.STOPPING, State.ASLEEP): "no process is left",
+    (State.STOPPING, State.FAILED): "the same, after a failed start",
+    (State.FAILED, State.ASLEEP): "what failed is replaced",
+}
+COPY_CHANGES = {
+    (Copy.UNCHECKED, Copy.SOUND): "it passes its check",
+    (Copy.UNCHECKED, Copy.ABSENT): "none is expected",
+    (Copy.UNCHECKED, Copy.DAMAGED): "it fails its check",
+    (Copy.SOUND, Copy.IN_USE): "a process starts",
+    (Copy.IN_USE, Copy.UNCHECKED): "no process is left",
+    (Copy.SOUND, Copy.UNCHECKED): "it is needed, replaced or evicted",
+    (Copy.ABSENT, Copy.UNCHECKED): "it is fetched",
+    (Copy.DAMAGED, Copy.UNCHECKED): "it is restored",
+    (Copy.DAMAGED, Copy.ABSENT): "no files and no snapshot are left",
+}
+
+# The ownerships in which this box saves the data and writes its status.
+_RESPONSIBLE = frozenset({Ownership.OWNED, Ownership.LEAVING, Ownership.DELETING, Ownership.KEPT})
+_CLOSED_BY = {
+    Ownership.LEAVING: Ending.MOVED,
+    Ownership.RELEASING: Ending.MOVED,
+    Ownership.RELEASED: Ending.MOVED,
+    Ownership.FENCED: Ending.SHUTDOWN,
+    Ownership.DELETING: Ending.DELETED,
+    Ownership.KEPT: Ending.DELETED,
+    Ownership.PURGING: Ending.DELETED,
+    Ownership.GONE: Ending.DELETED,
+}
+_DOWN = frozenset({State.ASLEEP, State.FAILED})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for every instance of a box."""
+
+    drain: float  # the seconds that open requests get when their instance must stop
+    saves_promptly: bool  # an app that replicates is saved within about a second of a write
+
+
+@dataclass(frozen=True)
+class Process:
+    id: int
+    spec: Blueprint
+
+
+@dataclass(frozen=True)
+class Start:
+    """A new process on its way to serving."""
+
+    spec: Blueprint
+    stage: Stage
+    is_alone: bool  # no other process of the instance runs beside it, so it opens the data
+    is_retry: bool
+    has_saved: bool = False  # the data as it was before this release
+    process: int | None = None
+    probe: int | None = None  # the status of its first answer
+
+
+@dataclass(frozen=True)
+class Failure:
+    spec: Blueprint
+    reason: str
+    output: str
+    retry_at: float
+    crash: bool  # it had been ready, so a request may start it again without waiting
+
+    def __str__(self) -> str:
+        if not self.output:
+            return self.reason
+        return f"{self.reason} (last output: {self.output.splitlines()[-1][:200]})"
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Work on the data has failed, and is tried again at a time."""
+
+    failures: int
+    at: float
+    error: CarlosError
+
+
+class InstanceState:
+    """One value of the state. Only `machine.step` changes it, and only a fresh copy.
+
+    The defaults live on the class, so that a sleeper holds little. Times are on the monotonic
+    clock unless they say UTC.
+    """
+
+    # Ownership.
+    ownership = Ownership.OWNED
+    is_shutting_down = False
+    cut_at: float | None = None  # when open requests are cut, while the instance is closing
+
+    # What should run.
+    declared: Blueprint | None = None
+    trial: m.Try | None = None
+    wanted: Blueprint | None = None  # `declared`, with the trial's change
+    spec: Blueprint | None = None  # `wanted`, or what ran before if that has failed here
+
+    # Processes.
+    process = State.ASLEEP
+    woken_by: tuple[Cause, str] | None = None
+    admitted_at: float | None = None  # when this awake period began
+    start: Start | None = None
+    serving: Process | None = None
+    draining: frozenset[int] = frozenset()  # replaced, and finishing their open requests
+    ending: frozenset[int] = frozenset()  # told to exit
+    launched = 0
+    last_served: Blueprint | None = None  # in this awake period
+    stopping: tuple[Ending, float] | None = None  # why, and since when
+    failure: Failure | None = None
+    failures_in_a_row = 0
+    failed_overlap: str | None = None  # the signature of a spec
+
+    # The local copy.
+    copy = Copy.UNCHECKED
+    awaits_survey = False  # the box has just started, and looks at all its sleepers at once
+    finding: m.Finding | None = None  # of the last check, unless that found the copy sound
+    sealed: str | None = None  # its fingerprint at the last clean stop or passed check
+    stopped_cleanly = False
+    is_staged = False  # a new copy is installed, and the catalog must hear so before it is used
+    is_migrating = False  # the copy holds a migration that may yet be undone
+    migrated: tuple[str, ...] = ()  # the releases whose `release:` line has run on it
+    version: str | None = None  # of the release that last served from it
+    size = 0
+    damage: str | None = None  # what the newest snapshot holds that failed its check
+
+    # Saving.
+    local = 1
+    captured = 0
+    stored = 0
+    outbox: Snapshot | None = None  # the newest snapshot on this disk, until the catalog names it
+    knows_outbox = False
+    last_number = 0  # the highest that a capture may have used
+    next_occasion: Occasion | None = None
+    repair_from: int | None = None  # snapshots build on nothing until this number is uploaded
+    save_at: float | None = None
+    prompt_save_at = 0.0
+    written_at: float | None = None  # UTC: the oldest known write that no capture has
+    unsent_since: float | None = None  # UTC: the oldest capture that the store lacks
+    thin_is_due = False
+
+    # The catalog. A crash must find `standing_on_crash` there, and not `standing`.
+    standing_on_crash: Standing | None = None
+
+    # What is asked of it, and the work under way: at most one of each kind.
+    requests: tuple[m.Request, ...] = ()
+    launch: m.Work | None = None
+    job: m.Work | None = None  # has the local copy to itself, but for an online capture
+    capture: m.Capture | None = None
+    transfer: m.Work | None = None
+    commit: m.Work | None = None
+    cancelled: frozenset[m.Work] = frozenset()
+    job_retry: Retry | None = None  # for captures too
+    transfer_retry: Retry | None = None
+    commit_retry: Retry | None = None
+    alarm_at: float | None = None
+
+    def __init__(
+        self,
+        settings: Settings,
+        record: InstanceRecord,
+        status: DataStatus,
+        standing: Standing,
+        revision: int,
+    ) -> None:
+        self.settings = settings
+        self.record = record
+        self.revision = revision  # of its owner record, on which every commit is conditional
+        self.status = self.recorded_status = status
+        self.standing = standing
+        self.recorded_standing: Standing | None = standing  # None: unknown
+
+    def clone(self) -> "InstanceState":
+        clone = object.__new__(InstanceState)
+        clone.__dict__ = self.__dict__.copy()
+        return clone
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether the store and the catalog alone could rebuild the local copy."""
+        return (
+            self.copy in (Copy.SOUND, Copy.ABSENT)
+            and self.stored == self.local
+            and self.status is self.recorded_status
+        )
+
+    @property
+    def is_responsible(self) -> bool:
+        return self.ownership in _RESPONSIBLE
+
+    @property
+    def closed_by(self) -> Ending | None:
+        """Why it takes no new work."""
+        return _CLOSED_BY.get(self.ownership, Ending.SHUTDOWN if self.is_shutting_down else None)
+
+    @property
+    def is_down(self) -> bool:
+        return self.process in _DOWN
+
+    @property
+    def has_processes(self) -> bool:
+        starting = self.start is not None and self.start.process is not None
+        is_migrating = isinstance(self.launch, m.Migrate)
+        return bool(self.serving or self.draining or self.ending or starting or is_migrating)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no process and no work under way."""
+        return self.is_down and not (self.job or self.capture or self.transfer or self.commit)
+
+    @property
+    def has_finished(self) -> bool:
+        """In a shutdown: whether it has saved its data, or has given up."""
+        return self.is_idle and not (self.awaits_survey and self.is_responsible)
+
+    @property
+    def may_seal(self) -> bool:
+        """Whether the files are as the app meant to leave them. A fenced box's apps are killed."""
+        is_fenced = self.ownership is Ownership.FENCED
+        return self.stopped_cleanly and not (self.is_migrating or is_fenced)
+
+    def asked(self, kind: type[R]) -> list[R]:
+        return [request for request in self.requests if isinstance(request, kind)]
+
+    @property
+    def has_open_tick(self) -> bool:
+        """Commands count as ticks: neither is cut for a deploy, a restore or a move."""
+        return any(entry.is_granted for entry in self.asked(m.Enter))
+
+    @property
+    def is_outdated(self) -> bool:
+        serving, spec = self.serving, self.spec
+        return bool(serving and spec and not serving.spec.runs_like(spec))
+
+    @property
+    def fallback(self) -> Blueprint | None:
+        """What it ran before the change to `wanted`, if it has yet to make that change."""
+        assert self.declared is not None
+        assert self.wanted is not None
+        proven, served, wanted = self.standing.release, self.last_served, self.wanted
+        setback = self.standing.setback
+        if served and setback and setback.holds(wanted.signature, served.signature):
+            return served
+        if proven and proven.id != wanted.app.release_id:
+            return self.declared.with_release(proven)
+        return served if served and not served.runs_like(wanted) else None
+
+    @property
+    def is_set_back(self) -> bool:
+        """Whether `wanted` has failed here, so that it runs the fallback instead."""
+        setback, wanted = self.standing.setback, self.wanted
+        return bool(setback and wanted and setback.signature == wanted.signature and self.fallback)
+
+    @property
+    def current_failure(self) -> Failure | None:
+        """A failure of what should run now, and not of something that has been replaced."""
+        failure, spec = self.failure, self.spec
+        return failure if failure and spec and failure.spec.runs_like(spec) else None
+
+    @property
+    def trouble(self) -> Failure | None:
+        """The failure that a member should be shown."""
+        setback = self.standing.setback
+        if self.current_failure or not (setback and self.wanted):
+            return self.current_failure
+        return Failure(self.wanted, setback.reason, setback.output, retry_at=0, crash=False)
+
+    def migrations_for(self, spec: Blueprint) -> list[Release]:
+        return spec.migrations_after(self.migrated)
+
+    def must_run_alone(self, spec: Blueprint) -> bool:
+        return spec.app.swap == "hold" or bool(self.migrations_for(spec))
+
+    @property
+    def stored_snapshot(self) -> Snapshot | None:
+        return Snapshot.named(self.status.stored)
+
+    @property
+    def unsent(self) -> Snapshot | None:
+        """The snapshot that waits for the store."""
+        outbox = self.outbox
+        return outbox if outbox and outbox.name != self.status.stored else None
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether each write is to be reported to the machine."""
+        if self.copy is not Copy.IN_USE or not self.settings.saves_promptly:
+            return False
+        return self.spec is not None and self.spec.app.replicate
+
+    @property
+    def behind_since(self) -> float | None:
+        """In UTC, the oldest snapshot or known write that the store does not have."""
+        capturing = self.capture.written_at if self.capture else None
+        return min(filter(None, [self.unsent_since, capturing, self.written_at]), default=None)
+
+    @property
+    def fault(self) -> str | None:
+        """Why the last check found that the local copy cannot be used."""
+        return self.finding.fault if self.finding else None
+
+    @property
+    def problem(self) -> str | None:
+        """What a member should know about the data: why it cannot be saved, or what is damaged."""
+        if self.fault:
+            return f"{self.fault}; the next wake restores the newest good snapshot"
+        if retry := self.job_retry or self.commit_retry:
+            return f"its data could not be saved: {retry.error}"
+        if (retry := self.transfer_retry) and not isinstance(retry.error, StoreDown):
+            return f"its snapshot could not be uploaded: {retry.error}"
+        return self.damage
+
+
+def check(state: InstanceState) -> None:
+    """Raise AssertionError if an invariant is broken. This runs after every step."""
+    s = state
+    is_at_rest = s.copy is not Copy.IN_USE
+    captures_at_rest = s.capture is not None and s.capture.at_rest is not None
+    has_left = s.ownership in (Ownership.RELEASING, Ownership.RELEASED)
+    if (s.serving is not None) != (s.process is State.AWAKE):
+        broken = "a process serves exactly while the instance is awake"
+    elif s.is_down and (s.start or s.launch or not is_at_rest):
+        broken = "nothing of a sleeper runs"
+    elif is_at_rest and s.has_processes:
+        broken = "a process runs only on a copy that was opened for it"
+    elif s.serving and (s.is_migrating or s.is_staged):
+        broken = "data that may yet be undone is never served"
+    elif captures_at_rest and (s.job or not is_at_rest):
+        broken = "a capture at rest has the copy to itself"
+    elif not s.stored <= s.captured <= s.local:
+        broken = "the positions are in order"
+    elif has_left and not (s.is_down and s.is_safe):
+        broken = "an instance is released only when it is stopped and safe"
+    elif s.status.epoch < s.recorded_status.epoch:
+        broken = "the epoch never falls"
+    else:
+        return
+    raise AssertionError(f"broken invariant: {broken}")

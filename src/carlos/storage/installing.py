@@ -1,0 +1,193 @@
+"""Putting another directory in the place of an instance's local copy, or taking the copy away.
+
+A `release:` line is made all or nothing in the same way. Before it runs, a copy of the data is
+left ready to install, and the next check installs it unless the migration was kept.
+"""
+
+from pathlib import Path
+
+from carlos.core.blueprint import Blueprint
+from carlos.core.errors import Damaged, NoGoodCopy, Unavailable
+from carlos.core.records import Notice
+from carlos.core.snapshots import Contents, Snapshot
+from carlos.core.times import format_time
+from carlos.journal import DATA_RESTORED
+from carlos.model.instance.messages import Finding, Installed, Replace
+from carlos.snapshots import (
+    Restored,
+    copy_tree,
+    copy_with_databases_of,
+    restore_latest,
+    restore_newest,
+    survey,
+)
+from carlos.storage.local import Label, Plan
+from carlos.storage.services import Data
+from carlos.system import files
+from carlos.system.helpers import Lane
+from carlos.system.layout import DATABASE_NAME
+from carlos.system.tasks import in_thread, uninterrupted
+
+_MIGRATIONS_REMEMBERED = 100
+
+
+async def fetch(data: Data, finding: Finding | None) -> Installed:
+    """Restore the copy from the newest snapshot that verifies. Raises NoGoodCopy or Unavailable."""
+    fault, unreadable = (finding.fault, finding.unreadable) if finding else (None, ())
+    with data.services.workspace() as built:
+        target = built / ("snapshot" if unreadable else "data")
+        try:
+            restored = await restore_newest_of(data, target, unreadable)
+        except (Damaged, Unavailable) as error:
+            message = f"{fault or 'the data is in the store alone'}, and {error.message}"
+            if isinstance(error, Damaged):
+                hint = "check the box's --store, or see `carlos db import`"
+                raise NoGoodCopy(message, hint) from None
+            raise Unavailable(message, error.hint) from None
+        label = Label(contents=restored.contents, about=restored.about)
+        if unreadable:
+            label = await _keep_sound_files(data, built, label, unreadable)
+        if notice := _notice_of(data, restored, fault, unreadable):
+            return await uninterrupted(_install_anew(data, built, label, notice, DATA_RESTORED))
+        return await uninterrupted(_install_fetched(data, built, label, restored))
+
+
+async def restore_newest_of(data: Data, target: Path, sound_in: tuple[str, ...] = ()) -> Restored:
+    run, status = data.services.helpers.run, data.status
+    if (replica := status.replica) is None:
+        return await run(Lane.URGENT, restore_newest, data.series, target, sound_in)
+    highest = max(status.number, replica.after)
+    return await run(Lane.URGENT, restore_latest, data.series, replica, highest, target)
+
+
+async def _keep_sound_files(data: Data, built: Path, old: Label, names: tuple[str, ...]) -> Label:
+    """Only the databases that a crash left unreadable go back to the snapshot."""
+    run, snapshot, label = data.services.helpers.run, built / "snapshot", await data.label()
+    await run(Lane.URGENT, copy_with_databases_of, snapshot, names, data.paths.data, built / "data")
+    await in_thread(files.remove_tree, snapshot)
+    kept = [name for name in label.contents.databases if name not in names]
+    restored = [name for name in old.contents.databases if name in names]
+    contents = Contents((*kept, *restored), True, label.contents.damaged)
+    return Label(contents=contents, about=old.about if DATABASE_NAME in names else label.about)
+
+
+def _notice_of(
+    data: Data, restored: Restored, fault: str | None, unreadable: tuple[str, ...]
+) -> str | None:
+    snapshot, newest = restored.snapshot, data.status.number
+    skipped = f"snapshot {newest} is missing from the store or damaged"
+    faults = [fault, skipped if snapshot.number < newest else None, restored.passed_over]
+    if not any(faults):
+        return None
+    notice = f"{' and '.join(filter(None, faults))}, so the data went back to"
+    if restored.has_replica:
+        notice += " what Litestream had shipped, with other files as of"
+    notice += f" {format_time(snapshot.taken_at)} (snapshot {snapshot.number})"
+    return f"{notice} in {' and '.join(unreadable)} alone" if unreadable else notice
+
+
+async def _install_fetched(data: Data, built: Path, label: Label, restored: Restored) -> Installed:
+    plan = Plan(label=label.but(epoch=data.status.epoch), at=data.services.clock.utc())
+    await in_thread(data.local.stage, built, plan)
+    snapshot = restored.snapshot if restored.snapshot.number else None
+    installed = await finish_installation(data, snapshot)
+    sources = filter(None, [snapshot, "what Litestream had shipped" * restored.has_replica])
+    news = DATA_RESTORED if restored.has_replica else None
+    data.log(f"fetched {' and '.join(map(str, sources))} from the store", news)
+    return installed
+
+
+async def install(data: Data, request: Replace, fault: str | None) -> Installed:
+    """Put restored or imported data in place. `fault` says why no snapshot holds the old data."""
+    built = Path(request.built)
+    if request.keeps_other_files:
+        run = data.services.helpers.run
+        await run(Lane.URGENT, copy_tree, data.paths.data, built / "data", [DATABASE_NAME])
+    label = Label(contents=request.contents, about=dict(request.about))
+    notice = fault and f"the data was replaced after {fault}"
+    return await uninterrupted(_install_anew(data, built, label, notice, None))
+
+
+async def _install_anew(
+    data: Data, built: Path, label: Label, notice: str | None, news: str | None
+) -> Installed:
+    """Begin a new epoch with `built/data`, and set the old files aside."""
+    now, old = data.services.clock.utc(), await in_thread(data.local.look)
+    epoch = max(data.status.epoch, old.label.epoch if old.label else 0) + 1
+    name = _name_to_set_aside(now) if old.survey.has_files else None
+    if notice and name:
+        notice += f"; the old files are in {data.paths.set_aside / name}"
+    plan = Plan(label=label.but(epoch=epoch), set_aside_as=name, notice=notice, news=news, at=now)
+    await in_thread(data.local.stage, built, plan)
+    return await finish_installation(data)
+
+
+async def finish_installation(data: Data, fetched: Snapshot | None = None) -> Installed:
+    """Install what is staged. This is safe to repeat until `unstage`."""
+    with data.services.workspace() as trash:
+        plan = await in_thread(data.local.install, trash)
+    return Installed(
+        plan.label.epoch,
+        plan.label.contents,
+        Notice(at=plan.at, text=plan.notice) if plan.notice else None,
+        plan.news,
+        data.paths.set_aside / plan.set_aside_as if plan.set_aside_as else None,
+        fetched,
+    )
+
+
+async def unstage(data: Data) -> str:
+    await in_thread(data.local.unstage)
+    return (await in_thread(survey, data.paths.data)).fingerprint
+
+
+async def leave_undo(data: Data) -> None:
+    label = (await data.label()).but(fingerprint=None, snapshot=None)
+    with data.services.workspace() as built:
+        await data.services.helpers.run(Lane.URGENT, copy_tree, data.paths.data, built / "data")
+        await in_thread(
+            data.local.leave_undo, built, Plan(label=label, at=data.services.clock.utc())
+        )
+
+
+async def keep_migration(data: Data, spec: Blueprint) -> tuple[str, ...]:
+    """Returns the ids of the releases whose `release:` lines have now run on the data."""
+    label = await data.label()
+    done = [*label.migrated, *(release.id for release in spec.migrations_after(label.migrated))]
+    # A past migration that was forgotten would run again.
+    past = (each.release.id for each in spec.app.past_migrations)
+    needed = {*done[-_MIGRATIONS_REMEMBERED:], *past}
+    about = label.about | {"migrated": " ".join(filter(needed.__contains__, done))}
+    label = label.but(about=about, snapshot=None)
+    with data.services.workspace() as trash:
+        await in_thread(data.local.write_label, label)
+        await in_thread(data.local.discard_undo, trash)
+    return label.migrated
+
+
+async def drop(data: Data) -> bool:
+    """Remove the copy for the disk budget, unless it has changed since its snapshot."""
+    if not (await in_thread(data.local.look)).is_all_in(data.status.stored):
+        return False
+    with data.services.workspace() as trash:
+        await in_thread(data.local.drop, trash)
+    data.log(f"dropped the local copy for the disk budget; {data.stored} is verified in the store")
+    return True
+
+
+async def discard(data: Data) -> None:
+    """Remove the copy of a released instance, unless it has changed since its snapshot."""
+    look = await in_thread(data.local.look)
+    if look.is_all_in(data.status.stored) or not look.survey.has_files:
+        await in_thread(data.local.disown, None)
+
+
+async def set_aside(data: Data) -> None:
+    """Move away what this box still has of an instance that has been on another."""
+    name = _name_to_set_aside(data.services.clock.utc())
+    if data.paths.root.exists() and await in_thread(data.local.disown, name):
+        data.log(f"this box's old copy is in {data.paths.set_aside / name}")
+
+
+def _name_to_set_aside(now: float) -> str:
+    return f"{format_time(now).replace(':', '')}-{files.new_id()[:4]}"

@@ -1,0 +1,111 @@
+"""Taking an instance's snapshots into its outbox, and from there into the store."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from carlos.core.errors import Damaged
+from carlos.core.records import DataStatus
+from carlos.core.snapshots import Snapshot
+from carlos.model.instance.messages import Capture, Captured, Found
+from carlos.snapshots import (
+    Order,
+    Series,
+    capture,
+    erase_replicas,
+    newest_replica,
+    survey,
+    thin,
+    upload,
+    verify,
+)
+from carlos.storage.local import Label
+from carlos.storage.services import Data
+from carlos.system.helpers import Lane
+from carlos.system.tasks import in_thread, uninterrupted
+
+
+async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captured | None:
+    """None if there has never been anything to save. `version` last served from the data."""
+    status, paths, label = data.status, data.paths, await data.label()
+    if not (status.holds_data or status.stored or await in_thread(_has_anything, data)):
+        return None
+    if work.is_afresh:
+        paths.basis.unlink(missing_ok=True)
+    if version:
+        label = label.but(about=label.about | {"version": version})
+    order = Order(
+        root=paths.data,
+        snapshot=Snapshot(label.epoch, work.number, int(data.services.clock.utc()), work.occasion),
+        series=data.series,
+        stored=data.stored,
+        basis=None if work.is_afresh else paths.basis,
+        known=label.contents,
+        about=label.about | {"host": data.record.host},
+        at_rest=work.at_rest,
+        accepts_damage=True,
+        is_afresh=work.is_afresh,
+    )
+    lane = Lane.URGENT if work.is_urgent else Lane.BACKGROUND
+    with data.services.workspace() as directory:
+        captured = await data.services.helpers.run(lane, capture, order, out := directory / "out")
+        await uninterrupted(in_thread(_publish, data, captured, out, label, work.at_rest))
+    return captured
+
+
+def _has_anything(data: Data) -> bool:
+    return survey(data.paths.data).has_files or bool(data.series.waiting())
+
+
+def _publish(data: Data, captured: Captured, out: Path, label: Label, at_rest: str | None) -> None:
+    if captured.is_new:
+        data.local.enqueue(out, captured.snapshot)
+    label = label.but(contents=captured.contents, fingerprint=at_rest, rot=None)
+    if at_rest:
+        data.local.mark_parked(label.but(snapshot=captured.snapshot.name))
+    else:
+        data.local.write_label(label.but(snapshot=None))
+
+
+async def send(data: Data, snapshot: Snapshot, lane: Lane) -> None:
+    """Upload a snapshot from the outbox. One that raises Damaged has been removed from there."""
+    source = data.paths.outbox / snapshot.name
+    try:
+        await data.services.helpers.run(lane, upload, data.series, snapshot, source)
+    except Damaged:
+        await dequeue(data, snapshot.number)
+        raise
+    await uninterrupted(in_thread(data.local.note_stored, snapshot))
+
+
+async def dequeue(data: Data, up_to: int) -> None:
+    with data.services.workspace() as trash:
+        await in_thread(data.local.dequeue, up_to, trash)
+
+
+async def read_back(data: Data, snapshot: Snapshot) -> None:
+    """Verify a snapshot as the store has it. Raises Damaged."""
+    in_store = replace(data.series, outbox=None)
+    await data.services.helpers.run(Lane.TRANSFER, verify, in_store, snapshot)
+
+
+def thin_store(series: Series, status: DataStatus) -> None:
+    thin(series, status.epoch)
+    in_use = [status.replica.name] if status.replica else []
+    erase_replicas(series, status.epoch, [*in_use, *status.spared])
+
+
+def search_store(series: Series, status: DataStatus) -> Found:
+    """A box that is cut off from etcd goes on saving to the store, but cannot record that."""
+    assert status.unsearched is not None
+    epoch, lost_at = status.unsearched
+    replica, known = newest_replica(series), status.replica
+    is_newer = replica and replica.name > (known.name if known else "")
+    if replica and is_newer and replica.epoch == epoch and replica.after >= status.number:
+        return Found(None, replica)
+    if known and known.epoch == epoch:
+        return Found(None, None)
+    for snapshot in series.listed():
+        is_unrecorded = snapshot.epoch == epoch and snapshot.number > status.number
+        if is_unrecorded and snapshot.taken_at <= lost_at:
+            return Found(snapshot, None)
+    return Found(None, None)

@@ -1,0 +1,82 @@
+"""What work on data may use, and one instance's data as that work sees it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from carlos.blobs import Store
+from carlos.catalog import Catalog
+from carlos.core.records import DataStatus, InstanceRecord
+from carlos.core.snapshots import Contents, Snapshot
+from carlos.journal import EventKind, Journal
+from carlos.meter import Meter
+from carlos.snapshots import Series
+from carlos.storage.local import Label, LocalCopy
+from carlos.system import files
+from carlos.system.clock import Clock
+from carlos.system.helpers import Helpers
+from carlos.system.layout import InstancePaths, Layout
+from carlos.system.tasks import Tasks, in_thread
+
+
+@dataclass(frozen=True)
+class Services:
+    layout: Layout
+    store: Store
+    catalog: Catalog
+    journal: Journal
+    meter: Meter
+    helpers: Helpers
+    clock: Clock
+    tidying: Tasks = field(default_factory=Tasks)
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """An empty directory. Nobody waits for its removal, and a start clears what is left."""
+        path = self.layout.incoming / files.new_id()
+        path.mkdir(mode=0o700)
+        try:
+            yield path
+        finally:
+            self.tidying.spawn(asyncio.to_thread(files.remove_tree, path), "tidying up")
+
+
+@dataclass(frozen=True)
+class Data:
+    """One instance's data, with its status at the moment when some work on it began."""
+
+    services: Services
+    record: InstanceRecord
+    status: DataStatus
+
+    @property
+    def paths(self) -> InstancePaths:
+        return self.services.layout.instance(self.record.app_id, self.record.id)
+
+    @property
+    def local(self) -> LocalCopy:
+        return LocalCopy(self.paths)
+
+    @property
+    def series(self) -> Series:
+        series = Series.of_instance(self.services.store, self.record.id, self.paths.outbox)
+        return replace(series, cutoffs=self.status.cutoffs)
+
+    @property
+    def stored(self) -> Snapshot | None:
+        return Snapshot.named(self.status.stored)
+
+    @property
+    def assumed_label(self) -> Label:
+        """The label for a copy that has lost its own."""
+        status = self.status
+        contents = Contents(tuple(status.databases), status.holds_data)
+        return Label(epoch=0 if status.dropped else status.epoch, contents=contents)
+
+    async def label(self) -> Label:
+        return await in_thread(self.local.label) or self.assumed_label
+
+    def log(self, message: str, news: str | None = None) -> None:
+        self.services.journal.record(self.record, EventKind.DATA, message=message, news=news)

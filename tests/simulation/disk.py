@@ -1,0 +1,269 @@
+"""The machine's work on data, done on values: a copy is a set of write ids.
+
+tests/contract runs the same cases against this and against real files.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NamedTuple
+
+from carlos.core.errors import CarlosError, Damaged, NoGoodCopy, StoreDown
+from carlos.core.records import Notice
+from carlos.core.snapshots import DAMAGED, ROUTINE, Contents, Snapshot, retained
+from carlos.model.instance import messages as m
+
+_stamps = count(1)
+
+
+class Files(NamedTuple):
+    writes: frozenset = frozenset()
+    migrated: tuple = ()
+    is_half_migrated: bool = False
+    is_damaged: bool = False  # by the app itself
+
+
+class Saved(NamedTuple):
+    files: Files
+    version: str | None
+    needs: frozenset  # the pieces in the store that it builds on
+    brings: frozenset
+
+
+@dataclass
+class Store:
+    """One instance's part of the store. Each write is a piece of its own."""
+
+    snapshots: dict = field(default_factory=dict)
+    pieces: dict = field(default_factory=dict)  # whether each is sound, by epoch and write
+    is_down: bool = False
+    is_harmed: bool = False
+
+    def require_up(self):
+        if self.is_down:
+            raise StoreDown("cannot reach the store")
+
+    def verifies(self, saved, local=frozenset()):
+        return all(piece in local or self.pieces.get(piece) for piece in saved.needs)
+
+    def valid(self, status):
+        """Newest first, without what a lost box uploaded late."""
+        self.require_up()
+        return [
+            one
+            for one in sorted(self.snapshots, reverse=True)
+            if not any(one.epoch <= epoch and one.number > last for epoch, last in status.cutoffs)
+        ]
+
+
+class Plan(NamedTuple):
+    files: Files | None  # None: it is in place already
+    version: str | None
+    installed: m.Installed
+
+
+class Disk:
+    """One instance's directory on one box."""
+
+    def __init__(self, store):
+        self.store = store
+        self.is_full = False
+        self.wipe()
+
+    def wipe(self):
+        self.files, self.stamp = Files(), "0"
+        self.epoch = self.version = self.parked = self.basis = self.staged = self.undo = None
+        self.outbox = {}
+        self.was_awake = self.is_unreadable = False
+
+    def change(self, **changes):
+        self.files, self.stamp = self.files._replace(**changes), str(next(_stamps))
+
+    def write(self, write):
+        self.change(writes=self.files.writes | {write})
+
+    def wreck(self):
+        self.change()
+        self.is_unreadable = True
+
+    @property
+    def contents(self):
+        return Contents((), bool(self.files.writes))
+
+    def survey(self, status):
+        if self.was_awake or self.staged or self.undo or self.outbox:
+            return None
+        if status.dropped:
+            return None if self.files.writes else 0
+        if status.stored:
+            return len(self.files.writes) if self._is_all_in(status.stored) and self.basis else None
+        return None if self.files.writes else 0
+
+    def perform(self, work, state, utc):
+        if self.is_full and isinstance(work, m.Capture | m.Fetch | m.Install | m.KeepMigration):
+            raise CarlosError("No space left on device")
+        return getattr(self, f"_{type(work).__name__.lower()}")(work, state, utc)
+
+    def _is_all_in(self, name):
+        return self.parked == (self.stamp, name)
+
+    def _check(self, work, state, utc):
+        if self.undo:
+            self.staged, self.undo = self.undo, None
+        if self.staged:
+            return self._finish_installation()
+        status, writes = state.status, self.files.writes
+        finding = m.Finding(self.stamp, len(writes), bool(writes), max(self.outbox, default=None))
+        if status.dropped and not writes:
+            return replace(finding, is_absent=True)
+        if not (writes or status.holds_data):
+            self.epoch = max(self.epoch or 0, status.epoch)
+        elif not writes or (self.epoch or 0) < status.epoch:
+            return replace(finding, fault="the data directory is missing or old")
+        elif self.is_unreadable and self.stamp != state.sealed:
+            crashed = state.sealed is None and self.was_awake
+            return replace(finding, fault="app.db is damaged", unreadable=("app.db",) * crashed)
+        is_parked = self.parked and self.parked[0] == self.stamp and (self.outbox or self.basis)
+        self.was_awake &= not (is_parked or not (writes or status.holds_data))
+        saved_as = self.parked[1] if is_parked else None
+        return replace(
+            finding, saved_as=saved_as, migrated=self.files.migrated, version=self.version
+        )
+
+    def _fetch(self, work, state, utc):
+        snapshot, saved = self._newest_that_verifies(state.status)
+        if state.fault or snapshot.number < state.status.number:
+            notice = Notice(at=utc, text=f"the data went back to {snapshot}")
+            return self._install_anew(saved.files, saved.version, state, notice)
+        installed = m.Installed(state.status.epoch, Contents((), True), fetched=snapshot)
+        self.staged = Plan(saved.files, saved.version, installed)
+        return self._finish_installation()
+
+    def _newest_that_verifies(self, status):
+        for snapshot, saved in sorted(self.outbox.items(), reverse=True):
+            if not saved.needs <= saved.brings:
+                self.store.require_up()
+            if self.store.verifies(saved, saved.brings):
+                return snapshot, saved
+        for snapshot in self.store.valid(status):
+            if self.store.verifies(saved := self.store.snapshots[snapshot]):
+                return snapshot, saved
+        raise NoGoodCopy("no snapshot verifies")
+
+    def _install(self, work, state, utc):
+        return self._install_anew(work.request.built, None, state, None)
+
+    def _install_anew(self, files, version, state, notice):
+        epoch = max(state.status.epoch, self.epoch or 0) + 1
+        self.staged = Plan(files, version, m.Installed(epoch, Contents((), True), notice))
+        return self._finish_installation()
+
+    def _finish_installation(self):
+        files, version, installed = self.staged
+        if files is not None:
+            self.change(**files._asdict())
+            self.is_unreadable = False
+        self.staged = Plan(None, version, replace(installed, fetched=None))
+        self.epoch, self.version, self.parked, self.was_awake = (
+            installed.epoch,
+            version,
+            None,
+            False,
+        )
+        return installed
+
+    def _unstage(self, work, state, utc):
+        self.staged = None
+        return self.stamp
+
+    def _open(self, work, state, utc):
+        if state.is_migrating:
+            self.undo = Plan(self.files, self.version, m.Installed(self.epoch, self.contents))
+        self.was_awake = True
+
+    def _keepmigration(self, work, state, utc):
+        done = self.files.migrated
+        owed = tuple(release.id for release in work.spec.migrations_after(done))
+        self.change(migrated=done + owed, is_half_migrated=False)
+        self.undo = None
+        return self.files.migrated
+
+    def _close(self, work, state, utc):
+        return m.Sealed(self.stamp, self.contents) if state.may_seal else None
+
+    def _capture(self, work, state, utc):
+        status, files = state.status, self.files
+        if not (status.holds_data or status.stored or files.writes or self.outbox):
+            return None
+        if work.at_rest not in (None, self.stamp):
+            raise CarlosError("the files changed while they were being saved")
+        if work.is_afresh:
+            self.basis = None
+        stored, version = state.stored_snapshot, state.version or self.version
+        basis = self.basis[1] if self.basis and self.basis[0] == stored else None
+        latest, previous = max(self.outbox.items(), default=(stored, basis))
+        is_same = previous and latest.epoch == self.epoch and previous[:2] == (files, version)
+        if is_new := not (is_same and work.occasion in ROUTINE and not work.is_afresh):
+            occasion = work.occasion + DAMAGED * files.is_damaged
+            latest = Snapshot(
+                self.epoch, work.number, int(utc), occasion, 0, f"{next(_stamps):032x}"
+            )
+            needs = frozenset((self.epoch, write) for write in files.writes)
+            self.outbox[latest] = Saved(
+                files, version, needs, needs - basis.needs if basis else needs
+            )
+        self.version, self.parked = version, work.at_rest and (work.at_rest, latest.name)
+        self.was_awake &= not work.at_rest
+        return m.Captured(
+            latest, is_new, self.contents, "app.db is damaged" * files.is_damaged or None
+        )
+
+    def _upload(self, work, state, utc):
+        snapshot, store = work.snapshot, self.store
+        self._dequeue_up_to(snapshot.number - 1)
+        store.require_up()
+        saved = self.outbox.get(snapshot)
+        store.pieces |= dict.fromkeys(saved.brings if saved else (), True)
+        if not (saved and saved.needs <= store.pieces.keys()):
+            self._dequeue_up_to(snapshot.number)
+            raise Damaged(f"the store has lost chunks that {snapshot} builds on")
+        store.snapshots[snapshot] = saved
+        self.outbox[snapshot], self.basis = saved._replace(brings=frozenset()), (snapshot, saved)
+
+    def _dequeue(self, work, state, utc):
+        self._dequeue_up_to(work.snapshot.number)
+
+    def _dequeue_up_to(self, number):
+        self.outbox = {one: saved for one, saved in self.outbox.items() if one.number > number}
+
+    def _verify(self, work, state, utc):
+        self.store.require_up()
+        saved = self.store.snapshots.get(work.request.snapshot)
+        if not (saved and self.store.verifies(saved)):
+            raise Damaged(f"a chunk of {work.request.snapshot} is damaged")
+
+    def _thin(self, work, state, utc):
+        own = {one for one in self.store.valid(state.status) if one.epoch <= state.status.epoch}
+        for old in own - retained(own):
+            del self.store.snapshots[old]
+
+    def _search(self, work, state, utc):
+        self.store.require_up()
+        epoch, lost_at = state.status.unsearched
+        found = (
+            one
+            for one in self.store.snapshots
+            if one.epoch == epoch and one.number > state.status.number and one.taken_at <= lost_at
+        )
+        return m.Found(max(found, default=None), None)
+
+    def _compare(self, work, state, utc):
+        return []
+
+    def _drop(self, work, state, utc):
+        if is_saved := self._is_all_in(state.status.stored):
+            self.change(**Files()._asdict())
+        return is_saved
+
+    def _discard(self, work, state, utc):
+        if self._is_all_in(state.status.stored) or not self.files.writes:
+            self.wipe()
