@@ -9,21 +9,24 @@ export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 # The newest Python, with its SQLite, and the newest Caddy. These tests run on them too.
 NEWEST := .newest
 ON_NEWEST := \
-	tests/box/test_schedules.py::test_a_tick_wakes_a_sleeper_with_the_contracts_headers \
-	tests/box/test_data.py::test_a_box_is_recovered_on_an_empty_machine \
-	tests/box/test_https.py::test_certificates_on_demand_http2_and_a_websocket \
-	tests/box/test_warm.py::test_instances_share_sound_libraries_and_nothing_of_each_others \
-	tests/box/test_versions.py \
-	tests/parts/test_snapshots.py \
-	tests/parts/test_virtual_tables.py
+	tests/e2e/box/test_schedules.py::test_a_tick_wakes_a_sleeper_with_the_contracts_headers \
+	tests/e2e/box/test_data.py::test_a_box_is_recovered_on_an_empty_machine \
+	tests/e2e/box/test_https.py::test_certificates_on_demand_http2_and_a_websocket \
+	tests/e2e/box/test_warm.py::test_instances_share_sound_libraries_and_nothing_of_each_others \
+	tests/e2e/box/test_versions.py \
+	tests/contract/test_snapshots.py \
+	tests/contract/test_virtual_tables.py
 
-.PHONY: run fleet test test-newest lint soak bench compiled tools lock clean
+.PHONY: run fleet quick test test-newest lint soak bench compiled tools lock clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/tour.py $(ARGS)
 
 fleet: tools compiled
-	@$(BIN)/python -m tests.fleet
+	@$(BIN)/python -m tests.e2e.fleet
+
+quick: lint
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/unit tests/simulation --ignore tests/simulation/engine
 
 test: lint compiled
 	$(BIN)/pytest -n 4 --dist worksteal
@@ -39,6 +42,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 soak: compiled
+	$(BIN)/python -m tests.simulation
 	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: compiled

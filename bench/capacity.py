@@ -12,11 +12,11 @@ from statistics import median
 
 from bench.support import BenchError
 from bench.support.neighbour import add_neighbour, deploy_writer, p99_during, timed
-from carlos.core.durations import DAY, HOUR, MINUTE
-from carlos.core.history import Kind, Mark
-from carlos.core.simulation import play
-from carlos.meter.history import packed
-from carlos.meter.tables import extend_history
+from carlos.db.meter.history import packed
+from carlos.db.meter.tables import extend_history
+from carlos.model.awake_time import play
+from carlos.model.history import Kind, Mark
+from carlos.model.times import DAY, HOUR, MINUTE
 from tests.support.box import Box
 from tests.support.world import World
 

@@ -12,7 +12,7 @@ from statistics import fmean, median, quantiles
 
 from bench.support import BenchError
 from bench.support.tiny import build_tiny, first_byte, megabytes
-from carlos.core.times import parse_time
+from carlos.model.times import parse_time
 from tests.support.box import Box
 
 INSTANCES = 300

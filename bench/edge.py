@@ -15,8 +15,7 @@ from statistics import median
 
 from bench.support import BenchError, find_tools
 from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, proxies
-from carlos.process.family import all_processes
-from carlos.process.memory import proportional_size
+from carlos.base.process.tree import all_processes, proportional_size
 
 ROUNDS = 5
 SECONDS = 3

@@ -12,12 +12,14 @@ from statistics import median
 
 from bench.support import BenchError, poll
 from bench.support.tiny import build_tiny, cpu_seconds, first_byte, megabytes
-from carlos.catalog import SqliteCatalog, commit_all, keys, load, load_all
-from carlos.core.records import DataStatus, InstanceRecord, Name, Record, Standing
-from carlos.snapshots import survey
+from carlos.base.files import new_id
+from carlos.base.layout import Layout
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import commit_all, load, load_all
+from carlos.db.catalog.sqlite import SqliteCatalog
+from carlos.model.records import DataStatus, InstanceRecord, LastGood, Name, Record
 from carlos.storage.local import LocalCopy
-from carlos.system.files import new_id
-from carlos.system.layout import Layout
+from carlos.storage.snapshots.tree import survey
 from tests.support.box import Box
 
 SIZES = (1_000, 10_000)
@@ -115,7 +117,7 @@ def populate(directory: Path, tiny: Path, size: int) -> Box:
 async def copy_instance(layout: Layout, count: int) -> None:
     with closing(SqliteCatalog(layout.catalog)) as catalog:
         (first,) = (each.record for each in await load_all(catalog, keys.INSTANCES, InstanceRecord))
-        standing = await load(catalog, keys.standing(first.id), Standing)
+        last_good = await load(catalog, keys.last_good(first.id), LastGood)
         status = await load(catalog, keys.data(first.id), DataStatus)
         original = LocalCopy(layout.instance(first.app_id, first.id))
         writes: dict[str, Record] = {}
@@ -124,7 +126,7 @@ async def copy_instance(layout: Layout, count: int) -> None:
             key = keys.instance(record.app_id, record.id)
             writes |= {key: record, keys.host_name(record.host): Name(key=key)}
             writes |= {
-                keys.standing(record.id): standing.record,
+                keys.last_good(record.id): last_good.record,
                 keys.data(record.id): status.record,
             }
             paths = layout.instance(record.app_id, record.id)

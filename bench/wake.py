@@ -13,8 +13,7 @@ from statistics import median
 
 from bench.support import BenchError, find_tools, free_port, poll
 from bench.support.tiny import build_tiny, first_byte
-from carlos.process.family import all_processes
-from carlos.process.memory import proportional_size
+from carlos.base.process.tree import all_processes, proportional_size
 from tests.support.box import Box
 
 ROOT = Path(__file__).parents[1]

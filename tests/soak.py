@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 
-from carlos.sandbox.kernel import pidfd_open, pidfd_send_signal
+from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
 from tests.support.box import Box
 from tests.support.waiting import until
 

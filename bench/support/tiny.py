@@ -7,8 +7,7 @@ import time
 from pathlib import Path
 
 from bench.support import BenchError, find_tools
-from carlos.process.family import all_processes
-from carlos.process.memory import proportional_size
+from carlos.base.process.tree import all_processes, proportional_size
 
 
 def build_tiny(directory: Path) -> Path:

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 __all__ = ["TimerError", "cancel_timer", "is_tick", "occurrence", "set_timer"]
 
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 class Headers(Protocol):
@@ -70,7 +70,7 @@ def _ask(method: str, name: str, body: str | None) -> None:
     try:
         with closing(http.client.HTTPConnection("carlos")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(_PATIENCE)
+            connection.sock.settimeout(_TIMEOUT)
             connection.sock.connect(path)
             target = f"/schedule/{quote(name, safe='')}"
             connection.request(method, target, body, {"Authorization": f"Bearer {token}"})

@@ -4,21 +4,21 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from carlos.core.errors import CarlosError, Unavailable
-from carlos.core.fleet import (
+from carlos.model.errors import CarlosError, Unavailable
+from carlos.model.fleet import (
     LEASE,
     LEASE_MARGIN,
-    Member,
+    BoxRecord,
     Owner,
     lost_box,
     may_be_taken,
     place,
     taken_over,
 )
-from carlos.core.lifecycle import Ending
-from carlos.core.sleep import Facts, Reason, verdict
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings
+from carlos.model.lifecycle import Ending
+from carlos.model.sleep import Facts, Reason, verdict
 from tests.simulation.disk import Disk
 from tests.simulation.ledger import require
 
@@ -125,7 +125,7 @@ class Driver:
             case m.Cut():
                 for ticket in self.open_ticks:
                     self.later(0, self.withdraw, ticket)
-            case m.Serve(process):
+            case m.Serve():
                 self.app.ledger.versions_served.add(self.state.last_served.version)
                 self._stamp()
             case m.Slept(Ending.MOVED):
@@ -154,10 +154,10 @@ class Driver:
 
     def _apply(self, work, state):
         if work not in self.pending or not self.is_current:
-            return
-        if isinstance(work, m.Drain) and work.process in self.open_ticks.values():
-            if self.box.holds_lease:
-                return self.world.later(1, self._apply, work, state)
+            return None
+        has_tick = isinstance(work, m.Drain) and work.process in self.open_ticks.values()
+        if has_tick and self.box.holds_lease:
+            return self.world.later(1, self._apply, work, state)
         self.pending.remove(work)
         try:
             result = m.Done(work, self._perform(work, state))
@@ -228,7 +228,7 @@ class Driver:
             world.roster_changed()
         elif app.status_revision == status_revision or not world.commits_are_conditional:
             app.set_status(work.status)
-            app.standing = work.standing
+            app.last_good = work.last_good
         return True
 
 
@@ -272,7 +272,7 @@ class Box:
         self.life, self.joined_at, self.fault = next(self.lives), world.now, None
         self.holds_lease, self.is_fenced = True, False
         world.present[self.name] = self.life
-        world.members[self.name] = Member(
+        world.members[self.name] = BoxRecord(
             name=self.name, disk=self.disk, address="", window=WINDOW, capacity=10, version=""
         )
         for app in world.apps:
@@ -285,7 +285,7 @@ class Box:
     def _adopt(self, app, *, awaits_survey=False):
         settings = Settings(drain=30, saves_promptly=self.world.saves_promptly)
         state = InstanceState(
-            settings, app.spec.instance, app.status, app.standing, app.owner_revision
+            settings, app.spec.instance, app.status, app.last_good, app.owner_revision
         )
         state.awaits_survey = awaits_survey
         state.ownership = Ownership.KEPT if app.is_kept else Ownership.OWNED
@@ -316,7 +316,7 @@ class Box:
             self.world.later(0, action)
 
     def fence(self):
-        if self.life and not (self.is_fenced or self.holds_lease and self._is_present()):
+        if self.life and not (self.is_fenced or (self.holds_lease and self._is_present())):
             self.world.note(self, "has lost its lease")
             self.is_fenced, self.holds_lease = True, False
             self._wind_down(m.Fenced(), self._rejoin)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
-from carlos.core.errors import CarlosError, Damaged, NoGoodCopy, StoreDown
-from carlos.core.records import Notice
-from carlos.core.snapshots import DAMAGED, ROUTINE, Contents, Snapshot, retained
+from carlos.model.errors import CarlosError, Damaged, NoGoodCopy, StoreDown
 from carlos.model.instance import messages as m
+from carlos.model.records import Notice
+from carlos.model.snapshots import DAMAGED, ROUTINE, Contents, Snapshot, retained
 
 _stamps = count(1)
 

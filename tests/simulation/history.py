@@ -5,16 +5,16 @@ import random
 from dataclasses import fields, is_dataclass
 from itertools import count
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import NoGoodCopy
-from carlos.core.fleet import LEASE
-from carlos.core.lifecycle import TICK, VISITOR
-from carlos.core.records import App as AppRecord
-from carlos.core.records import DataStatus, InstanceRecord, Release, Standing
-from carlos.core.snapshots import Contents, Occasion
+from carlos.model.errors import NoGoodCopy
+from carlos.model.fleet import LEASE
 from carlos.model.instance import machine
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
+from carlos.model.lifecycle import TICK, VISITOR
+from carlos.model.records import App as AppRecord
+from carlos.model.records import DataStatus, InstanceRecord, LastGood, Release
+from carlos.model.run_spec import RunSpec
+from carlos.model.snapshots import Contents, Occasion
 from tests.simulation.box import Box
 from tests.simulation.disk import Files, Store
 from tests.simulation.ledger import Ledger, Violation, require
@@ -40,13 +40,13 @@ class App:
     def __init__(self, world, id):
         self.world, self.id = world, id
         self.store, self.ledger = Store(), Ledger()
-        self.status, self.standing, self.owner = DataStatus(), Standing(), None
+        self.status, self.last_good, self.owner = DataStatus(), LastGood(), None
         self.status_revision = self.owner_revision = 0
         self.deletion, self.is_kept, self.is_purged = None, False, False
         record = InstanceRecord(
             id=id, created_at=0, app_id=id, host=id, sealed_admin_token="", sealed_instance_key=""
         )
-        self.spec = Blueprint(AppRecord(id=id, created_at=0, account_id="", name=id), record, None)
+        self.spec = RunSpec(AppRecord(id=id, created_at=0, account_id="", name=id), record, None)
         self.spec = self.change_to("")(self.spec)
 
     def change_to(self, kind):
@@ -62,7 +62,7 @@ class App:
             procfile=procfile,
         )
         app = self.spec.app.but(release_id=version, swap="hold" if kind == "hold" else "overlap")
-        return lambda spec: Blueprint(app, spec.instance, release)
+        return lambda spec: RunSpec(app, spec.instance, release)
 
     def set_status(self, status):
         require(status.epoch >= self.status.epoch, "epochs never fall")
@@ -89,7 +89,7 @@ class App:
         if reply.error:
             driver.later(5, self.reconcile, driver)  # the member tries again
         elif self.deletion == "keep" and driver.box.owns(self, driver.state):
-            self.deletion, self.is_kept, self.standing = None, True, Standing()
+            self.deletion, self.is_kept, self.last_good = None, True, LastGood()
 
 
 class History:
@@ -175,7 +175,7 @@ class History:
         for app in self.apps:
             app.is_kept = False
             app.declare(
-                Blueprint(app.spec.app, app.spec.instance.but(hibernate=True), app.spec.release)
+                RunSpec(app.spec.app, app.spec.instance.but(hibernate=True), app.spec.release)
             )
         for name, member in self.members.items():
             self.members[name] = member.but(draining=False)
@@ -248,7 +248,7 @@ class History:
     def switch_always_on(self, driver):
         spec = driver.app.spec
         record = spec.instance.but(hibernate=not spec.instance.hibernate)
-        driver.app.declare(Blueprint(spec.app, record, spec.release))
+        driver.app.declare(RunSpec(spec.app, record, spec.release))
 
     def promote(self, driver):
         app = driver.app
@@ -271,7 +271,7 @@ class History:
 
     def replace_data(self, driver):
         """An import of new data, or a restore of some snapshot."""
-        saved = self.random.choice([None, *driver.app.store.snapshots.values()][-3:] + [None])
+        saved = self.random.choice([None, *[None, *driver.app.store.snapshots.values()][-3:]])
         files = saved.files if saved else Files(frozenset({next(self.writes)}))
 
         def acknowledge(reply):
@@ -429,11 +429,11 @@ def _in_words(what):
     if isinstance(what, m.Done | m.Failed | m.Cancelled):
         outcome = "".join(f": {_in_words(part)}" for part in what[1:] if part is not None)
         return f"{type(what.work).__name__} {type(what).__name__.lower()}{outcome}"
-    if isinstance(what, Blueprint):
+    if isinstance(what, RunSpec):
         return what.version
     if isinstance(what, DataStatus):
         return f"epoch {what.epoch}, number {what.number}{', dropped' * what.dropped}"
-    if isinstance(what, Standing):
+    if isinstance(what, LastGood):
         return f"{what.release and what.release.version}{', set back' * bool(what.setback)}"
     if isinstance(what, m.Work | m.Note | m.Event | m.Finding | m.Captured | m.Installed):
         values = {

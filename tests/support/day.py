@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from carlos.core.durations import DAY, HOUR
-from carlos.wire import Reply
+from carlos.base.http.messages import Reply
+from carlos.model.times import DAY, HOUR
 
 # Each app's schedule, and its hosts with their visits in a day.
 APPS = {

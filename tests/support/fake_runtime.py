@@ -4,8 +4,8 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from carlos.process.interface import exit_in_words
-from carlos.wire import Reply, UpstreamError
+from carlos.base.http.messages import Reply, UpstreamError
+from carlos.base.process.interface import exit_in_words
 
 
 @dataclass
@@ -23,10 +23,10 @@ class Tick:
 
 
 class FakeProcess:
-    def __init__(self, runtime, blueprint):
+    def __init__(self, runtime, spec):
         self.runtime = runtime
-        self.host = blueprint.instance.host
-        self.version = blueprint.version
+        self.host = spec.instance.host
+        self.version = spec.version
         self.loop = asyncio.get_running_loop()
         self.exited = self.loop.create_future()
         self.started = self.loop.time()
@@ -55,11 +55,11 @@ class FakeProcess:
 
 
 class FakeServer(FakeProcess):
-    def __init__(self, runtime, blueprint):
-        super().__init__(runtime, blueprint)
+    def __init__(self, runtime, spec):
+        super().__init__(runtime, spec)
         self.process = self.upstream = self
         self.place, self.last_probe = "its socket", None
-        self.blueprint, self.kind = blueprint, "plain"
+        self.spec, self.kind = spec, "plain"
         self.open_work = 0
         self.ready_at = self.started + runtime.start_takes
         if self.version in runtime.broken:
@@ -117,7 +117,7 @@ class FakeRuntime:
         self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []
         self.procfiles = {}
         self.migrations = []
-        self.migrate = lambda blueprint: 0  # does its work at once, and returns its exit status
+        self.migrate = lambda spec: 0  # does its work at once, and returns its exit status
         self.migration_takes = 0
         self.latest_to_accept = {}
         self._open = set()
@@ -128,24 +128,24 @@ class FakeRuntime:
     async def build(self, app, release):
         return self.procfiles[release.version]
 
-    async def prepare(self, blueprint):
+    async def prepare(self, spec):
         pass
 
-    async def supersede(self, blueprint, previous):
+    async def supersede(self, spec, previous):
         pass
 
-    async def require_release_untouched(self, blueprint, *, ready):
+    async def require_release_untouched(self, spec, *, ready):
         pass
 
-    def start_migration(self, blueprint):
-        if self.running(blueprint.instance.host):
-            self.violations.append(f"{blueprint.instance.host}: migrated under a running app")
-        self.migrations.append(process := FakeProcess(self, blueprint))
-        process.loop.call_later(self.migration_takes, process.crash, self.migrate(blueprint))
+    def start_migration(self, spec):
+        if self.running(spec.instance.host):
+            self.violations.append(f"{spec.instance.host}: migrated under a running app")
+        self.migrations.append(process := FakeProcess(self, spec))
+        process.loop.call_later(self.migration_takes, process.crash, self.migrate(spec))
         return process
 
-    async def open(self, blueprint):
-        host = blueprint.instance.host
+    async def open(self, spec):
+        host = spec.instance.host
         if host in self._open:
             self.violations.append(f"{host}: two wakes at once")
         self._open.add(host)
@@ -153,20 +153,20 @@ class FakeRuntime:
     async def run(self):
         pass
 
-    def note_ready(self, blueprint, server, failed):
+    def note_ready(self, spec, server, failed):
         pass
 
     def forget_templates(self, app_id):
         pass
 
-    def start_server(self, blueprint, *, may_be_warm):
-        self.servers.append(FakeServer(self, blueprint))
+    def start_server(self, spec, *, may_be_warm):
+        self.servers.append(FakeServer(self, spec))
         return self.servers[-1]
 
-    def start_sidecar(self, blueprint, server):
+    def start_sidecar(self, spec, server):
         if any(s.host == server.host and not s.exited.done() for s in self.sidecars):
             self.violations.append(f"{server.host}: two sidecars at once")
-        self.sidecars.append(FakeProcess(self, blueprint))
+        self.sidecars.append(FakeProcess(self, spec))
         return self.sidecars[-1]
 
     async def memory(self, instance_ids):

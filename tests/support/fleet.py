@@ -121,7 +121,7 @@ class Writer:
     def __init__(self, through, host=HOST):
         self.through, self._host = list(through), host
         self.acks, self.failures = [], []
-        self._turn, self._stop = threading.Lock(), threading.Event()
+        self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._write, daemon=True)
         self.through[0].sql("CREATE TABLE IF NOT EXISTS writes (number PRIMARY KEY)", host)
 

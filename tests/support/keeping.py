@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from carlos.operations import data as operations
-from carlos.operations import instances
+from carlos.control.operations import data as operations
+from carlos.control.operations import instances
 from tests.support import data
 from tests.support.world import HOST
 

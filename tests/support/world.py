@@ -6,22 +6,21 @@ import sqlite3
 import tempfile
 from contextlib import AsyncExitStack, closing
 
-from carlos.blobs import DirectoryStore
-from carlos.box.engine import Engine, EngineSettings
-from carlos.catalog import SqliteCatalog
-from carlos.core.durations import parse_duration
-from carlos.core.names import OPERATOR
-from carlos.core.site import Site
-from carlos.core.timeouts import Timeouts
-from carlos.core.times import parse_time
+from carlos.base import files
+from carlos.base.clock import Clock
+from carlos.base.layout import Layout
+from carlos.control.context import caller_for
+from carlos.control.operations import apps, instances, releases, rollouts, schedules, variables, why
+from carlos.control.sign_in import BOXS_OWN
+from carlos.db.catalog.sqlite import SqliteCatalog
 from carlos.engine.admission import AdmissionLimits
 from carlos.engine.sweeper import Sweeper
-from carlos.operations import apps, instances, releases, rollouts, schedules, variables, why
-from carlos.operations.context import caller_for
-from carlos.operations.keyring import BOXS_OWN
-from carlos.system import files
-from carlos.system.clock import Clock
-from carlos.system.layout import Layout
+from carlos.model.addresses import Site
+from carlos.model.names import OPERATOR
+from carlos.model.timeouts import Timeouts
+from carlos.model.times import parse_duration, parse_time
+from carlos.server.wiring import Engine, EngineSettings
+from carlos.storage.store import DirectoryStore
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.virtual_time import VirtualTimeLoop
 
@@ -43,14 +42,14 @@ class _Errors(logging.Handler):
         self.seen.append(self.format(record))
 
 
-class InlineHelpers:
+class InlineJobs:
     """Runs each job in this process, after the virtual seconds that `takes` gives for its name."""
 
     def __init__(self):
         self.takes = {}
         self.ran = []
 
-    async def run(self, lane, job, *arguments, **options):
+    async def run(self, priority, job, *arguments, **options):
         await asyncio.sleep(self.takes.get(job.__name__, 0))
         self.ran.append(job.__name__)
         return job(*arguments, **options)
@@ -73,7 +72,7 @@ class World:
         self.runtime = FakeRuntime(self.clock)
         self.layout = Layout(directory)
         self.store = DirectoryStore(directory / "store")
-        self.helpers = InlineHelpers()
+        self.jobs = InlineJobs()
         self.memory_is_short = lambda: False
         self._admission = AdmissionLimits(
             concurrent_starts, max_awake, lambda: self.memory_is_short()
@@ -93,7 +92,7 @@ class World:
             parse_duration(window),
             self._admission,
             self.store,
-            self.helpers,
+            self.jobs,
             self._disk_budget,
             clock=self.clock,
             **self._more,
@@ -136,7 +135,7 @@ class World:
 
     def copy_the_box_hourly(self):
         """Each minute, as it does by itself, that would be most of a long test's work."""
-        self.helpers.takes["mirror"] = 3600
+        self.jobs.takes["mirror"] = 3600
 
     def take_errors(self):
         errors, self._errors.seen = self._errors.seen, []

@@ -8,8 +8,8 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import Account, Json, Moment
 from carlos.cli.output import say, say_json, say_table
-from carlos.core import names
-from carlos.core.errors import BadInput
+from carlos.model import names
+from carlos.model.errors import BadInput
 
 accounts = typer.Typer(name="accounts", help="Members' accounts; for the operator.")
 tokens = typer.Typer(name="tokens", help="Create, list and revoke tokens.")

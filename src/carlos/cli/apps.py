@@ -8,9 +8,9 @@ from carlos.cli.client import Client
 from carlos.cli.instances import say_deleted
 from carlos.cli.options import App, Json, Purge, Yes, confirm
 from carlos.cli.output import say, say_json, say_table
-from carlos.core import names
-from carlos.core.errors import BadInput
-from carlos.core.sizes import format_size
+from carlos.model import names
+from carlos.model.errors import BadInput
+from carlos.model.sizes import format_size
 
 cli = typer.Typer(name="apps", help="List, configure and delete apps.")
 

@@ -6,9 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-from carlos.core import names
-from carlos.core.errors import BadInput
-from carlos.system.texts import read_text
+from carlos.base.texts import read_text
+from carlos.model import names
+from carlos.model.errors import BadInput
 
 _STDIN = Path("/dev/stdin")
 _REFERENCE = re.compile(

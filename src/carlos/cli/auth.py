@@ -13,7 +13,7 @@ from carlos.cli.accounts import reach_of
 from carlos.cli.client import Client
 from carlos.cli.options import Json
 from carlos.cli.output import complain, say, say_json
-from carlos.core.errors import BadInput
+from carlos.model.errors import BadInput
 
 cli = typer.Typer(name="auth", help="Save a token for a remote box.")
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from carlos.core.errors import CarlosError
-from carlos.core.names import plain, printable
+from carlos.model.errors import CarlosError
+from carlos.model.names import plain, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

@@ -7,9 +7,8 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import Json, Moment
 from carlos.cli.output import say, say_json, say_table
-from carlos.core.durations import DAY, format_duration, roughly
-from carlos.core.sizes import format_size
-from carlos.core.times import parse_time
+from carlos.model.sizes import format_size
+from carlos.model.times import DAY, format_duration, parse_time, roughly
 
 _MARKS = {"always_on": "always on", "answers_202": "answers 202", "uses_next_due": "uses next-due"}
 

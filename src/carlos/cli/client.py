@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from carlos.cli.login import Login, find
-from carlos.core import names
-from carlos.core.errors import BadInput, CarlosError
+from carlos.model import names
+from carlos.model.errors import BadInput, CarlosError
 
 if TYPE_CHECKING:
     import ssl

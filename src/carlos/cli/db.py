@@ -10,9 +10,9 @@ from carlos.cli.bars import bars
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, Json, KeptId, OneHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_table
-from carlos.core import names
-from carlos.core.errors import BadInput, CarlosError, NotFound
-from carlos.core.sizes import format_size
+from carlos.model import names
+from carlos.model.errors import BadInput, CarlosError, NotFound
+from carlos.model.sizes import format_size
 
 cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
 

@@ -16,7 +16,7 @@ def doctor(json: Json = False) -> None:
     try:
         checks, note = Client().items("/v1/doctor"), None
     except login.NoBox:
-        from carlos.box.doctor import examine
+        from carlos.server.doctor import examine
 
         found = examine(login.local_layout(), os.environ.get("CARLOS_STORE"))
         checks = [asdict(check) for check in found]

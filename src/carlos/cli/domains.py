@@ -5,8 +5,8 @@ import typer
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Json, OneHost
 from carlos.cli.output import say, say_json, say_table
-from carlos.core import names
-from carlos.core.errors import NotFound
+from carlos.model import names
+from carlos.model.errors import NotFound
 
 cli = typer.Typer(name="domains", help="Give an instance other names.")
 

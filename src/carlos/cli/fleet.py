@@ -8,8 +8,8 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import Json, Yes, confirm
 from carlos.cli.output import say, say_json, say_table
-from carlos.core import names
-from carlos.core.durations import format_duration
+from carlos.model import names
+from carlos.model.times import format_duration
 
 cli = typer.Typer(name="fleet", help="Several boxes, on etcd and an object store.")
 

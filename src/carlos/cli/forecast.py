@@ -11,12 +11,12 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost, read_rates, was_typed
 from carlos.cli.output import complain, say, say_json
-from carlos.core.cron import Cron
-from carlos.core.durations import parse_duration
-from carlos.core.errors import BadInput
-from carlos.core.forecast import outlook, percent
-from carlos.core.schedules import MAX_SCHEDULES, Every, Rhythm
-from carlos.core.simulation import Job
+from carlos.model.awake_time import Job
+from carlos.model.cron import Cron
+from carlos.model.errors import BadInput
+from carlos.model.forecast import outlook, percent
+from carlos.model.schedules import MAX_SCHEDULES, Every, Rhythm
+from carlos.model.times import parse_duration
 
 
 def forecast(

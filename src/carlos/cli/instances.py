@@ -8,10 +8,10 @@ from carlos.cli import assignments
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Host, Json, KeptId, Purge, Yes, confirm
 from carlos.cli.output import relative, say, say_json, say_table
-from carlos.core import names
-from carlos.core.durations import roughly
-from carlos.core.errors import NotFound
-from carlos.core.sizes import format_size
+from carlos.model import names
+from carlos.model.errors import NotFound
+from carlos.model.sizes import format_size
+from carlos.model.times import roughly
 
 cli = typer.Typer(name="instances", help="List, create and delete instances.")
 

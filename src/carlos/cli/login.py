@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from carlos.core.errors import BadInput, CarlosError
-from carlos.system import files, home
-from carlos.system.layout import Layout, default_data_directory
-from carlos.system.texts import read_text
+from carlos.base import files, home
+from carlos.base.layout import Layout, default_data_directory
+from carlos.base.texts import read_text
+from carlos.model.errors import BadInput, CarlosError
 
 
 class NoBox(CarlosError):

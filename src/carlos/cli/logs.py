@@ -9,7 +9,7 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
 from carlos.cli.output import say, say_json
-from carlos.core.names import plain
+from carlos.model.names import plain
 
 _DEFAULT_LINES = 200
 _MOST_LINES = 10_000

@@ -31,7 +31,7 @@ from carlos.cli import (
 )
 from carlos.cli.options import Account
 from carlos.cli.output import complain, say
-from carlos.core.errors import BadInput, CarlosError
+from carlos.model.errors import BadInput, CarlosError
 
 cli = typer.Typer(
     help="A self-hosted, scale-to-zero host for small web apps.",

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from carlos.core.errors import BadInput
-from carlos.core.prices import DEFAULT_RATES, Rates, parse_rates
-from carlos.system.texts import read_text
+from carlos.base.texts import read_text
+from carlos.model.errors import BadInput
+from carlos.model.prices import DEFAULT_RATES, Rates, parse_rates
 
 App = Annotated[
     str | None, typer.Option("--app", "-a", help="The app; may be left out if there is only one.")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from carlos.core import times
-from carlos.core.names import plain, printable
+from carlos.model import times
+from carlos.model.names import plain, printable
 
 _UNLIMITED_WIDTH = 10_000
 

@@ -5,12 +5,12 @@ import os
 import tarfile
 from pathlib import Path
 
+from carlos.base import project
 from carlos.cli.bars import Bars
 from carlos.cli.selection import selected
-from carlos.core.errors import BadInput
-from carlos.core.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
-from carlos.core.sizes import format_size
-from carlos.system import source
+from carlos.model.errors import BadInput
+from carlos.model.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
+from carlos.model.sizes import format_size
 
 _DATABASES = (".sqlite3", ".sqlite", ".db")
 _LEAVE_OUT = "list what the app does not need in .carlosignore"
@@ -53,7 +53,7 @@ def pack(root: Path, target: Path, bar: Bars) -> None:
 def _add(tar: tarfile.TarFile, root: Path, path: Path) -> None:
     member = tarfile.TarInfo(str(path.relative_to(root)))
     if path.is_symlink():
-        source.require_inside(root, path)
+        project.require_inside(root, path)
         member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
         tar.addfile(member)
     elif path.is_dir():

@@ -6,8 +6,8 @@ from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
 
-from carlos.core.errors import BadInput
-from carlos.system.texts import read_text
+from carlos.base.texts import read_text
+from carlos.model.errors import BadInput
 
 _CLASSES = {
     b"alnum": rb"0-9A-Za-z",

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
+from carlos.base.project import read_procfile
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_table
-from carlos.core import names
-from carlos.core.errors import BadInput
-from carlos.core.sizes import format_size
-from carlos.system.source import read_procfile
+from carlos.model import names
+from carlos.model.errors import BadInput
+from carlos.model.sizes import format_size
 
 _HOSTS_SHOWN = 10
 

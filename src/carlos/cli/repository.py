@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from carlos.core.errors import CarlosError
-from carlos.core.names import printable
+from carlos.model.errors import CarlosError
+from carlos.model.names import printable
 
 # A hook is given these, and they would lead git away from the repository that we ask about.
 _LOCATIONS = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}

@@ -8,7 +8,7 @@ import typer
 
 from carlos.cli.client import Client
 from carlos.cli.options import App, OneHost
-from carlos.core.errors import BadInput
+from carlos.model.errors import BadInput
 
 _MOST_INPUT = 512 * 1024
 

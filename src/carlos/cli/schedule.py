@@ -10,10 +10,9 @@ from carlos.cli.client import Client
 from carlos.cli.forecast import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_table
-from carlos.core import names
-from carlos.core.cron import Cron
-from carlos.core.durations import format_duration
-from carlos.core.times import format_time, parse_time
+from carlos.model import names
+from carlos.model.cron import Cron
+from carlos.model.times import format_duration, format_time, parse_time
 
 cli = typer.Typer(name="schedule", help="Work that the box delivers to an app as ticks.")
 

@@ -13,8 +13,8 @@ from carlos.cli.patterns import (
     read_patterns,
 )
 from carlos.cli.repository import Listing, ask_git
-from carlos.core import procfile
-from carlos.core.errors import BadInput
+from carlos.model import procfile
+from carlos.model.errors import BadInput
 
 _NEVER_SENT = {b".git", b".venv", b".env", b"__pycache__"}
 _UNLESS_ASKED_FOR = b".env.*\n!.env.example\n!.env.sample"

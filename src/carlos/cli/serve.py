@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from carlos.base.layout import Layout, default_data_directory
 from carlos.cli.options import RateSheet, read_rates, was_typed
-from carlos.core import names
-from carlos.core.addresses import Address, parse_network
-from carlos.core.durations import parse_duration
-from carlos.core.errors import BadInput
-from carlos.core.site import LETS_ENCRYPT
-from carlos.core.sizes import parse_memory_limit, parse_size
-from carlos.system.layout import Layout, default_data_directory
+from carlos.model import names
+from carlos.model.addresses import LETS_ENCRYPT, Address, parse_network
+from carlos.model.errors import BadInput
+from carlos.model.sizes import parse_memory_limit, parse_size
+from carlos.model.times import parse_duration
 
 
 def _for_all_apps(verb: str) -> Any:
@@ -109,13 +108,13 @@ def serve(
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
     # The server's imports would slow the start of every other command.
-    from carlos.box.caddy import Tls
-    from carlos.box.logs import start_logging
-    from carlos.box.options import Options
-    from carlos.box.serve import serve as run_box
-    from carlos.catalog.gateway import Etcd
-    from carlos.fleet import Joining
-    from carlos.process import Limits
+    from carlos.base.process.cgroups import Limits
+    from carlos.db.catalog.gateway import Etcd
+    from carlos.engine.fleet.membership import Joining
+    from carlos.server.caddy import Tls
+    from carlos.server.logs import start_logging
+    from carlos.server.options import Options
+    from carlos.server.serve import serve as run_box
 
     if key and not (recover or etcd):
         raise BadInput("--key means nothing without --recover or --etcd")

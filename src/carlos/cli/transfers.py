@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from carlos.base import files
 from carlos.cli.bars import Bars
 from carlos.cli.client import Client
-from carlos.core.errors import BadInput, CarlosError
-from carlos.system import files
+from carlos.model.errors import BadInput, CarlosError
 
 
 def require_vacant(out: Path, *, whole: bool) -> None:
@@ -26,7 +26,7 @@ def require_vacant(out: Path, *, whole: bool) -> None:
 
 def download(client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars) -> int:
     """`out` appears whole or not at all. Returns the bytes received."""
-    from carlos.system.trees import unpack
+    from carlos.base.trees import unpack
 
     bar.show("preparing")
     with tempfile.TemporaryDirectory(prefix=".carlos-", dir=out.parent) as work:
@@ -50,7 +50,7 @@ def download(client: Client, route: str, query: dict[str, Any], out: Path, bar: 
 @contextmanager
 def packed(source: Path, bar: Bars, *, whole: bool) -> Iterator[Path]:
     """What to send for `source`, with all that is still in a WAL."""
-    from carlos.snapshots import export_database, export_directory
+    from carlos.storage.snapshots.exchange import export_database, export_directory
 
     if not source.exists():
         raise BadInput(f"{str(source)!r} does not exist")

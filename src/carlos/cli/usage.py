@@ -11,9 +11,9 @@ import typer
 from carlos.cli.client import Client
 from carlos.cli.options import Account, AppFilter, Json, Moment
 from carlos.cli.output import say, say_json, say_table
-from carlos.core.durations import roughly
-from carlos.core.errors import BadInput
-from carlos.core.sizes import format_size
+from carlos.model.errors import BadInput
+from carlos.model.sizes import format_size
+from carlos.model.times import roughly
 
 _COLUMNS = ["app", "host", "id", "awake_seconds", "wakes", "requests", "egress_bytes"]
 _LAST_COLUMNS = ["storage_gb_hours", "memory_gb_hours"]

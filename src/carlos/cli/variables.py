@@ -9,9 +9,9 @@ from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
 from carlos.cli.output import complain, one_or_many, say, say_json, say_table
-from carlos.core import procfile
-from carlos.core.errors import BadInput, CarlosError, NotFound
-from carlos.core.names import app_name_like
+from carlos.model import procfile
+from carlos.model.errors import BadInput, CarlosError, NotFound
+from carlos.model.names import app_name_like
 
 _DONE = {
     "set": "set {names} for {scope}",

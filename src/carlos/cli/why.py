@@ -3,7 +3,7 @@
 from carlos.cli.client import Client
 from carlos.cli.options import Json
 from carlos.cli.output import quoted, relative, say, say_json
-from carlos.core import names
+from carlos.model import names
 
 
 def why(host: str, json: Json = False) -> None:

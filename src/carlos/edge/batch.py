@@ -4,7 +4,7 @@ The system calls are the same in number. But taken in a run, rather than one bet
 stretches of Python, they leave the processor's caches warm, and a busy edge is markedly faster.
 """
 
-from carlos.wire.channel import Channel
+from carlos.base.http.channel import Channel
 
 _SMALL = 16 * 1024  # anything larger is written at once, so that back-pressure applies at once
 

@@ -8,12 +8,11 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from carlos.base.http.channel import Channel
+from carlos.base.http.messages import Reply, Request, take_request
 from carlos.edge import tcp
 from carlos.edge.batch import Batch
 from carlos.edge.limits import EdgeLimits
-from carlos.wire import Reply
-from carlos.wire.channel import Channel
-from carlos.wire.head import Request, take_request
 
 
 class Client(Channel):
@@ -53,12 +52,12 @@ class Client(Channel):
     async def next_request(self) -> Request | None:
         """None when there will be no more."""
         limits, begun = self.limits, False
-        patience = limits.idle_timeout if self.request else limits.head_timeout
+        timeout = limits.idle_timeout if self.request else limits.head_timeout
         self.request = None
         self.responding = self.unframed = False
         if self.congested:
             await self.drain()
-        self.deadline = monotonic() + patience
+        self.deadline = monotonic() + timeout
         while not (self.buffer and (request := take_request(self, limits.head_bytes))):
             if self.ended or (self.last_request and not self.buffer):
                 return None

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from carlos.wire import Upstream
+from carlos.base.http.upstream import Upstream
 
 
-class Stay(Protocol):
+class OpenRequest(Protocol):
     """One request's time inside one process."""
 
     on_cut: Callable[[], None] | None
@@ -32,8 +32,10 @@ class Stay(Protocol):
 class Doors(Protocol):
     """Both doors raise NotFound for an unknown host, and Unavailable when they cannot open."""
 
-    async def visit(self, host: str, target: bytes, user_agent: bytes, method: bytes) -> Stay:
+    async def visit(
+        self, host: str, target: bytes, user_agent: bytes, method: bytes
+    ) -> OpenRequest:
         """Wait until it is awake. Cancelled if the visitor leaves first. May raise Answered."""
 
-    def sidecar(self, host: str) -> Stay:
+    def sidecar(self, host: str) -> OpenRequest:
         """Enter without waking the instance or keeping it awake."""

@@ -2,16 +2,23 @@
 
 import asyncio
 
+from carlos.base.http.messages import (
+    CONTINUE,
+    Body,
+    ProtocolError,
+    Request,
+    Response,
+    UpstreamError,
+    next_chunk,
+    request_body,
+    response_body,
+    take_response,
+)
+from carlos.base.http.upstream import AppConnection
 from carlos.edge import headers, streams
 from carlos.edge.client import Client
-from carlos.edge.doors import Doors, Stay
-from carlos.edge.origin import Origin
-from carlos.wire import UpstreamError
-from carlos.wire.body import Body, next_chunk, request_body, response_body
-from carlos.wire.errors import ProtocolError
-from carlos.wire.head import Request, Response, take_response
-from carlos.wire.link import Link
-from carlos.wire.messages import CONTINUE
+from carlos.edge.doors import Doors, OpenRequest
+from carlos.edge.headers import Origin
 
 _IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"})
 
@@ -42,34 +49,34 @@ class Exchange:
         """Raises what the doors raise, and UpstreamError if the app fails us."""
         request = self._request
         if b"x-carlos-sidecar" in request.values:
-            stay = doors.sidecar(self._host)
+            opened = doors.sidecar(self._host)
         else:
             user_agent = request.values.get(b"user-agent", b"")
-            stay = await doors.visit(self._host, request.target, user_agent, request.method)
+            opened = await doors.visit(self._host, request.target, user_agent, request.method)
         client = self._client
         sent_before = client.written + len(client.unsent)
         try:
-            if link := stay.upstream.reuse(self._repeatable):
+            if link := opened.upstream.reuse(self._repeatable):
                 try:
-                    return await self._forward(stay, link)
+                    return await self._forward(opened, link)
                 except _Unanswered:
                     pass
             link = None
             try:
-                link = await stay.upstream.connect()
-                return await self._forward(stay, link)
+                link = await opened.upstream.connect()
+                return await self._forward(opened, link)
             except UpstreamError as error:
                 harmless = link is None or isinstance(error, _Unanswered)
-                if not (retry and harmless and await stay.process_died()):
+                if not (retry and harmless and await opened.process_died()):
                     raise
         finally:
-            stay.sent = client.written + len(client.unsent) - sent_before
-            stay.leave()
+            opened.sent = client.written + len(client.unsent) - sent_before
+            opened.leave()
         return await self.run(doors, retry=False)  # the door starts the app again
 
-    async def _forward(self, stay: Stay, link: Link) -> None:
+    async def _forward(self, opened: OpenRequest, link: AppConnection) -> None:
         client, received_before, reusable = self._client, link.received, False
-        stay.on_cut = client.cut
+        opened.on_cut = client.cut
         try:
             client.batch.write(link, self._opening)
             if not self._body.done:
@@ -78,16 +85,16 @@ class Exchange:
                 await link.more()
             while not (response := take_response(link)) or response.interim:
                 if response:
-                    self._pass_interim(response, stay.version)
+                    self._pass_interim(response, opened.version)
                 else:
                     await link.more()
             if response.status == 101:
-                return await self._switch_protocols(response, stay.version, link)
+                return await self._switch_protocols(response, opened.version, link)
             method = self._request.method
             body = response_body(response, method)
             # Some apps send a body after HEAD, and it would be read as the next response.
             keep_link = response.keep_alive and self._body.done and method != b"HEAD"
-            chunked = self._begin_response(response, stay.version, body, link)
+            chunked = self._begin_response(response, opened.version, body, link)
             if not body.done:
                 await streams.download(link, body, client, chunked)
             reusable = keep_link
@@ -96,15 +103,15 @@ class Exchange:
             kind = _Unanswered if harmless else UpstreamError
             raise kind(f"no valid answer from the app: {error}") from error
         finally:
-            stay.on_cut = None
+            opened.on_cut = None
             if self._upload:
                 self._stop_upload(self._upload)
             if reusable:
-                stay.upstream.release(link)
+                opened.upstream.release(link)
             else:
                 link.close()
 
-    def _start_upload(self, link: Link) -> None:
+    def _start_upload(self, link: AppConnection) -> None:
         client, request = self._client, self._request
         self._upload = asyncio.create_task(
             streams.upload(client, self._body, link, request.chunked)
@@ -129,14 +136,18 @@ class Exchange:
         elif self._request.http11 and not self._client.congested:  # hints may be dropped
             self._client.write_head(headers.response_head(response, version, b""))
 
-    async def _switch_protocols(self, response: Response, version: bytes, link: Link) -> None:
+    async def _switch_protocols(
+        self, response: Response, version: bytes, link: AppConnection
+    ) -> None:
         if not self._websocket:
             raise ProtocolError("it switched protocols without being asked")
         self._client.respond(headers.response_head(response, version, headers.WEBSOCKET))
         self._client.half_closed = False  # a WebSocket has no use for half a connection
         await streams.tunnel(self._client, link)
 
-    def _begin_response(self, response: Response, version: bytes, body: Body, link: Link) -> bool:
+    def _begin_response(
+        self, response: Response, version: bytes, body: Body, link: AppConnection
+    ) -> bool:
         """Send the head with what has arrived of the body. Returns whether it goes in chunks."""
         client, request = self._client, self._request
         unsized = response.length is None and not body.done

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from carlos.wire.head import MAX_HEAD
+from carlos.base.http.messages import MAX_HEAD
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
-"""The listener, its connections, and the order in which they shut down."""
+"""The listener, its connections, and the order in which they shut down.
+
+Tuning of the C allocator, for a process that streams large bodies.
+"""
 
 import asyncio
+import ctypes
 import logging
 import socket
 from collections.abc import Callable
@@ -8,18 +12,17 @@ from functools import partial
 from ssl import SSLContext
 from time import monotonic
 
-from carlos.core.errors import NotFound, Unavailable
-from carlos.core.screen import Answered
+from carlos.base.http.messages import ProtocolError, UpstreamError
 from carlos.edge import tcp
 from carlos.edge.batch import Batch
 from carlos.edge.client import Client, FencedClient
 from carlos.edge.doors import Doors
 from carlos.edge.exchange import Exchange
+from carlos.edge.headers import Networks, Origin
 from carlos.edge.limits import EdgeLimits
-from carlos.edge.origin import Networks, Origin
 from carlos.edge.watch import Watch
-from carlos.wire import UpstreamError
-from carlos.wire.errors import ProtocolError
+from carlos.model.errors import NotFound, Unavailable
+from carlos.model.screen import Answered
 
 log = logging.getLogger(__name__)
 
@@ -165,3 +168,28 @@ def _describe(client: Client) -> str:
     path = request.target.partition(b"?")[0][:200]
     described = b"%b %b%b" % (request.method, request.values.get(b"host", b""), path)
     return described.decode("ascii", "backslashreplace")
+
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+_MIB = 1024 * 1024
+
+
+def keep_buffers_on_the_heap() -> None:
+    """Call once at start-up. It affects the whole process, and does nothing without glibc.
+
+    By default glibc hands each freed read buffer back to the kernel, and the next read pays for
+    page faults all over again.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
+        mallopt(_M_ARENA_MAX, 1)  # or each thread's heap would keep that much of its own
+
+
+def return_free_memory() -> None:
+    """A start-up or a report reads far more than it keeps."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

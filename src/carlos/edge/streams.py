@@ -2,14 +2,15 @@
 
 import asyncio
 
+from carlos.base.http.channel import Channel
+from carlos.base.http.messages import Body, ProtocolError, next_chunk
+from carlos.base.http.upstream import AppConnection
 from carlos.edge.client import Client
-from carlos.wire.body import Body, next_chunk
-from carlos.wire.channel import Channel
-from carlos.wire.errors import ProtocolError
-from carlos.wire.link import Link
+
+_SMALL = 16 * 1024  # anything larger is written at once, so that back-pressure applies at once
 
 
-async def upload(client: Client, body: Body, link: Link, chunked: bool) -> None:
+async def upload(client: Client, body: Body, link: AppConnection, chunked: bool) -> None:
     """Runs beside the response, which an app may begin or even finish first."""
     try:
         while not body.done and not link.transport.is_closing():
@@ -24,14 +25,14 @@ async def upload(client: Client, body: Body, link: Link, chunked: bool) -> None:
         client.uploading = False
 
 
-async def download(link: Link, body: Body, client: Client, chunked: bool) -> None:
+async def download(link: AppConnection, body: Body, client: Client, chunked: bool) -> None:
     while not body.done:
         await client.drain()
         data = await body.read(link)
         client.write(next_chunk(data, body) if chunked else data)
 
 
-async def tunnel(client: Client, link: Link) -> None:
+async def tunnel(client: Client, link: AppConnection) -> None:
     """Carry bytes both ways until the app closes."""
     inbound = asyncio.create_task(_copy(client, link))
     try:

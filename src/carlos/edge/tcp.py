@@ -6,8 +6,8 @@ import struct
 import sys
 import termios
 
+from carlos.base.http.channel import Channel
 from carlos.edge.limits import EdgeLimits
-from carlos.wire.channel import Channel
 
 
 def detect_vanished_peers(listener: socket.socket, limits: EdgeLimits) -> None:

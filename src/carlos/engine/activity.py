@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from carlos.core import usage
-from carlos.core.lifecycle import TICK, VISITOR, Cause, Door
-from carlos.core.records import InstanceRecord
-from carlos.journal import EventKind, Journal
-from carlos.meter import Tally
-from carlos.system.clock import Clock
+from carlos.base.clock import Clock
+from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import Journal
+from carlos.db.meter.usage_counter import UsageCounter
+from carlos.model import usage
+from carlos.model.lifecycle import TICK, VISITOR, Cause, Door
+from carlos.model.records import InstanceRecord
 
 _JOIN_WITHIN = 1.0  # a shorter lull does not end a span, so a busy app writes few events
 _KEPT_CHARACTERS = 200
@@ -112,7 +113,7 @@ class Activity:
     last_active = 0.0
     is_awake = False
     hibernates = True
-    tally: Tally | None = None  # from the start of a wake until no process is left
+    counter: UsageCounter | None = None  # from the start of a wake until no process is left
     idle_cause = usage.COMMAND  # what keeps it awake while nothing is open
     tick_is_near = False  # so the guard holds it, or will; as of the last sweep
     held_for: str | None = None  # the timer for which the guard holds it
@@ -136,9 +137,9 @@ class Activity:
         if door.stamps:
             self.last_active, self.idle_cause = now, usage.VISIT_WINDOW
             self.visits.end(now, visit)
-            if tally := self.tally:
-                tally.requests += 1
-                tally.egress += sent
+            if counter := self.counter:
+                counter.requests += 1
+                counter.egress += sent
         else:
             self._count(door, -1)
         if not self.visits.open:
@@ -146,7 +147,7 @@ class Activity:
 
     def tell_meter(self, now: float) -> None:
         """Say why it is awake from now on. A start or a stop keeps the last cause."""
-        if self.tally is None or not self.is_awake:
+        if self.counter is None or not self.is_awake:
             return
         if self.visits.open:
             cause = usage.VISITOR
@@ -154,7 +155,7 @@ class Activity:
             cause = usage.TICK if self._ticks else usage.COMMAND
         else:
             cause = self.idle_cause if self.hibernates else usage.ALWAYS_ON
-        self.tally.switch(cause, now)
+        self.counter.switch(cause, now)
 
     def _count(self, door: Door, change: int) -> None:
         if door is TICK:

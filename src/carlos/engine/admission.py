@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
 
-from carlos.core.durations import MINUTE
-from carlos.core.lifecycle import Ending, State
-from carlos.core.usage import NEXT_DUE
+from carlos.base.clock import Clock
 from carlos.model.instance.messages import Sleep
-from carlos.system.clock import Clock
+from carlos.model.lifecycle import Ending, State
+from carlos.model.times import MINUTE
+from carlos.model.usage import NEXT_DUE
 
 if TYPE_CHECKING:
     from carlos.engine.instance import Instance

@@ -6,10 +6,11 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field, ValidationError
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.lifecycle import PASSIVE, Door
-from carlos.process import Process, Server, Supervisor
-from carlos.wire import UpstreamError
+from carlos.base.http.messages import UpstreamError
+from carlos.base.process.interface import Process, Server
+from carlos.base.process.supervisor import Supervisor
+from carlos.model.lifecycle import PASSIVE, Door
+from carlos.model.run_spec import RunSpec
 
 _EXIT_NOTICED_WITHIN = 1.0
 _PASSIVE_GRACE = 1.0  # so that a monitor which calls just before a stop gets its answer
@@ -54,7 +55,7 @@ class _NextDue(BaseModel, strict=True):
 
 
 class AppProcess:
-    def __init__(self, spec: Blueprint, server: Server) -> None:
+    def __init__(self, spec: RunSpec, server: Server) -> None:
         self.spec = spec
         self.server = server
         self.version = (spec.version or "").encode()

@@ -3,12 +3,12 @@
 import logging
 from typing import NoReturn
 
-from carlos.core.durations import MINUTE
-from carlos.core.errors import CarlosError
+from carlos.base.tasks import Wakeup, in_thread, repeat
 from carlos.engine.instance import Instance
 from carlos.engine.instances import Instances
+from carlos.model.errors import CarlosError
 from carlos.model.instance.messages import Evict, Save
-from carlos.system.tasks import Bell, in_thread, repeat
+from carlos.model.times import MINUTE
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ async def keep_disk_budget(instances: Instances, most_bytes: int) -> NoReturn:
                     break
         return 5 * MINUTE
 
-    instances.on_saved.append((bell := Bell()).ring)
-    await repeat(enforce, bell, "the disk budget")
+    instances.on_saved.append((wakeup := Wakeup()).set)
+    await repeat(enforce, wakeup, "the disk budget")
 
 
 def _parked_at(instance: Instance) -> float:

@@ -4,17 +4,18 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from carlos.core.durations import DAY, HOUR
-from carlos.core.errors import CarlosError, Damaged
-from carlos.core.records import Drill
-from carlos.core.snapshots import Occasion, Snapshot
+from carlos.base.jobs import Priority
+from carlos.db.journal.events import EventKind
 from carlos.engine.instance import Instance
 from carlos.engine.instances import Instances
-from carlos.journal import EventKind
+from carlos.model.errors import CarlosError, Damaged
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
-from carlos.snapshots import mend_manifest, rehearse
-from carlos.system.helpers import Lane
+from carlos.model.records import Drill
+from carlos.model.snapshots import Occasion, Snapshot
+from carlos.model.times import DAY, HOUR
+from carlos.storage.snapshots.restore import rehearse
+from carlos.storage.snapshots.transfer import mend_manifest
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ async def drill_daily(instances: Instances) -> NoReturn:
             due, host = instance.state.status.drill_due, instance.record.host
             if due and due <= instances.services.clock.utc() and instance.state.is_responsible:
                 try:
-                    await drill(instance, Lane.BACKGROUND)
+                    await drill(instance, Priority.BACKGROUND)
                     instance.post(m.ThinningDue())
                 except (CarlosError, OSError) as error:
                     log.warning("%s: the drill is put off for an hour: %s", host, error)
@@ -34,10 +35,10 @@ async def drill_daily(instances: Instances) -> NoReturn:
         await asyncio.sleep(HOUR)
 
 
-async def drill(instance: Instance, lane: Lane, *, everything: bool = False) -> Drill:
+async def drill(instance: Instance, priority: Priority, *, everything: bool = False) -> Drill:
     """Mends what it can. Raises StoreDown, which says nothing about the data."""
     await instance.ask(m.Save(None))
-    newest, fault, older_faults = await _rehearse(instance, lane, everything)
+    newest, fault, older_faults = await _rehearse(instance, priority, everything)
     local = await _check_copy(instance, newest, is_restorable=not fault)
     if fault and not (local or instance.state.status.dropped):
         fault += await _repair(instance)
@@ -53,17 +54,17 @@ async def drill(instance: Instance, lane: Lane, *, everything: bool = False) -> 
 
 
 async def _rehearse(
-    instance: Instance, lane: Lane, everything: bool
+    instance: Instance, priority: Priority, everything: bool
 ) -> tuple[Snapshot | None, str | None, list[str]]:
     async with instance.holding(m.Read()):
         data = instance.data
-        run, series, stored = data.services.helpers.run, data.series, data.stored
+        run, series, stored = data.services.jobs.run, data.series, data.stored
         with data.services.workspace() as work:
             newest, fault, older = await run(
-                lane, rehearse, series, stored, work / "data", everything
+                priority, rehearse, series, stored, work / "data", everything
             )
         if fault and stored:
-            is_mended = await run(lane, mend_manifest, series, stored, data.paths.basis)
+            is_mended = await run(priority, mend_manifest, series, stored, data.paths.basis)
             fault += "; its manifest was uploaded again" * is_mended
         return newest, fault, older
 

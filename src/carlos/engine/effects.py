@@ -7,36 +7,32 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from carlos.catalog import ABSENT, keys, load
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError
-from carlos.core.fleet import Owner
-from carlos.core.records import InstanceRecord, Record
-from carlos.core.timeouts import Timeouts
+from carlos.base import files
+from carlos.base.jobs import Priority
+from carlos.base.process.interface import Process, Server, StartFailed, run_to_success
+from carlos.base.process.isolation import hint_at_refusal
+from carlos.base.process.server import until_ready
+from carlos.base.process.supervisor import Supervisor
+from carlos.base.tasks import in_thread
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import ABSENT, load
+from carlos.db.journal.events import EventKind
+from carlos.db.timers.timers import Timers
 from carlos.engine.admission import Admission
 from carlos.engine.app_process import AppProcess
+from carlos.engine.fleet.membership import Fleet
 from carlos.engine.instance import Instance
 from carlos.engine.store_health import StoreHealth
-from carlos.fleet.membership import Fleet
-from carlos.journal import EventKind
+from carlos.model.errors import CarlosError
+from carlos.model.fleet import Owner
 from carlos.model.instance import messages as m
-from carlos.model.instance.state import InstanceState, Ownership
-from carlos.process import (
-    Process,
-    Server,
-    StartFailed,
-    Supervisor,
-    hint_at_refusal,
-    run_to_success,
-    until_ready,
-)
-from carlos.runtime import Runtime
+from carlos.model.instance.state import InstanceState
+from carlos.model.records import InstanceRecord, Record
+from carlos.model.run_spec import RunSpec
+from carlos.model.timeouts import Timeouts
+from carlos.runtime.interface import Runtime
 from carlos.storage import checking, installing, saving
 from carlos.storage.services import Data, Services
-from carlos.system import files
-from carlos.system.helpers import Lane
-from carlos.system.tasks import in_thread
-from carlos.timers import Timers
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +49,7 @@ class Effects:
 
     async def perform(self, work: m.Work, instance: Instance, state: InstanceState) -> Any:
         """Do one piece of work. `state` is the state that asked for it."""
-        data, run = Data(self.services, state.record, state.status), self.services.helpers.run
+        data, run = Data(self.services, state.record, state.status), self.services.jobs.run
         match work:
             case m.Admit(needs_room):
                 return await self.admission.admit(instance, needs_room=needs_room)
@@ -74,10 +70,10 @@ class Effects:
             case m.Close():
                 return await self._close(data, state)
             case m.Search():
-                return await run(Lane.URGENT, saving.search_store, data.series, data.status)
+                return await run(Priority.URGENT, saving.search_store, data.series, data.status)
             case m.Check(is_urgent):
-                lane = Lane.URGENT if is_urgent else Lane.BACKGROUND
-                return await checking.check(data, state.sealed, lane)
+                priority = Priority.URGENT if is_urgent else Priority.BACKGROUND
+                return await checking.check(data, state.sealed, priority)
             case m.Compare(request):
                 return await checking.audit(
                     data, request.snapshot, is_restorable=request.is_restorable
@@ -101,12 +97,12 @@ class Effects:
                 await saving.dequeue(data, snapshot.number - 1)
                 async with self.store_health.uploading(is_urgent=is_urgent):
                     return await saving.send(
-                        data, snapshot, Lane.URGENT if is_urgent else Lane.TRANSFER
+                        data, snapshot, Priority.URGENT if is_urgent else Priority.TRANSFER
                     )
             case m.Dequeue(snapshot):
                 return await saving.dequeue(data, snapshot.number)
             case m.Thin():
-                return await run(Lane.TRANSFER, saving.thin_store, data.series, data.status)
+                return await run(Priority.TRANSFER, saving.thin_store, data.series, data.status)
             case m.Verify(request) if request.snapshot:
                 return await saving.read_back(data, request.snapshot)
             case m.Commit():
@@ -136,12 +132,12 @@ class Effects:
         await catalog.commit(puts={keys.purged(record.id): Record()}, deletes=gone)
         self.services.meter.note_size(record, 0)
 
-    async def _prepare(self, spec: Blueprint, state: InstanceState) -> None:
+    async def _prepare(self, spec: RunSpec, state: InstanceState) -> None:
         await self.runtime.prepare(spec)
-        if (previous := state.standing.release) and not spec.has_release(previous):
+        if (previous := state.last_good.release) and not spec.has_release(previous):
             await self.runtime.supersede(spec, previous)
 
-    async def _open(self, spec: Blueprint, data: Data, *, migrates: bool) -> None:
+    async def _open(self, spec: RunSpec, data: Data, *, migrates: bool) -> None:
         if migrates:
             await installing.leave_undo(data)
         await in_thread(data.local.mark_awake)
@@ -214,8 +210,8 @@ class Effects:
         """The status's own revision is a condition too, or a timed-out commit could land late."""
         catalog, id = self.services.catalog, state.record.id
         puts: dict[str, Record] = {keys.data(id): work.status}
-        if work.standing is not state.recorded_standing:
-            puts[keys.standing(id)] = work.standing
+        if work.last_good is not state.recorded_last_good:
+            puts[keys.last_good(id)] = work.last_good
         while True:
             last = await catalog.get(keys.data(id))
             conditions = {
@@ -240,7 +236,7 @@ class Effects:
 
 
 @contextmanager
-def _blaming(spec: Blueprint, process: Process) -> Iterator[None]:
+def _blaming(spec: RunSpec, process: Process) -> Iterator[None]:
     """Name the version in a failed start, and attach the last output of its process."""
     try:
         yield

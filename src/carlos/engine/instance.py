@@ -14,22 +14,22 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from carlos.core import usage
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError, Unavailable
-from carlos.core.lifecycle import EARLY, VISITOR, Cause, Door, State
-from carlos.core.records import InstanceRecord
-from carlos.core.screen import Screen, screen_for
+from carlos.base import progress
+from carlos.base.tasks import finishing
+from carlos.db.journal.events import EventKind
 from carlos.engine.activity import Activity, Visits
 from carlos.engine.app_process import AppProcess, OpenRequest
 from carlos.engine.write_watcher import WriteWatcher
-from carlos.journal import EventKind
+from carlos.model import usage
+from carlos.model.errors import CarlosError, Unavailable
 from carlos.model.instance import messages as m
 from carlos.model.instance.machine import step
 from carlos.model.instance.state import InstanceState
+from carlos.model.lifecycle import EARLY, VISITOR, Cause, Door, State
+from carlos.model.records import InstanceRecord
+from carlos.model.run_spec import RunSpec
+from carlos.model.screen import Screen, screen_for
 from carlos.storage.services import Data
-from carlos.system import progress
-from carlos.system.tasks import finishing
 
 if TYPE_CHECKING:
     from carlos.engine.instances import Instances
@@ -72,7 +72,7 @@ class Instance:
         return self.state.record
 
     @property
-    def declared(self) -> Blueprint:
+    def declared(self) -> RunSpec:
         assert self.state.declared is not None
         return self.state.declared
 
@@ -179,7 +179,7 @@ class Instance:
         if any(request.ticket == ticket for request in self.state.requests):
             self.post(m.Withdrawn(ticket))
         if self.serving:
-            self._box.sweep_bell.ring()  # no new window began, so it may sleep right now
+            self._box.sweep_wakeup.set()  # no new window began, so it may sleep right now
 
     def _leave(self, request: OpenRequest) -> None:
         self.activity.end(request.door, self._box.monotonic(), request.visit, request.sent)
@@ -214,8 +214,8 @@ class Instance:
         if state.serving is not before.serving:
             self.serving = self.processes[state.serving.id] if state.serving else None
             activity.is_awake, activity.held_for = bool(state.serving), None
-            if before.serving and state.process is State.WAKING and activity.tally:
-                activity.tally.switch(usage.COMMAND, now)
+            if before.serving and state.process is State.WAKING and activity.counter:
+                activity.counter.switch(usage.COMMAND, now)
         if state.declared and state.declared is not before.declared:
             app = state.declared.app
             self.screen = screen_for(tuple(app.block), tuple(app.passive))
@@ -273,16 +273,16 @@ class Instance:
                     app.cut()
             case m.Woke(cause, detail):
                 starting, activity.idle_cause = usage.OF_WAKE[cause]
-                activity.tally = meter.begin(self.record, starting)
+                activity.counter = meter.begin(self.record, starting)
                 self.log(EventKind.WOKE, cause=cause, detail=detail)
             case m.Serve():
                 self._serve(note, now)
             case m.Slept(ending, seconds):
                 activity.visits.flush(now)
-                if tally := activity.tally:
+                if counter := activity.counter:
                     self.log(EventKind.SLEPT, ending=ending, seconds=seconds)
-                    meter.end(tally, early=ending in EARLY)
-                activity.tally = None
+                    meter.end(counter, early=ending in EARLY)
+                activity.counter = None
                 self._box.admission.leave(self)
             case m.Saved(snapshot):
                 facts = {"number": snapshot.number, "occasion": snapshot.occasion}

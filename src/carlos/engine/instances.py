@@ -4,25 +4,26 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import islice
 
-from carlos.catalog import ABSENT, entries_below, keys
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import Closed, NotFound, Unavailable, WakeFailed
-from carlos.core.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR
-from carlos.core.records import DataStatus, InstanceRecord, Standing
-from carlos.core.screen import Answered, Screened
+from carlos.base.http.messages import Reply, UpstreamError
+from carlos.base.jobs import Priority
+from carlos.base.tasks import Wakeup
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import ABSENT, entries_below
 from carlos.engine.activity import path_of
 from carlos.engine.app_process import OpenRequest
 from carlos.engine.effects import Effects
 from carlos.engine.instance import Instance
+from carlos.model.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
+from carlos.model.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR
+from carlos.model.records import DataStatus, InstanceRecord, LastGood
+from carlos.model.run_spec import RunSpec
+from carlos.model.screen import Answered, Screened
 from carlos.storage.local import sizes_if_saved
-from carlos.system.helpers import Lane
-from carlos.system.tasks import Bell
-from carlos.wire import Reply, UpstreamError
 
 _NO_DATA_YET = DataStatus()
-_NO_STANDING_YET = Standing()
+_NEVER_STARTED = LastGood()
 _SURVEYED_AT_ONCE = 1000
 _ROUTED = (Ownership.OWNED, Ownership.FENCED)
 
@@ -40,7 +41,7 @@ class Instances:
         self.living: dict[str, Instance] = {}
         self.awake: dict[str, Instance] = {}
         self.routes: dict[str, Instance] = {}  # by host
-        self.sweep_bell = Bell()
+        self.sweep_wakeup = Wakeup()
         self.on_saved: list[Callable[[], None]] = []  # told when an instance has become safe
 
     # The doors.
@@ -109,21 +110,21 @@ class Instances:
 
     async def load(self, records: Iterable[InstanceRecord], kept: Iterable[InstanceRecord]) -> None:
         """Take up the instances that this box had when it last ran."""
-        catalog, parse_standing = self.services.catalog, cache(Standing.model_validate_json)
+        catalog, parse_last_good = self.services.catalog, cache(LastGood.model_validate_json)
 
         async def read(prefix: str) -> dict[str, tuple[str, int]]:
             entries = entries_below(catalog, prefix)
             return {key.removeprefix(prefix): (value, at) async for key, value, at in entries}
 
-        statuses, standings = await read(keys.data()), await read(keys.standing())
+        statuses, last_goods = await read(keys.data()), await read(keys.last_good())
         owners = await read(keys.owner())
         for ownership, group in ((Ownership.OWNED, records), (Ownership.KEPT, kept)):
             for record in group:
-                status, standing = statuses.get(record.id), standings.get(record.id)
+                status, last_good = statuses.get(record.id), last_goods.get(record.id)
                 self.adopt(
                     record,
                     DataStatus.model_validate_json(status[0]) if status else _NO_DATA_YET,
-                    parse_standing(standing[0]) if standing else _NO_STANDING_YET,
+                    parse_last_good(last_good[0]) if last_good else _NEVER_STARTED,
                     owners.get(record.id, ("", ABSENT))[1],
                     ownership,
                     awaits_survey=True,
@@ -133,13 +134,13 @@ class Instances:
         self,
         record: InstanceRecord,
         status: DataStatus = _NO_DATA_YET,
-        standing: Standing = _NO_STANDING_YET,
+        last_good: LastGood = _NEVER_STARTED,
         revision: int = ABSENT,
         ownership: Ownership = Ownership.OWNED,
         *,
         awaits_survey: bool = False,
     ) -> Instance:
-        state = InstanceState(self._settings, record, status, standing, revision)
+        state = InstanceState(self._settings, record, status, last_good, revision)
         state.ownership, state.awaits_survey = ownership, awaits_survey
         instance = self.owned[record.id] = Instance(self, state)
         if stored := state.stored_snapshot:
@@ -154,7 +155,7 @@ class Instances:
             return instance.state.ownership not in (Ownership.RELEASING, Ownership.RELEASED)
         return self.effects.fleet is None
 
-    def declare(self, spec: Blueprint) -> None:
+    def declare(self, spec: RunSpec) -> None:
         (self.owned.get(spec.instance.id) or self.adopt(spec.instance)).post(m.Declared(spec))
 
     async def delete(self, record: InstanceRecord, *, purge: bool) -> None:
@@ -172,8 +173,8 @@ class Instances:
             copies = [
                 (s.record.app_id, s.record.id, s.status.stored, s.status.dropped) for s in states
             ]
-            run, layout = self.services.helpers.run, self.services.layout
-            sizes = await run(Lane.BACKGROUND, sizes_if_saved, layout, copies)
+            run, layout = self.services.jobs.run, self.services.layout
+            sizes = await run(Priority.BACKGROUND, sizes_if_saved, layout, copies)
             for instance, size in zip(batch, sizes, strict=True):
                 instance.post(m.Surveyed(None if instance.state.status.replica else size))
 
@@ -209,7 +210,7 @@ class Instances:
         if before.start and not (state.start and state.start.stage is not Stage.SAVING):
             self.admission.free_slot(instance)
         if state.process is not before.process:
-            self.sweep_bell.ring()
+            self.sweep_wakeup.set()
         if state.ownership is Ownership.GONE and self.owned.get(id) is instance:
             del self.owned[id]
         elif state.status.stored != before.status.stored and (stored := state.stored_snapshot):
@@ -230,4 +231,4 @@ class Instances:
         elif self.living.get(state.record.id) is instance:
             del self.living[state.record.id]
         if state.serving:
-            self.sweep_bell.ring()
+            self.sweep_wakeup.set()

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NoReturn
 
-from carlos.catalog import Catalog, ListAgain, Mirror, commit_all, entries_below, keys, list_all
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError
-from carlos.core.records import Declaration, Observed, Schedule
+from carlos.base.tasks import Signal, Wakeup, first_of
+from carlos.db.catalog import keys
+from carlos.db.catalog.declarations import Declarations
+from carlos.db.catalog.interface import Catalog, ListAgain, commit_all, entries_below, list_all
+from carlos.db.timers.timers import Timers
 from carlos.engine.instances import Instances
 from carlos.engine.removal import Remover
-from carlos.system.tasks import Bell, Signal, first_of
-from carlos.timers import Timers
+from carlos.model.errors import CarlosError
+from carlos.model.records import Declaration, Observed, Schedule
+from carlos.model.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +35,13 @@ class Reconciler:
         self._instances = instances
         self._timers = timers
         self._remover = remover
-        self.mirror = Mirror()
+        self.mirror = Declarations()
         self._revision = self._converged = 0
         self._in_doubt: set[str] | None = None  # whose timers a crash may have left half changed
         self._schedules: dict[str, Mapping[str, Schedule]] = {}  # as last set on each instance
         self._observed: dict[str, Observed] = {}
         self._acting = asyncio.Lock()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self.caught_up = asyncio.Event()
         self.acted = Signal()
         self.listeners: list[Callable[[], None]] = []  # told when the routes may have changed
@@ -52,7 +54,7 @@ class Reconciler:
         """Do enough to serve visitors. The rest follows in `run`, which sets `caught_up`."""
         for record in self.mirror.instances.values():
             if self._instances.is_own(record.id) and self.mirror.is_living(record.id):
-                self._instances.declare(self.mirror.blueprint(record))
+                self._instances.declare(self.mirror.spec(record))
 
     async def run(self) -> NoReturn:
         stale = False
@@ -66,7 +68,7 @@ class Reconciler:
                 self.caught_up.set()
                 self.acted.send()
                 pause = _RETRY_AFTER if self.mirror.changed_instances else None
-                await first_of(self._hear_changes(), self._bell.wait(pause))
+                await first_of(self._hear_changes(), self._wakeup.wait(pause))
             except ListAgain:
                 stale = True
             except Exception as error:
@@ -88,7 +90,7 @@ class Reconciler:
             self._in_doubt.add(instance_id)
             self.mirror.changed_instances.add(instance_id)
             self._forget(instance_id)
-        self._bell.ring()
+        self._wakeup.set()
 
     async def let_go(self, instance_id: str) -> None:
         """Return once no pass that began while this box owned the instance is under way."""
@@ -113,15 +115,15 @@ class Reconciler:
         if self._in_doubt is None:
             await self._recall_reports()
             self._in_doubt = await self._timers.in_doubt()
-        revision, (apps, blueprints) = self._revision, self.mirror.take_changes()
-        living = [b for b in blueprints if self._instances.is_own(b.instance.id) and self._route(b)]
+        revision, (apps, specs) = self._revision, self.mirror.take_changes()
+        living = [b for b in specs if self._instances.is_own(b.instance.id) and self._route(b)]
         for listener in self.listeners:
             listener()
         errors = await self._converge_timers(living, self._in_doubt)
         for app in apps:
             if app.deletion:
                 self._remover.remove_app(app)
-        await self._report([*apps, *(blueprint.instance for blueprint in living)], errors)
+        await self._report([*apps, *(spec.instance for spec in living)], errors)
         self._converged = revision
 
     async def _recall_reports(self) -> None:
@@ -130,21 +132,19 @@ class Reconciler:
             declaration_id = entry.key.removeprefix(keys.observed())
             self._observed[declaration_id] = _observed(seen.generation, seen.error)
 
-    def _route(self, blueprint: Blueprint) -> bool:
+    def _route(self, spec: RunSpec) -> bool:
         """Whether the instance lives on."""
-        app, instance = blueprint.app, blueprint.instance
+        app, instance = spec.app, spec.instance
         if deletion := instance.deletion or app.deletion:
             self._remover.remove_instance(instance, deletion)
             self._forget(instance.id)
             return False
-        self._instances.declare(blueprint)
+        self._instances.declare(spec)
         return True
 
-    async def _converge_timers(
-        self, blueprints: list[Blueprint], in_doubt: set[str]
-    ) -> dict[str, str]:
+    async def _converge_timers(self, specs: list[RunSpec], in_doubt: set[str]) -> dict[str, str]:
         """Returns what went wrong, by declaration. A batch that fails is tried one by one."""
-        behind = [b for b in blueprints if self._schedules.get(b.instance.id) != b.app.schedules]
+        behind = [b for b in specs if self._schedules.get(b.instance.id) != b.app.schedules]
         batches = [behind[at : at + _BATCH] for at in range(0, len(behind), _BATCH)]
         errors: dict[str, str] = {}
         for batch in batches:
@@ -152,13 +152,13 @@ class Reconciler:
                 for instance in (b.instance for b in batch if b.instance.id in in_doubt):
                     await self._timers.restore(instance)
                     in_doubt.discard(instance.id)
-                for blueprint in batch:
-                    self._schedules.pop(blueprint.instance.id, None)
+                for spec in batch:
+                    self._schedules.pop(spec.instance.id, None)
                 await self._timers.declare(batch)
                 self._schedules |= {b.instance.id: b.app.schedules for b in batch}
             except Exception as error:
                 if len(batch) > 1:
-                    batches += ([blueprint] for blueprint in batch)
+                    batches += ([spec] for spec in batch)
                     continue
                 app, instance, is_bug = (
                     batch[0].app,

@@ -5,23 +5,32 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from carlos.catalog import Stored, delete_all, keys, load_all
-from carlos.core.errors import CarlosError
-from carlos.core.records import App, Declaration, Deletion, InstanceRecord, Observed, Record, Tenure
+from carlos.base import files
+from carlos.base.tasks import Tasks
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import Stored, delete_all, load_all
+from carlos.db.timers.timers import Timers
 from carlos.engine.instances import Instances
-from carlos.releases import Shelf
-from carlos.system import files
-from carlos.system.tasks import Tasks
-from carlos.timers import Timers
+from carlos.model.errors import CarlosError
+from carlos.model.records import (
+    App,
+    Declaration,
+    Deletion,
+    InstanceRecord,
+    Observed,
+    Record,
+    Tenure,
+)
+from carlos.runtime.releases.local import LocalReleases
 
 log = logging.getLogger(__name__)
 
 
 class Remover:
-    def __init__(self, instances: Instances, timers: Timers, shelf: Shelf) -> None:
+    def __init__(self, instances: Instances, timers: Timers, local_releases: LocalReleases) -> None:
         self._instances = instances
         self._timers = timers
-        self._shelf = shelf
+        self._local_releases = local_releases
         self._catalog = instances.services.catalog
         self._layout = instances.services.layout
         self._clock = instances.services.clock
@@ -57,7 +66,7 @@ class Remover:
             return
         await self._instances.delete(instance, purge=deletion == "purge")
         await self._timers.forget(instance.id)
-        statuses = [of(instance.id) for of in (keys.observed, keys.standing, keys.next_due)]
+        statuses = [of(instance.id) for of in (keys.observed, keys.last_good, keys.next_due)]
         kept: dict[str, Record] = {}
         if deletion == "purge":
             statuses.append(keys.owner(instance.id))
@@ -85,7 +94,7 @@ class Remover:
             for stored in await load_all(self._catalog, keys.kept(), InstanceRecord):
                 if stored.record.app_id == app.id:
                     await self._instances.delete(stored.record, purge=True)
-        await self._shelf.keep_only(app.id, ())
+        await self._local_releases.keep_only(app.id, ())
         for directory in (self._layout.instances(app.id), self._layout.app(app.id)):
             files.remove_if_empty(directory)  # it stays while it holds data that was kept
         await delete_all(self._catalog, keys.release(app.id))

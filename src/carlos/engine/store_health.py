@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from math import inf
 
-from carlos.core.errors import StoreDown
-from carlos.system.clock import Clock
+from carlos.base.clock import Clock
+from carlos.model.errors import StoreDown
 
 log = logging.getLogger(__name__)
 

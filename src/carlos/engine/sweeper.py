@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Iterator
 from typing import NoReturn
 
-from carlos.core.lifecycle import Ending
-from carlos.core.sleep import Facts, NextTimer, Reason, verdict
-from carlos.core.timeouts import Timeouts
-from carlos.core.times import format_time
-from carlos.core.usage import guard_for
+from carlos.base.tasks import repeat
+from carlos.db.journal.events import EventKind
+from carlos.db.timers.registry import Outlook, Registry
 from carlos.engine.instance import Instance
 from carlos.engine.instances import Instances
-from carlos.journal import EventKind
 from carlos.model.instance.messages import Sleep, Wake
-from carlos.registry import Outlook, Registry
-from carlos.system.tasks import repeat
+from carlos.model.lifecycle import Ending
+from carlos.model.sleep import Facts, NextTimer, Reason, verdict
+from carlos.model.timeouts import Timeouts
+from carlos.model.times import format_time
+from carlos.model.usage import guard_for
 
 _VISITS_WRITTEN_AFTER = 15
 
@@ -37,7 +37,7 @@ class Sweeper:
             await asyncio.sleep(self._shortest_pause)  # a burst of ticks shares one sweep
             return pause - self._shortest_pause
 
-        await repeat(step, self._instances.sweep_bell, "the sweep")
+        await repeat(step, self._instances.sweep_wakeup, "the sweep")
 
     async def sweep(self) -> float:
         """Returns the seconds until time alone could change a verdict."""

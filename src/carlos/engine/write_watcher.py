@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from carlos.snapshots import survey
 from carlos.storage.services import Data
+from carlos.storage.snapshots.tree import survey
 
 _LOOK_EVERY = 0.25
 _SHARE_OF_TIME = 0.1  # that looking may take, where an app has very many files

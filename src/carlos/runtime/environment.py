@@ -4,16 +4,16 @@ import os
 import secrets
 from pathlib import Path
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.records import App, Configurable, Release
-from carlos.core.site import Site
-from carlos.core.warmth import read_at_start
-from carlos.process import Environment
-from carlos.releases import installers
+from carlos.base import files
+from carlos.base.layout import InstancePaths, Layout
+from carlos.base.process.launcher import Environment
+from carlos.base.vault import Vault
+from carlos.model.addresses import Site
+from carlos.model.records import App, Configurable, Release
+from carlos.model.run_spec import RunSpec
+from carlos.model.warmth import read_at_start
+from carlos.runtime.releases import installers
 from carlos.runtime.templates import PACKAGE
-from carlos.system import files
-from carlos.system.layout import InstancePaths, Layout
-from carlos.system.vault import Vault
 
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -28,26 +28,28 @@ class Environments:
         """Put `carlos.app`, and what a warm start runs, where releases can import them."""
         package, library = Path(__file__).parents[1], self._layout.library
         copies = {library / "carlos" / name: package / name for name in ("__init__.py", "app.py")}
-        copies |= {library / PACKAGE / path.name: path for path in package.glob("sandbox/*.py")}
+        copies |= {
+            library / PACKAGE / path.name: path for path in package.glob("base/sandbox/*.py")
+        }
         for copy, original in copies.items():
             if not copy.exists() or copy.read_bytes() != original.read_bytes():
                 files.write(copy, original.read_bytes())
 
-    def token(self, blueprint: Blueprint) -> str:
-        instance = blueprint.instance
+    def token(self, spec: RunSpec) -> str:
+        instance = spec.instance
         return self._vault.unseal(instance.sealed_admin_token, or_stand_in=instance.key_lost)
 
     def of_instance(
-        self, blueprint: Blueprint, release: Release, sockets: Path, **more: str
+        self, spec: RunSpec, release: Release, sockets: Path, **more: str
     ) -> Environment:
-        instance = blueprint.instance
+        instance = spec.instance
         paths = self._layout.instance(instance.app_id, instance.id)
         key = self._vault.unseal(instance.sealed_instance_key, or_stand_in=instance.key_lost)
         return self._assemble(
             self._base(release) | _homes(sockets / "home", sockets / "tmp") | _NO_BYTECODE,
-            [blueprint.app, instance],
+            [spec.app, instance],
             self._where(instance.hosts, paths) | more,
-            {"CARLOS_ADMIN_TOKEN": self.token(blueprint), "CARLOS_INSTANCE_KEY": key},
+            {"CARLOS_ADMIN_TOKEN": self.token(spec), "CARLOS_INSTANCE_KEY": key},
         )
 
     def of_template(self, app: App, release: Release) -> Environment:

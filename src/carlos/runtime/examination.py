@@ -6,24 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from carlos.core.checks import Check
-from carlos.core.errors import CarlosError
-from carlos.process import (
-    NO_LIMITS,
-    Access,
-    Child,
-    Environment,
-    Launch,
-    Launcher,
-    Limits,
-    run_to_success,
-)
+from carlos.base.jobs import Jobs
+from carlos.base.process.cgroups import NO_LIMITS, Limits
+from carlos.base.process.child import Child
+from carlos.base.process.interface import run_to_success
+from carlos.base.process.isolation import Access
+from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.sandbox import trials
+from carlos.model.checks import Check
+from carlos.model.errors import CarlosError
 from carlos.runtime.ports import Ports
 from carlos.runtime.trial_snapshot import check_snapshot
-from carlos.sandbox import trials
-from carlos.system.helpers import Helpers
 
-_PATIENCE = 30
+_TIMEOUT = 30
 # What a refusal means, and what it takes.
 _MEANINGS = {
     "files": ("cannot read another's files or the box's", "Landlock"),
@@ -43,7 +38,7 @@ _GREEDY = {
 }
 
 
-async def examine(launcher: Launcher, helpers: Helpers, private: Path) -> list[Check]:
+async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
     is_on, refused = (
         launcher.confinement.isolation is not None,
         await _try_decoys(launcher, private),
@@ -57,13 +52,13 @@ async def examine(launcher: Launcher, helpers: Helpers, private: Path) -> list[C
         detail = "not enforced: an app can connect to any TCP port, another's $PORT included"
         checks.append(Check("local ports", "warning", detail))
     for name, (limits, code) in _GREEDY.items():
-        failure = await run_to_success(_python(launcher, "-c", code, limits=limits), _PATIENCE)
+        failure = await run_to_success(_python(launcher, "-c", code, limits=limits), _TIMEOUT)
         if failure and "went past" in failure:
             checks.append(Check(name, "ok", "an app that goes past it is stopped"))
         else:
             detail = "not enforced: this needs a cgroup, as from systemd's Delegate=yes"
             checks.append(Check(name, "warning", detail))
-    return [*checks, await check_snapshot(launcher, helpers, private)]
+    return [*checks, await check_snapshot(launcher, jobs, private)]
 
 
 async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:
@@ -73,11 +68,11 @@ async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         Path(decoys, "file").touch()
-        neighbour = _python(launcher, "-c", f"import time; time.sleep({_PATIENCE})")
+        neighbour = _python(launcher, "-c", f"import time; time.sleep({_TIMEOUT})")
         try:
             targets = await neighbour.pid(), listener.getsockname()[1], Ports().borrow()
             prober = _python(launcher, trials.__file__, decoys, *map(str, targets))
-            if failure := await run_to_success(prober, _PATIENCE):
+            if failure := await run_to_success(prober, _TIMEOUT):
                 raise CarlosError(f"a trial process {failure}: {prober.last_output()[-300:]}")
         finally:
             await neighbour.stop()

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.records import App, InstanceRecord, Release
-from carlos.journal import Logbook
-from carlos.process import Access, Launch, Limits, Place, StartFailed, in_shell
+from carlos.base.layout import InstancePaths, Layout
+from carlos.base.process.cgroups import Limits
+from carlos.base.process.interface import Place, StartFailed
+from carlos.base.process.isolation import Access
+from carlos.base.process.launcher import Launch, in_shell
+from carlos.db.journal.app_log import AppLog
+from carlos.model.records import App, InstanceRecord, Release
+from carlos.model.run_spec import RunSpec
 from carlos.runtime.environment import Environments
-from carlos.system.layout import InstancePaths, Layout
 
 
 @dataclass(frozen=True)
@@ -17,36 +20,32 @@ class Launches:
     layout: Layout
     sockets: Path
     environments: Environments
-    logbook: Logbook
+    app_log: AppLog
 
-    def of_role(self, blueprint: Blueprint, role: str, place: Place) -> Launch:
-        release = release_of(blueprint)
+    def of_role(self, spec: RunSpec, role: str, place: Place) -> Launch:
+        release = release_of(spec)
         if release.procfile:
-            return self.of_command(blueprint, in_shell(release.procfile[role]), role, place)
+            return self.of_command(spec, in_shell(release.procfile[role]), role, place)
         command = [str(self.layout.executable(release.app_id, release.id))]
         if role == "web":
-            command += ["--socket", str(place.socket), "--db", str(self.paths(blueprint).database)]
+            command += ["--socket", str(place.socket), "--db", str(self.paths(spec).database)]
         else:
             command += ["sidecar", "run"]
-        return self.of_command(blueprint, command, role, place)
+        return self.of_command(spec, command, role, place)
 
-    def of_command(
-        self, blueprint: Blueprint, command: list[str], role: str, place: Place
-    ) -> Launch:
-        release, paths = release_of(blueprint), self.paths(blueprint)
-        sockets = self.socket_directory(blueprint.instance)
-        control = {"CARLOS_CONTROL_SOCKET": str(self.control_socket(blueprint))}
+    def of_command(self, spec: RunSpec, command: list[str], role: str, place: Place) -> Launch:
+        release, paths = release_of(spec), self.paths(spec)
+        sockets = self.socket_directory(spec.instance)
+        control = {"CARLOS_CONTROL_SOCKET": str(self.control_socket(spec))}
         writable, ports = [paths.data, paths.temporary, sockets], [place.port] if place.port else []
         return Launch(
             command,
             self._code(release) if release.is_directory else paths.data,
-            self.environments.of_instance(
-                blueprint, release, sockets, **control, **place.variables
-            ),
-            partial(self.logbook.write, blueprint.instance, role),
+            self.environments.of_instance(spec, release, sockets, **control, **place.variables),
+            partial(self.app_log.write, spec.instance, role),
             Access(self._program(release), writable, [paths.root, sockets], ports),
-            Limits(blueprint.app.memory),
-            owner=blueprint.instance.id,
+            Limits(spec.app.memory),
+            owner=spec.instance.id,
         )
 
     def of_template(self, app: App, release: Release, command: list[str | Path]) -> Launch:
@@ -64,14 +63,14 @@ class Launches:
             owner=release.id,
         )
 
-    def paths(self, blueprint: Blueprint) -> InstancePaths:
-        return self.layout.instance(blueprint.app.id, blueprint.instance.id)
+    def paths(self, spec: RunSpec) -> InstancePaths:
+        return self.layout.instance(spec.app.id, spec.instance.id)
 
     def socket_directory(self, instance: InstanceRecord) -> Path:
         return self.sockets / instance.app_id / instance.id
 
-    def control_socket(self, blueprint: Blueprint) -> Path:
-        return self.socket_directory(blueprint.instance) / "control.sock"
+    def control_socket(self, spec: RunSpec) -> Path:
+        return self.socket_directory(spec.instance) / "control.sock"
 
     def _code(self, release: Release) -> Path:
         return self.layout.build(release.app_id, release.id).code
@@ -83,7 +82,7 @@ class Launches:
         return [build.code, build.venv, *build.fence, self.layout.library]
 
 
-def release_of(blueprint: Blueprint) -> Release:
-    if blueprint.release is None:
+def release_of(spec: RunSpec) -> Release:
+    if spec.release is None:
         raise StartFailed("the app has no release to run", "deploy or promote one")
-    return blueprint.release
+    return spec.release

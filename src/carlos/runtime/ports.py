@@ -4,7 +4,7 @@ import random
 import socket
 from contextlib import suppress
 
-from carlos.process import StartFailed
+from carlos.base.process.interface import StartFailed
 
 # Below the kernel's own choices, or an outgoing connection could take one before the app does.
 _RANGE = range(20000, 32000)

@@ -8,21 +8,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
-from carlos.core import warmth
-from carlos.core.blueprint import Blueprint
-from carlos.core.durations import HOUR, MINUTE
-from carlos.core.records import Release
-from carlos.core.warmth import TemplateStatus
-from carlos.process import Launch, Launcher, Place, StartFailed, Template
-from carlos.sandbox.observer import NOTES
-from carlos.system.clock import Clock
-from carlos.system.layout import Layout
-from carlos.system.tasks import Bell, Tasks, repeat
+from carlos.base.clock import Clock
+from carlos.base.layout import Layout
+from carlos.base.process.interface import Place, StartFailed
+from carlos.base.process.launcher import Launch, Launcher
+from carlos.base.process.template import Template
+from carlos.base.sandbox.observer import NOTES
+from carlos.base.tasks import Tasks, Wakeup, repeat
+from carlos.model import warmth
+from carlos.model.records import Release
+from carlos.model.run_spec import RunSpec
+from carlos.model.times import HOUR, MINUTE
+from carlos.model.warmth import TemplateStatus
 
 log = logging.getLogger(__name__)
 
 UNUSED_FOR = 6 * HOUR
-PACKAGE = "carlos_sandbox"  # what `carlos.sandbox` is called in an app's interpreter
+PACKAGE = "carlos_sandbox"  # what `carlos.base.sandbox` is called in an app's interpreter
 _AFTER_A_WAKE = 0.02  # so that its visitor goes first
 _MOST_NOTES = 100 * 1024
 _MOST_TEMPLATES_IN_AN_HOUR = 5  # of one release
@@ -56,21 +58,21 @@ class Templates:
         self._releases: dict[str, _Warmth] = {}
         self._retired: set[Template] = set()
         self._tasks = Tasks()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
-    def quicken(self, blueprint: Blueprint, plain: Launch, for_template: Launch) -> Launch:
+    def quicken(self, spec: RunSpec, plain: Launch, for_template: Launch) -> Launch:
         """The launch to try in place of a plain one, which may be that one."""
-        release = blueprint.release
+        release = spec.release
         assert release is not None
         known = self._releases.setdefault(release.id, _Warmth(release, 0))
         known.used_at, known.last_launch = self._clock.monotonic(), plain
-        self._bell.ring()
+        self._wakeup.set()
         if (line := self._line(known)) is None:
             return plain
         variables, at_start = plain.environment.variables, for_template.environment.variables
         if name := warmth.differing_at_start(variables, at_start):
             reason = f"{name} is a secret or an instance's own, and Python reads it as it starts"
-            known.note(reason=f"{reason} (last on {blueprint.instance.host})")
+            known.note(reason=f"{reason} (last on {spec.instance.host})")
             plain.output(f"carlos: a plain start, as {reason}")
             return plain
         known.varying |= {name for name in variables if variables[name] != at_start.get(name)}
@@ -140,7 +142,7 @@ class Templates:
 
     async def run(self) -> NoReturn:
         try:
-            await repeat(self._tidy, self._bell, "ending unused templates")
+            await repeat(self._tidy, self._wakeup, "ending unused templates")
         finally:
             await self._tasks.cancel()
             living = [known.template for known in self._releases.values() if known.template]
@@ -194,13 +196,13 @@ class Templates:
             return False
         return True
 
-    def _start(self, known: _Warmth, spec: Launch) -> None:
+    def _start(self, known: _Warmth, launch: Launch) -> None:
         known.started_at.append(self._clock.monotonic())
         try:
-            known.template = template = Template(self._launcher, spec)
+            known.template = template = Template(self._launcher, launch)
         except (StartFailed, OSError) as error:
             return known.note(reason=str(error))
-        known.environment = dict(spec.environment.variables)
+        known.environment = dict(launch.environment.variables)
         known.note(state="starting", reason=None)
 
         async def load() -> None:
@@ -225,7 +227,7 @@ class Templates:
         if known.template:
             known.template.drop_spare()
             self._retired.add(known.template)
-            self._bell.ring()
+            self._wakeup.set()
         known.template, known.variables_read = None, set()
         known.note(state="none")
 

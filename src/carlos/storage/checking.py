@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 
-from carlos.core.errors import Damaged, Unreadable
-from carlos.core.snapshots import Contents, Snapshot
+from carlos.base.jobs import Priority
+from carlos.base.layout import DATABASE_NAME
+from carlos.base.tasks import in_thread, uninterrupted
+from carlos.model.errors import Damaged, Unreadable
 from carlos.model.instance.messages import Finding, Installed, Sealed
-from carlos.snapshots import compare, examine, settle, survey
+from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.installing import finish_installation
 from carlos.storage.local import ROTTED, Label, Look
 from carlos.storage.services import Data
-from carlos.system.helpers import Lane
-from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import in_thread, uninterrupted
+from carlos.storage.snapshots.examine import compare, examine, settle
+from carlos.storage.snapshots.tree import survey
 
 _QUICK_CHECKPOINT = 16 * 2**20  # a longer WAL is left for the app, so that no visitor waits
 _DIFFERENCES_SHOWN = 5
 
 
-async def check(data: Data, sealed: str | None, lane: Lane) -> Finding | Installed:
+async def check(data: Data, sealed: str | None, priority: Priority) -> Finding | Installed:
     """Judge the copy. This reads no data if the copy is as it was when last known to be sound."""
     look, waiting = await in_thread(lambda: (data.local.look(), data.series.waiting()))
     if look.staged:
@@ -38,9 +39,9 @@ async def check(data: Data, sealed: str | None, lane: Lane) -> Finding | Install
         return replace(finding, fault=look.rot)
     elif state.fingerprint not in (label.fingerprint, sealed):
         slept = sealed is not None or bool(label.fingerprint and not look.was_awake)
-        run = data.services.helpers.run
+        run = data.services.jobs.run
         try:
-            state = await run(lane, examine, data.paths.data, label.contents, app_ran=not slept)
+            state = await run(priority, examine, data.paths.data, label.contents, app_ran=not slept)
         except Damaged as error:
             paths = error.paths if isinstance(error, Unreadable) else ()
             return replace(finding, fault=error.message, unreadable=paths)
@@ -76,7 +77,7 @@ async def seal(data: Data) -> Sealed | None:
     if not root.is_dir():
         return None
     if state.has_logs:
-        state = await data.services.helpers.run(Lane.URGENT, settle, root, _QUICK_CHECKPOINT)
+        state = await data.services.jobs.run(Priority.URGENT, settle, root, _QUICK_CHECKPOINT)
     contents = label.contents if label else Contents()
     is_known = DATABASE_NAME in (*contents.databases, *contents.damaged)
     if label and state.has_database and not is_known:
@@ -98,8 +99,8 @@ async def audit(data: Data, snapshot: Snapshot | None, *, is_restorable: bool) -
         return []
     if data.status.dropped and not look.survey.has_files:
         return []
-    run = data.services.helpers.run
-    differences = await run(Lane.BACKGROUND, compare, paths.data, paths.basis, snapshot)
+    run = data.services.jobs.run
+    differences = await run(Priority.BACKGROUND, compare, paths.data, paths.basis, snapshot)
     is_untouched = label.fingerprint == look.survey.fingerprint
     if rotten := [one.path for one in differences if is_untouched or one.silent]:
         if not is_restorable:

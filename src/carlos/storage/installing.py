@@ -6,27 +6,23 @@ left ready to install, and the next check installs it unless the migration was k
 
 from pathlib import Path
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import Damaged, NoGoodCopy, Unavailable
-from carlos.core.records import Notice
-from carlos.core.snapshots import Contents, Snapshot
-from carlos.core.times import format_time
-from carlos.journal import DATA_RESTORED
+from carlos.base import files
+from carlos.base.jobs import Priority
+from carlos.base.layout import DATABASE_NAME
+from carlos.base.tasks import in_thread, uninterrupted
+from carlos.db.journal.events import DATA_RESTORED
+from carlos.model.errors import Damaged, NoGoodCopy, Unavailable
 from carlos.model.instance.messages import Finding, Installed, Replace
-from carlos.snapshots import (
-    Restored,
-    copy_tree,
-    copy_with_databases_of,
-    restore_latest,
-    restore_newest,
-    survey,
-)
+from carlos.model.records import Notice
+from carlos.model.run_spec import RunSpec
+from carlos.model.snapshots import Contents, Snapshot
+from carlos.model.times import format_time
 from carlos.storage.local import Label, Plan
 from carlos.storage.services import Data
-from carlos.system import files
-from carlos.system.helpers import Lane
-from carlos.system.layout import DATABASE_NAME
-from carlos.system.tasks import in_thread, uninterrupted
+from carlos.storage.snapshots.exchange import copy_tree, copy_with_databases_of
+from carlos.storage.snapshots.replicas import restore_latest
+from carlos.storage.snapshots.restore import Restored, restore_newest
+from carlos.storage.snapshots.tree import survey
 
 _MIGRATIONS_REMEMBERED = 100
 
@@ -53,17 +49,19 @@ async def fetch(data: Data, finding: Finding | None) -> Installed:
 
 
 async def restore_newest_of(data: Data, target: Path, sound_in: tuple[str, ...] = ()) -> Restored:
-    run, status = data.services.helpers.run, data.status
+    run, status = data.services.jobs.run, data.status
     if (replica := status.replica) is None:
-        return await run(Lane.URGENT, restore_newest, data.series, target, sound_in)
+        return await run(Priority.URGENT, restore_newest, data.series, target, sound_in)
     highest = max(status.number, replica.after)
-    return await run(Lane.URGENT, restore_latest, data.series, replica, highest, target)
+    return await run(Priority.URGENT, restore_latest, data.series, replica, highest, target)
 
 
 async def _keep_sound_files(data: Data, built: Path, old: Label, names: tuple[str, ...]) -> Label:
     """Only the databases that a crash left unreadable go back to the snapshot."""
-    run, snapshot, label = data.services.helpers.run, built / "snapshot", await data.label()
-    await run(Lane.URGENT, copy_with_databases_of, snapshot, names, data.paths.data, built / "data")
+    run, snapshot, label = data.services.jobs.run, built / "snapshot", await data.label()
+    await run(
+        Priority.URGENT, copy_with_databases_of, snapshot, names, data.paths.data, built / "data"
+    )
     await in_thread(files.remove_tree, snapshot)
     kept = [name for name in label.contents.databases if name not in names]
     restored = [name for name in old.contents.databases if name in names]
@@ -101,8 +99,8 @@ async def install(data: Data, request: Replace, fault: str | None) -> Installed:
     """Put restored or imported data in place. `fault` says why no snapshot holds the old data."""
     built = Path(request.built)
     if request.keeps_other_files:
-        run = data.services.helpers.run
-        await run(Lane.URGENT, copy_tree, data.paths.data, built / "data", [DATABASE_NAME])
+        run = data.services.jobs.run
+        await run(Priority.URGENT, copy_tree, data.paths.data, built / "data", [DATABASE_NAME])
     label = Label(contents=request.contents, about=dict(request.about))
     notice = fault and f"the data was replaced after {fault}"
     return await uninterrupted(_install_anew(data, built, label, notice, None))
@@ -131,7 +129,7 @@ async def finish_installation(data: Data, fetched: Snapshot | None = None) -> In
         plan.label.contents,
         Notice(at=plan.at, text=plan.notice) if plan.notice else None,
         plan.news,
-        data.paths.set_aside / plan.set_aside_as if plan.set_aside_as else None,
+        str(data.paths.set_aside / plan.set_aside_as) if plan.set_aside_as else None,
         fetched,
     )
 
@@ -144,13 +142,13 @@ async def unstage(data: Data) -> str:
 async def leave_undo(data: Data) -> None:
     label = (await data.label()).but(fingerprint=None, snapshot=None)
     with data.services.workspace() as built:
-        await data.services.helpers.run(Lane.URGENT, copy_tree, data.paths.data, built / "data")
+        await data.services.jobs.run(Priority.URGENT, copy_tree, data.paths.data, built / "data")
         await in_thread(
             data.local.leave_undo, built, Plan(label=label, at=data.services.clock.utc())
         )
 
 
-async def keep_migration(data: Data, spec: Blueprint) -> tuple[str, ...]:
+async def keep_migration(data: Data, spec: RunSpec) -> tuple[str, ...]:
     """Returns the ids of the releases whose `release:` lines have now run on the data."""
     label = await data.label()
     done = [*label.migrated, *(release.id for release in spec.migrations_after(label.migrated))]

@@ -13,13 +13,14 @@ from typing import TypeVar
 
 from pydantic import Field, ValidationError
 
-from carlos.core.errors import CarlosError
-from carlos.core.records import Record
-from carlos.core.snapshots import Contents, Snapshot
-from carlos.snapshots import MANIFEST, Survey, survey
-from carlos.system import files
-from carlos.system.formats import require_known_format
-from carlos.system.layout import InstancePaths, Layout
+from carlos.base import files
+from carlos.base.files import require_known_format
+from carlos.base.layout import InstancePaths, Layout
+from carlos.model.errors import CarlosError
+from carlos.model.records import Record
+from carlos.model.snapshots import Contents, Snapshot
+from carlos.storage.snapshots.manifest import MANIFEST
+from carlos.storage.snapshots.tree import Survey, survey
 
 FORMAT = 1
 ROTTED = "changed on disk with no sign of a write"

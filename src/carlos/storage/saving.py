@@ -3,25 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from carlos.core.errors import Damaged
-from carlos.core.records import DataStatus
-from carlos.core.snapshots import Snapshot
+from carlos.base.jobs import Priority
+from carlos.base.tasks import in_thread, uninterrupted
+from carlos.model.errors import Damaged
 from carlos.model.instance.messages import Capture, Captured, Found
-from carlos.snapshots import (
-    Order,
-    Series,
-    capture,
-    erase_replicas,
-    newest_replica,
-    survey,
-    thin,
-    upload,
-    verify,
-)
+from carlos.model.records import DataStatus
+from carlos.model.snapshots import Snapshot
 from carlos.storage.local import Label
 from carlos.storage.services import Data
-from carlos.system.helpers import Lane
-from carlos.system.tasks import in_thread, uninterrupted
+from carlos.storage.snapshots.capture import Order, capture
+from carlos.storage.snapshots.replicas import erase_replicas, newest_replica
+from carlos.storage.snapshots.restore import verify
+from carlos.storage.snapshots.series import Series
+from carlos.storage.snapshots.transfer import thin, upload
+from carlos.storage.snapshots.tree import survey
 
 
 async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captured | None:
@@ -45,9 +40,9 @@ async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captu
         accepts_damage=True,
         is_afresh=work.is_afresh,
     )
-    lane = Lane.URGENT if work.is_urgent else Lane.BACKGROUND
+    priority = Priority.URGENT if work.is_urgent else Priority.BACKGROUND
     with data.services.workspace() as directory:
-        captured = await data.services.helpers.run(lane, capture, order, out := directory / "out")
+        captured = await data.services.jobs.run(priority, capture, order, out := directory / "out")
         await uninterrupted(in_thread(_publish, data, captured, out, label, work.at_rest))
     return captured
 
@@ -66,11 +61,11 @@ def _publish(data: Data, captured: Captured, out: Path, label: Label, at_rest: s
         data.local.write_label(label.but(snapshot=None))
 
 
-async def send(data: Data, snapshot: Snapshot, lane: Lane) -> None:
+async def send(data: Data, snapshot: Snapshot, priority: Priority) -> None:
     """Upload a snapshot from the outbox. One that raises Damaged has been removed from there."""
     source = data.paths.outbox / snapshot.name
     try:
-        await data.services.helpers.run(lane, upload, data.series, snapshot, source)
+        await data.services.jobs.run(priority, upload, data.series, snapshot, source)
     except Damaged:
         await dequeue(data, snapshot.number)
         raise
@@ -85,7 +80,7 @@ async def dequeue(data: Data, up_to: int) -> None:
 async def read_back(data: Data, snapshot: Snapshot) -> None:
     """Verify a snapshot as the store has it. Raises Damaged."""
     in_store = replace(data.series, outbox=None)
-    await data.services.helpers.run(Lane.TRANSFER, verify, in_store, snapshot)
+    await data.services.jobs.run(Priority.TRANSFER, verify, in_store, snapshot)
 
 
 def thin_store(series: Series, status: DataStatus) -> None:

@@ -6,19 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from carlos.blobs import Store
-from carlos.catalog import Catalog
-from carlos.core.records import DataStatus, InstanceRecord
-from carlos.core.snapshots import Contents, Snapshot
-from carlos.journal import EventKind, Journal
-from carlos.meter import Meter
-from carlos.snapshots import Series
+from carlos.base import files
+from carlos.base.clock import Clock
+from carlos.base.jobs import Jobs
+from carlos.base.layout import InstancePaths, Layout
+from carlos.base.tasks import Tasks, in_thread
+from carlos.db.catalog.interface import Catalog
+from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import Journal
+from carlos.db.meter.meter import Meter
+from carlos.model.records import DataStatus, InstanceRecord
+from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.local import Label, LocalCopy
-from carlos.system import files
-from carlos.system.clock import Clock
-from carlos.system.helpers import Helpers
-from carlos.system.layout import InstancePaths, Layout
-from carlos.system.tasks import Tasks, in_thread
+from carlos.storage.snapshots.series import Series
+from carlos.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Services:
     catalog: Catalog
     journal: Journal
     meter: Meter
-    helpers: Helpers
+    jobs: Jobs
     clock: Clock
     tidying: Tasks = field(default_factory=Tasks)
 

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.durations import DAY, MINUTE, back_off
-from carlos.core.errors import (
+from carlos.model.errors import (
     CarlosError,
     Closed,
     Conflict,
@@ -21,9 +19,6 @@ from carlos.core.errors import (
     Unavailable,
     WakeFailed,
 )
-from carlos.core.lifecycle import EARLY, TICK, VISITOR, Cause, Ending, State
-from carlos.core.records import Notice, Setback, Standing
-from carlos.core.snapshots import ROUTINE, THIN_EVERY, Contents, Occasion, Snapshot
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import (
     COPY_CHANGES,
@@ -39,6 +34,11 @@ from carlos.model.instance.state import (
     Start,
     check,
 )
+from carlos.model.lifecycle import EARLY, TICK, VISITOR, Cause, Ending, State
+from carlos.model.records import FailedChange, LastGood, Notice
+from carlos.model.run_spec import RunSpec
+from carlos.model.snapshots import ROUTINE, THIN_EVERY, Contents, Occasion, Snapshot
+from carlos.model.times import DAY, MINUTE, back_off
 
 W = TypeVar("W", bound=m.Work)
 
@@ -191,7 +191,7 @@ class Step:
         s = self.s
         match work:
             case m.Commit() if result:
-                s.recorded_status, s.recorded_standing = work.status, work.standing
+                s.recorded_status, s.recorded_last_good = work.status, work.last_good
                 s.commit_retry = None
             case m.Commit():
                 self.record(m.Fenced())
@@ -259,7 +259,7 @@ class Step:
                 self._refuse_all(m.Delete, error)
                 self._doubt_copy()
             case m.Commit():
-                s.recorded_standing = None  # it may have applied all the same
+                s.recorded_last_good = None  # it may have applied all the same
                 self._note_retry("commit_retry", error, _LONGEST_UPLOAD_PAUSE)
                 self._refuse_all(_WAITING_ON_DATA, error)
                 if s.is_staged or s.recorded_status.unsearched:
@@ -475,12 +475,12 @@ class Step:
             s.outbox = None if s.outbox == work.snapshot else s.outbox
             self._distrust_store()
             if is_first:
-                for request in (*s.asked(m.Save), *s.asked(m.Replace)):
+                for request in self._savers():
                     self._update(request, is_captured=False)
                 return
         self._note_retry("transfer_retry", error, _LONGEST_UPLOAD_PAUSE)
         self._refuse_all(m.Leave, error)
-        for request in (*s.asked(m.Save), *s.asked(m.Replace)):
+        for request in self._savers():
             if not request.is_captured or self._is_in_store(request.snapshot):
                 continue
             assert request.snapshot is not None
@@ -631,7 +631,7 @@ class Step:
                 s.launch = self._begin(m.Prepare(spec))
             case Stage.OPENING if self._may_open(spec):
                 self._open(spec)
-            case Stage.MIGRATING if self._has_tried_to_record_standing():
+            case Stage.MIGRATING if self._has_tried_to_record_last_good():
                 s.launch = self._begin(m.Migrate(spec, tuple(s.migrations_for(spec))))
             case Stage.LAUNCHING:
                 s.launched += 1
@@ -644,7 +644,7 @@ class Step:
             case Stage.TRYING:
                 self._note_answered(start)
                 self._advance(Stage.RECORDING)
-            case Stage.RECORDING if self._has_tried_to_record_standing():
+            case Stage.RECORDING if self._has_tried_to_record_last_good():
                 if not s.is_migrating:
                     self._hand_over(start)
                 elif not s.job:
@@ -795,11 +795,11 @@ class Step:
 
     def write_catalog(self) -> None:
         s = self.s
-        standing = s.standing_on_crash or s.standing
-        if s.status is s.recorded_status and standing is s.recorded_standing:
+        last_good = s.last_good_on_crash or s.last_good
+        if s.status is s.recorded_status and last_good is s.recorded_last_good:
             return
         if s.is_responsible and not s.commit and self._may_retry(s.commit_retry):
-            s.commit = self._begin(m.Commit(s.status, standing))
+            s.commit = self._begin(m.Commit(s.status, last_good))
 
     def answer_requests_for_data(self) -> None:
         s = self.s
@@ -870,7 +870,7 @@ class Step:
         """A person who asks need not wait out a back-off, and gets another try at a change."""
         s = self.s
         if s.is_set_back:
-            self._set_standing(s.standing.but(setback=None))
+            self._set_last_good(s.last_good.but(setback=None))
         if s.current_failure:
             s.failure = None
 
@@ -900,14 +900,14 @@ class Step:
         start = self.s.start
         return bool(start and start.stage is Stage.OPENING and self.s.copy is not Copy.IN_USE)
 
-    def _may_open(self, spec: Blueprint) -> bool:
+    def _may_open(self, spec: RunSpec) -> bool:
         s = self.s
         if s.copy is not Copy.SOUND or not self._is_copy_known() or self._replacement():
             return False
         waits_for_capture = s.capture and (s.capture.at_rest or s.migrations_for(spec))
         return self._is_searched() and not (waits_for_capture or self._occasion_for_start())
 
-    def _open(self, spec: Blueprint) -> None:
+    def _open(self, spec: RunSpec) -> None:
         s = self.s
         self._copy_to(Copy.IN_USE)
         if s.is_watched and s.captured < s.local:
@@ -917,29 +917,29 @@ class Step:
         s.job = self._begin(m.Open(spec))
         if s.is_migrating:
             reason = f"the migration to version {spec.version} was interrupted"
-            s.standing_on_crash = self._set_back_from(spec, reason, "")
+            s.last_good_on_crash = self._set_back_from(spec, reason, "")
 
-    def _has_tried_to_record_standing(self) -> bool:
+    def _has_tried_to_record_last_good(self) -> bool:
         """A catalog that takes no writes, as on a full disk, must not prevent a start."""
         s = self.s
-        return bool(s.commit_retry) or s.recorded_standing is (s.standing_on_crash or s.standing)
+        return bool(s.commit_retry) or s.recorded_last_good is (s.last_good_on_crash or s.last_good)
 
-    def _is_on_trial(self, spec: Blueprint) -> bool:
+    def _is_on_trial(self, spec: RunSpec) -> bool:
         """Whether `spec` holds a trial's change that has not been declared yet."""
         s = self.s
         if not (s.trial and s.declared and s.wanted):
             return False
         return s.trial.change(spec).runs_like(spec) and not s.wanted.runs_like(s.declared)
 
-    def _refuses_anew(self, spec: Blueprint) -> bool:
-        standing = self.s.standing
-        is_change = self._is_on_trial(spec) or not spec.has_release(standing.release)
-        return is_change and standing.healthy_path == spec.app.health
+    def _refuses_anew(self, spec: RunSpec) -> bool:
+        last_good = self.s.last_good
+        is_change = self._is_on_trial(spec) or not spec.has_release(last_good.release)
+        return is_change and last_good.healthy_path == spec.app.health
 
     def _note_answered(self, start: Start) -> None:
-        setback, spec = self.s.standing.setback, start.spec
-        self._set_standing(
-            Standing(
+        setback, spec = self.s.last_good.setback, start.spec
+        self._set_last_good(
+            LastGood(
                 release=spec.release,
                 setback=setback if setback and setback.instead == spec.signature else None,
                 healthy_path=None if start.probe == _BAD_REQUEST else spec.app.health,
@@ -968,10 +968,10 @@ class Step:
             return
         is_change = is_change or s.last_served is not None or bool(s.migrations_for(spec))
         blames_data = isinstance(error, Unavailable)  # which no other version would mend
-        standing = s.standing
+        last_good = s.last_good
         if (is_change or s.failed_overlap == spec.signature) and not blames_data:
-            standing = self._set_back_from(spec, str(error), error.output) or standing
-        self._set_standing(standing)
+            last_good = self._set_back_from(spec, str(error), error.output) or last_good
+        self._set_last_good(last_good)
         if s.current_failure:
             self._stop(Ending.FAILED_START)
 
@@ -979,14 +979,14 @@ class Step:
         if self.s.start and self._is_opening():
             self._fail_start(self.s.start, error)
 
-    def _note_failure(self, spec: Blueprint, reason: str, output: str, *, crash: bool) -> None:
+    def _note_failure(self, spec: RunSpec, reason: str, output: str, *, crash: bool) -> None:
         s = self.s
         is_same = s.failure is None or s.failure.spec.runs_like(spec)
         s.failures_in_a_row = s.failures_in_a_row + 1 if is_same else 1
         s.failure = Failure(spec, reason, output, self.now + back_off(s.failures_in_a_row), crash)
         self._emit(m.Trouble(str(s.failure)))
 
-    def _set_back_from(self, failed: Blueprint, reason: str, output: str) -> Standing | None:
+    def _set_back_from(self, failed: RunSpec, reason: str, output: str) -> LastGood | None:
         """The standing that sends it back from a failed spec, if there is one to go back to."""
         s = self.s
         assert s.wanted is not None
@@ -994,16 +994,16 @@ class Step:
         fallback = s.last_served if s.is_set_back else s.fallback
         if fallback is None or fallback.runs_like(failed):
             return None
-        setback = Setback(
+        setback = FailedChange(
             signature=s.wanted.signature, instead=fallback.signature, reason=reason, output=output
         )
-        return s.standing.but(setback=setback)
+        return s.last_good.but(setback=setback)
 
-    def _set_standing(self, standing: Standing) -> None:
+    def _set_last_good(self, last_good: LastGood) -> None:
         s = self.s
-        s.standing_on_crash = None
-        if standing != s.standing:
-            s.standing = standing
+        s.last_good_on_crash = None
+        if last_good != s.last_good:
+            s.last_good = last_good
             self._aim()
 
     def _abandon_start(self) -> None:
@@ -1149,10 +1149,10 @@ class Step:
 
     def _note_superseded(self, snapshot: Snapshot) -> None:
         """The outbox keeps only its newest snapshot, so this one will never reach the store."""
-        text = f"{snapshot} ({snapshot.occasion}) gave way to a newer one before the store could take it"
         if snapshot.occasion in _MISSED_IF_SUPERSEDED:
-            self._notify(Notice(at=self.utc, text=text))
-        for request in (*self.s.asked(m.Save), *self.s.asked(m.Replace)):
+            text = f"{snapshot} ({snapshot.occasion}) gave way to a newer one"
+            self._notify(Notice(at=self.utc, text=f"{text} before the store could take it"))
+        for request in self._savers():
             if request.snapshot == snapshot:
                 if _occasion_of(request) in (None, *ROUTINE):
                     self._update(request, snapshot=self.s.outbox)
@@ -1167,6 +1167,10 @@ class Step:
         if newest is None or newest.is_damaged:
             return f"{text}; to go back, choose from `carlos db snapshots` and run `{command} N`"
         return f"{text}; to go back, run `{command} {newest.number}`"
+
+    def _savers(self) -> list[m.Save | m.Replace]:
+        """The requests that need a snapshot in the store."""
+        return [*self.s.asked(m.Save), *self.s.asked(m.Replace)]
 
     def _is_in_store(self, snapshot: Snapshot | None) -> bool:
         return snapshot is None or self.s.recorded_status.number >= snapshot.number
@@ -1246,8 +1250,8 @@ class Step:
         s = self.s
         if s.ownership is Ownership.DELETING:
             self._ownership_to(Ownership.KEPT)
-            s.standing = s.recorded_standing = Standing()
-            s.declared = s.wanted = s.spec = s.standing_on_crash = s.failure = None
+            s.last_good = s.recorded_last_good = LastGood()
+            s.declared = s.wanted = s.spec = s.last_good_on_crash = s.failure = None
         for request in s.asked(m.Delete):
             self._reply(request, result=True)
 

@@ -6,14 +6,13 @@ exactly one result later, and notes, which are carried out at once.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError
-from carlos.core.lifecycle import Cause, Door, Ending
-from carlos.core.records import DataStatus, Notice, Release, Replica, Standing
-from carlos.core.snapshots import Contents, Occasion, Snapshot
+from carlos.model.errors import CarlosError
+from carlos.model.lifecycle import Cause, Door, Ending
+from carlos.model.records import DataStatus, LastGood, Notice, Release, Replica
+from carlos.model.run_spec import RunSpec
+from carlos.model.snapshots import Contents, Occasion, Snapshot
 
 
 class Now(NamedTuple):
@@ -52,7 +51,7 @@ class Try(Request):
     The new process serves when the change has been declared. Withdrawing before that gives it up.
     """
 
-    change: Callable[[Blueprint], Blueprint]
+    change: Callable[[RunSpec], RunSpec]
     detail: str
 
 
@@ -73,7 +72,7 @@ class Save(Request):
 class Replace(Request):
     """Stop the app, save its data, and put the directory `built/data` in its place."""
 
-    built: PurePath
+    built: str
     contents: Contents
     about: Mapping[str, str]
     is_import: bool
@@ -134,7 +133,7 @@ class Delete(Request):
 
 @dataclass(frozen=True)
 class Declared:
-    spec: Blueprint
+    spec: RunSpec
 
 
 @dataclass(frozen=True)
@@ -212,12 +211,12 @@ class Admit(Work):
 class Prepare(Work):
     """Fetch and build a release, if this box lacks it."""
 
-    spec: Blueprint
+    spec: RunSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Migrate(Work):
-    spec: Blueprint
+    spec: RunSpec
     releases: tuple[Release, ...]
 
 
@@ -226,7 +225,7 @@ class Launch(Work):
     """Start a process. The result is the status of its first answer."""
 
     process: int
-    spec: Blueprint
+    spec: RunSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -272,14 +271,14 @@ class Unstage(Work):
 class Open(Work):
     """Make ready for a process. Before a migration, that includes a copy that undoes it."""
 
-    spec: Blueprint
+    spec: RunSpec
 
 
 @dataclass(frozen=True, eq=False)
 class KeepMigration(Work):
     """Discard the copy that would undo a migration. Gives the releases that have now run."""
 
-    spec: Blueprint
+    spec: RunSpec
 
 
 class Close(Work):
@@ -316,7 +315,7 @@ class Capture(Work):
     is_afresh: bool  # it builds on nothing that the store has
     is_urgent: bool
     tickets: frozenset[int]  # the requests that it serves
-    for_start: Blueprint | None
+    for_start: RunSpec | None
     written_at: float | None
     began: float
 
@@ -350,7 +349,7 @@ class Commit(Work):
     """Write to the catalog, if the owner record is unchanged. Gives whether it was."""
 
     status: DataStatus
-    standing: Standing
+    last_good: LastGood
 
 
 class Disown(Work):
@@ -403,7 +402,7 @@ class Installed:
     contents: Contents
     notice: Notice | None = None
     news: str | None = None  # for the webhook
-    set_aside: PurePath | None = None  # where the old files went
+    set_aside: str | None = None  # where the old files went
     fetched: Snapshot | None = None  # the newest in the store, and nothing was wrong
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar
 
-from carlos.core.blueprint import Blueprint
-from carlos.core.errors import CarlosError, StoreDown
-from carlos.core.lifecycle import Cause, Ending, State
-from carlos.core.records import DataStatus, InstanceRecord, Release, Standing
-from carlos.core.snapshots import Occasion, Snapshot
+from carlos.model.errors import CarlosError, StoreDown
 from carlos.model.instance import messages as m
+from carlos.model.lifecycle import Cause, Ending, State
+from carlos.model.records import DataStatus, InstanceRecord, LastGood, Release
+from carlos.model.run_spec import RunSpec
+from carlos.model.snapshots import Occasion, Snapshot
 
 R = TypeVar("R", bound=m.Request)
 
@@ -131,14 +131,14 @@ class Settings:
 @dataclass(frozen=True)
 class Process:
     id: int
-    spec: Blueprint
+    spec: RunSpec
 
 
 @dataclass(frozen=True)
 class Start:
     """A new process on its way to serving."""
 
-    spec: Blueprint
+    spec: RunSpec
     stage: Stage
     is_alone: bool  # no other process of the instance runs beside it, so it opens the data
     is_retry: bool
@@ -149,7 +149,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Failure:
-    spec: Blueprint
+    spec: RunSpec
     reason: str
     output: str
     retry_at: float
@@ -183,10 +183,10 @@ class InstanceState:
     cut_at: float | None = None  # when open requests are cut, while the instance is closing
 
     # What should run.
-    declared: Blueprint | None = None
+    declared: RunSpec | None = None
     trial: m.Try | None = None
-    wanted: Blueprint | None = None  # `declared`, with the trial's change
-    spec: Blueprint | None = None  # `wanted`, or what ran before if that has failed here
+    wanted: RunSpec | None = None  # `declared`, with the trial's change
+    spec: RunSpec | None = None  # `wanted`, or what ran before if that has failed here
 
     # Processes.
     process = State.ASLEEP
@@ -197,7 +197,7 @@ class InstanceState:
     draining: frozenset[int] = frozenset()  # replaced, and finishing their open requests
     ending: frozenset[int] = frozenset()  # told to exit
     launched = 0
-    last_served: Blueprint | None = None  # in this awake period
+    last_served: RunSpec | None = None  # in this awake period
     stopping: tuple[Ending, float] | None = None  # why, and since when
     failure: Failure | None = None
     failures_in_a_row = 0
@@ -232,7 +232,7 @@ class InstanceState:
     thin_is_due = False
 
     # The catalog. A crash must find `standing_on_crash` there, and not `standing`.
-    standing_on_crash: Standing | None = None
+    last_good_on_crash: LastGood | None = None
 
     # What is asked of it, and the work under way: at most one of each kind.
     requests: tuple[m.Request, ...] = ()
@@ -252,15 +252,15 @@ class InstanceState:
         settings: Settings,
         record: InstanceRecord,
         status: DataStatus,
-        standing: Standing,
+        last_good: LastGood,
         revision: int,
     ) -> None:
         self.settings = settings
         self.record = record
         self.revision = revision  # of its owner record, on which every commit is conditional
         self.status = self.recorded_status = status
-        self.standing = standing
-        self.recorded_standing: Standing | None = standing  # None: unknown
+        self.last_good = last_good
+        self.recorded_last_good: LastGood | None = last_good  # None: unknown
 
     def clone(self) -> "InstanceState":
         clone = object.__new__(InstanceState)
@@ -325,12 +325,12 @@ class InstanceState:
         return bool(serving and spec and not serving.spec.runs_like(spec))
 
     @property
-    def fallback(self) -> Blueprint | None:
+    def fallback(self) -> RunSpec | None:
         """What it ran before the change to `wanted`, if it has yet to make that change."""
         assert self.declared is not None
         assert self.wanted is not None
-        proven, served, wanted = self.standing.release, self.last_served, self.wanted
-        setback = self.standing.setback
+        proven, served, wanted = self.last_good.release, self.last_served, self.wanted
+        setback = self.last_good.setback
         if served and setback and setback.holds(wanted.signature, served.signature):
             return served
         if proven and proven.id != wanted.app.release_id:
@@ -340,7 +340,7 @@ class InstanceState:
     @property
     def is_set_back(self) -> bool:
         """Whether `wanted` has failed here, so that it runs the fallback instead."""
-        setback, wanted = self.standing.setback, self.wanted
+        setback, wanted = self.last_good.setback, self.wanted
         return bool(setback and wanted and setback.signature == wanted.signature and self.fallback)
 
     @property
@@ -352,15 +352,15 @@ class InstanceState:
     @property
     def trouble(self) -> Failure | None:
         """The failure that a member should be shown."""
-        setback = self.standing.setback
+        setback = self.last_good.setback
         if self.current_failure or not (setback and self.wanted):
             return self.current_failure
         return Failure(self.wanted, setback.reason, setback.output, retry_at=0, crash=False)
 
-    def migrations_for(self, spec: Blueprint) -> list[Release]:
+    def migrations_for(self, spec: RunSpec) -> list[Release]:
         return spec.migrations_after(self.migrated)
 
-    def must_run_alone(self, spec: Blueprint) -> bool:
+    def must_run_alone(self, spec: RunSpec) -> bool:
         return spec.app.swap == "hold" or bool(self.migrations_for(spec))
 
     @property

@@ -1,0 +1,1 @@
+"""HTTP/1.1 on sockets, for visitors, ticks and probes. It knows nothing of instances."""

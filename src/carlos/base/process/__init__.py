@@ -1,0 +1,1 @@
+"""Members' processes: launch, isolation, limits, readiness, supervision and stop."""

@@ -1,0 +1,112 @@
+"""Limits on memory and processes, in a cgroup for each launch below the box's own."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.model.sizes import format_size
+
+_CONTROLLERS = ("memory", "pids")
+
+
+class Limits(NamedTuple):
+    memory: int | None = None
+    processes: int | None = None  # threads count too
+
+    def at_most(self, other: "Limits") -> "Limits":
+        return Limits(
+            *(min(filter(None, pair), default=None) for pair in zip(self, other, strict=True))
+        )
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    directories: dict[str, Path]  # by controller; in version 2 they are one
+    limits: Limits
+    is_unified: bool
+
+    @property
+    def entrances(self) -> list[str]:
+        # Moving one thread takes no global lock, and a fresh fork has only one.
+        name = "cgroup.procs" if self.is_unified else "tasks"
+        return [str(directory / name) for directory in set(self.directories.values())]
+
+    def create(self) -> None:
+        memory, processes = self.limits
+        for directory in self.directories.values():
+            directory.mkdir(exist_ok=True)
+        if directory_for_pids := self.directories.get("pids"):
+            (directory_for_pids / "pids.max").write_text(str(processes))
+        if place := self.directories.get("memory"):
+            (place / ("memory.max" if self.is_unified else "memory.limit_in_bytes")).write_text(
+                str(memory)
+            )
+            for name, no_swap in (("memory.swap.max", 0), ("memory.memsw.limit_in_bytes", memory)):
+                if (place / name).exists():
+                    (place / name).write_text(str(no_swap))
+
+    def take_in(self, pid: int) -> None:
+        for entrance in self.entrances:
+            Path(entrance).write_text(str(pid))
+
+    def breach(self) -> str | None:
+        memory_events = "memory.events" if self.is_unified else "memory.oom_control"
+        if self._count("memory", memory_events, "oom_kill"):
+            return f"went past its memory limit of {format_size(self.limits.memory or 0)}"
+        if self._count("pids", "pids.events", "max"):
+            return f"went past its limit of {self.limits.processes} processes and threads"
+        return None
+
+    def _count(self, controller: str, file: str, name: str) -> int:
+        with suppress(KeyError, OSError):
+            text = (self.directories[controller] / file).read_text()
+            return sum(map(int, re.findall(rf"^{name} (\d+)$", text, re.MULTILINE)))
+        return 0
+
+
+@dataclass(frozen=True)
+class Cgroups:
+    homes: dict[str, Path] = field(default_factory=dict)  # of the controllers that the box may use
+    is_unified: bool = False
+
+    @classmethod
+    def claim(cls) -> "Cgroups":
+        """Call it while this process has no child: version 2 needs the cgroup to itself."""
+        own = _own_cgroups()
+        separate = {name: own[name] for name in _CONTROLLERS if name in own}
+        if separate or "" not in own:
+            return cls({name: home for name, home in separate.items() if os.access(home, os.W_OK)})
+        home = own[""]
+        with suppress(OSError):
+            usable = {*(home / "cgroup.controllers").read_text().split()} & {*_CONTROLLERS}
+            if usable and (home / "cgroup.procs").read_text().split() == [str(os.getpid())]:
+                (home / "box").mkdir(exist_ok=True)  # a cgroup with limits below it must be empty
+                (home / "box" / "cgroup.procs").write_text("0")
+                (home / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in usable))
+                return cls(dict.fromkeys(usable, home), is_unified=True)
+        return cls()
+
+    def plan(self, marker: str, limits: Limits) -> Cgroup:
+        wanted = {name for name, limit in zip(_CONTROLLERS, limits, strict=True) if limit}
+        places = {name: self.homes[name] / f"carlos-{marker}" for name in wanted & {*self.homes}}
+        return Cgroup(places, limits, self.is_unified)
+
+
+def _own_cgroups() -> dict[str, Path]:
+    """By controller, where version 2 has the empty name."""
+    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    paths = {name: Path(path) for _, names, path in lines for name in names.split(",")}
+    found = {}
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, source = line.partition(" - ")
+        (root, point), kind, options = mount.split()[3:5], source.split()[0], source.split()[-1]
+        for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, ()):
+            if name in paths and paths[name].is_relative_to(root):
+                found[name] = point / paths[name].relative_to(root)
+    return found

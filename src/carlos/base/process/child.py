@@ -1,0 +1,152 @@
+"""One launch, from its order until the last of its processes is gone."""
+
+import asyncio
+import errno
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from carlos.base.process.cgroups import Cgroup
+from carlos.base.process.interface import exit_in_words
+from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.listeners import Listener, listeners_of
+from carlos.base.process.output import Output
+from carlos.base.process.spawning import Spawner, Stdio
+from carlos.base.process.tree import ProcessTree, read_stat, until_readable
+from carlos.base.sandbox.kernel import pidfd_open
+from carlos.base.sandbox.spawner import CANNOT_START, Order
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LIMITS_CHECKED_EVERY = 2
+_TEMPLATE_FORKS_WITHIN = 2
+_UNKNOWN = 255  # its parent was killed, so its status went to another
+
+
+class Child:
+    """It is forked at once, and then waits for `begin`."""
+
+    def __init__(
+        self, spawner: Spawner, tree: ProcessTree, cgroup: Cgroup, launch_records: LaunchRecords
+    ) -> None:
+        self.tree = tree
+        self.cgroup = cgroup
+        self.spawner = spawner
+        self.on_stopped: Callable[[Child], object] = lambda _: None
+        self._launch_records = launch_records
+        self._patience = 0 if tree.is_template else launch_records.timeout
+        self._line = spawner.fork()
+        self._output: Output | None = None
+        self._breach: str | None = None
+        self._is_in_cgroup = False
+        self._stopping: asyncio.Task[None] | None = None
+        self._born = asyncio.create_task(self._learn_pid())
+        self.exited = asyncio.create_task(self._exit_status())
+
+    def begin(
+        self, order: Order, stdio: Stdio, output: Output, prepared: Awaitable[None] | None
+    ) -> None:
+        self._output = output
+        self._line.send(order, stdio)
+        if self.spawner.is_trusted:
+            self._line.release()
+        asyncio.gather(self._born, *filter(None, [prepared])).add_done_callback(self._let_go)
+
+    async def pid(self) -> int:
+        await asyncio.shield(self._born)
+        return self.tree.leader
+
+    def ending(self) -> str:
+        return self._breach or exit_in_words(self.exited.result())
+
+    def last_output(self) -> str:
+        return self._output.tail() if self._output else ""
+
+    async def listeners(self) -> list[Listener]:
+        await self.pid()
+        return await asyncio.to_thread(lambda: listeners_of(self.tree.pids()))
+
+    async def stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def kill(self) -> None:
+        self._patience = 0
+        await self.stop()
+
+    def _let_go(self, ready: asyncio.Future[Any]) -> None:
+        """Otherwise it exits, as one that could not be started."""
+        if not (ready.cancelled() or ready.exception() or self._stopping) and self._is_in_cgroup:
+            self._line.release()
+        self._line.close()
+
+    async def _learn_pid(self) -> None:
+        with suppress(OSError):
+            timeout = None if self.spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
+            if not (pid := await asyncio.wait_for(self._line.pid(), timeout)):
+                return
+            stat = await _patiently(read_stat, pid)
+            self.tree = self.tree.led_by(pid, stat.started if stat else 0)
+            if not self.spawner.is_trusted:  # the means to enter a cgroup could put the box there
+                await asyncio.to_thread(self.cgroup.take_in, pid)
+                self._is_in_cgroup = True
+            self._launch_records.note(self.tree)  # without this, the marker still finds nearly all
+
+    async def _exit_status(self) -> int:
+        await self._born
+        if not self.tree.leader:
+            return CANNOT_START
+        with suppress(ProcessLookupError):
+            await self._until_exit(await _patiently(pidfd_open, self.tree.leader))
+        self._breach = self._breach or self.cgroup.breach()
+        # It is left unreaped until the stop, so that its pid keeps naming this launch's session.
+        stat = await _patiently(read_stat, self.tree.leader)
+        return os.waitstatus_to_exitcode(stat.wait_status) if stat else _UNKNOWN
+
+    async def _until_exit(self, handle: int) -> None:
+        """The kernel only kills one process, or refuses a fork. Here the rest go too."""
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    pause = _LIMITS_CHECKED_EVERY if self.cgroup.directories else None
+                    return await asyncio.wait_for(until_readable(handle), pause)
+                if breach := self.cgroup.breach():
+                    self._breach = breach
+                    await self._end(timeout=0)
+        finally:
+            os.close(handle)
+
+    async def _end(self, timeout: float) -> None:
+        while True:
+            try:
+                return await self.tree.end(timeout)
+            except OSError as error:  # out of descriptors; giving up would leave it running
+                log.error("cannot stop process %d yet: %s", self.tree.leader, error)
+                await asyncio.sleep(1)
+
+    async def _stop(self) -> None:
+        await self._born
+        self._line.close()
+        await self._end(self._patience)
+        await self.exited
+        if self.tree.leader:
+            self.spawner.reap(self.tree.leader)
+        if self._output:
+            self._output.close()
+        await asyncio.to_thread(self._launch_records.strike, self.tree)
+        self.on_stopped(self)
+
+
+async def _patiently(opener: Callable[[int], T], pid: int) -> T:
+    """Waits out a lack of descriptors."""
+    while True:
+        try:
+            return opener(pid)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        await asyncio.sleep(0.1)

@@ -1,0 +1,152 @@
+"""What a member's code may reach on this machine."""
+
+import os
+import re
+import stat
+import subprocess
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from carlos.base.sandbox import landlock, seccomp
+from carlos.base.sandbox.spawner import Sandbox
+from carlos.model.errors import CarlosError
+
+_SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /proc /sys /nix/store /snap"
+_DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom"
+_BUSES = ("/run/user", "/run/dbus")  # on which a service manager would run anything
+_BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "ssl", "pyvenv.cfg")
+_REFUSED = re.compile(
+    "Permission denied|Read-only file system|EACCES|EROFS|unable to open database", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one launch has besides the system."""
+
+    read: Sequence[Path] = ()
+    write: Sequence[Path] = ()
+    # Directories that hold all of `write`. A rename works only within one of them.
+    areas: Sequence[Path] = ()
+    ports: Sequence[int] | None = ()  # to listen on; None: any
+    frozen: Sequence[Path] = ()  # it may write only to what the box later thaws below these
+
+
+@dataclass(frozen=True)
+class Isolation:
+    readable: Sequence[str]
+    writable: Sequence[str]
+    private: Sequence[Path]
+    covered: Sequence[str]
+    has_own_mounts: bool
+    within_a_template: Sequence[str]  # fewer rules, as the template's own hide the rest
+
+    @classmethod
+    def on_this_machine(
+        cls,
+        private: Iterable[Path],
+        sockets: Path,
+        read: Iterable[Path] = (),
+        write: Iterable[Path] = (),
+    ) -> "Isolation":
+        """Nothing in `private` is opened up, even where it lies below something that is."""
+        if landlock.abi() < landlock.OLDEST_ABI:
+            raise CarlosError(
+                "apps cannot be isolated, as this kernel has no usable Landlock",
+                "run Linux 5.19 or newer with landlock in its lsm= list, "
+                "or pass --no-isolation if you trust every app",
+            )
+        boxes_own = [path.resolve() for path in (*private, sockets)]
+        hidden = [*boxes_own, *(path.resolve() for path in _roots_secrets())]
+        system = [*map(Path, _SYSTEM.split()), *_programs(), *_name_servers(), *read]
+        readable = list(_around(system, hidden))
+        writable = [*_DEVICES.split(), *_around(write, hidden)]
+        covered = [str(sockets), *filter(os.path.isdir, _BUSES)]
+        coarse = list(_around(system, boxes_own))
+        return cls(readable, writable, hidden, covered, _can_have_own_mounts(), coarse)
+
+    def gaps(self) -> list[str]:
+        enforced = {
+            "file modes": self.has_own_mounts,
+            "signals": landlock.abi() >= 6,
+            "resource limits": bool(seccomp.program()),
+            "unix sockets": self.has_own_mounts or landlock.abi() >= 9,
+            "taking a port": landlock.abi() >= 4,
+        }
+        return [name for name, is_enforced in enforced.items() if not is_enforced]
+
+    def also(self, paths: Iterable[Path]) -> list[Path]:
+        """These paths, without what is private."""
+        return list(map(Path, _around(paths, self.private)))
+
+    def uncovered(self, access: Access) -> list[str]:
+        """What a template sees of the sockets, which each of its children must not."""
+        return [str(path) for path in access.frozen if str(path.parent) in self.covered]
+
+    def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
+        thawed = [*self.writable, *map(str, access.areas)]
+        return Sandbox(
+            read=[
+                *(self.readable if may_mount else self.within_a_template),
+                *map(str, access.read),
+            ],
+            write=[*self.writable, *map(str, (*access.write, *access.frozen))],
+            ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
+            covered=list(self.covered),
+            shown=list(map(str, access.frozen)),
+            thawed=thawed if self.has_own_mounts and may_mount else None,
+        )
+
+
+def hint_at_refusal(output: str) -> str:
+    if not _REFUSED.search(output):
+        return ""
+    return (
+        "an app may listen only on $PORT or $CARLOS_SOCKET, and write only to $CARLOS_DATA_DIR "
+        "and $TMPDIR, so keep the database at $CARLOS_DB"
+    )
+
+
+def _programs() -> Iterator[Path]:
+    """Interpreters often lie outside the system's directories, even in a home."""
+    yield from map(Path, (sys.base_prefix, sys.prefix))
+    for directory in filter(Path.is_absolute, map(Path, os.get_exec_path())):
+        if directory.name == "shims":  # of pyenv and its like, which lead into their parent
+            yield directory.parent
+        yield directory
+        yield from (directory.parent / name for name in _BESIDE_PROGRAMS)
+
+
+def _name_servers() -> list[Path]:
+    """Often a link into /run, to a file that is replaced from time to time."""
+    directory = Path("/etc/resolv.conf").resolve().parent
+    return [directory if len(directory.parts) > 2 else Path("/etc/resolv.conf")]
+
+
+def _roots_secrets() -> Iterator[Path]:
+    """An app of a box that runs as root would own /etc/shadow."""
+    for parent, directories, names in os.walk("/etc") if os.geteuid() == 0 else ():
+        paths = (Path(parent, name) for name in (*directories, *names))
+        yield from (path for path in paths if not path.lstat().st_mode & stat.S_IROTH)
+
+
+def _around(paths: Iterable[Path], hidden: Collection[Path]) -> Iterator[str]:
+    """Landlock has no exceptions, so a directory above a hidden path gives way to its entries."""
+    real = {Path(os.path.realpath(path)) for path in paths if os.access(path, os.F_OK)}
+    above = {parent for path in hidden for parent in path.parents}
+    for path in sorted(real):
+        if not real.isdisjoint(path.parents) or {path, *path.parents} & {*hidden}:
+            continue
+        if path in above:
+            yield from _around((one for one in path.iterdir() if not one.is_symlink()), hidden)
+        else:
+            yield str(path)
+
+
+def _can_have_own_mounts() -> bool:
+    """Some systems refuse user namespaces, and only partway through making one."""
+    trial = "import sys; sys.path.append(sys.argv[1]); import carlos.base.sandbox.mounts as m; "
+    command = [sys.executable, "-ISc", f"{trial} m.freeze_all()", str(Path(__file__).parents[3])]
+    return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0

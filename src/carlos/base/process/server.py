@@ -1,0 +1,96 @@
+"""A launched process, and the socket or port on which it answers.
+
+Waiting for a new process to answer. Accepting a connection is not enough.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from carlos import __version__
+from carlos.base.http.messages import Reply, UpstreamError
+from carlos.base.http.upstream import Upstream, fetch
+from carlos.base.process.interface import Place, Process, Server, StartFailed
+from carlos.base.tasks import cancel
+from carlos.model.times import format_duration
+
+
+class SocketServer:
+    def __init__(
+        self,
+        process: Process,
+        place: Place,
+        kind: str,
+        site_headers: Mapping[str, str],
+        token: str,
+        on_stopped: Callable[[], None],
+    ) -> None:
+        self.process = process
+        self.place = place
+        self.kind = kind
+        self.last_probe: int | None = None
+        self.upstream = Upstream(str(place.socket))
+        # Some runtimes take "localhost" for ::1.
+        hosts = ("127.0.0.1", "::1")
+        self._others = [Upstream((host, place.port)) for host in hosts] if place.port else []
+        self._headers = {**site_headers, "User-Agent": f"carlos-probe/{__version__}"}
+        self._token = token
+        self._on_stopped = on_stopped
+
+    async def probe(self, path: str) -> int:
+        """Whichever address answers first is used from then on."""
+        for upstream in (self.upstream, *self._others):
+            with suppress(UpstreamError):
+                reply = await fetch(upstream, "GET", path, self._headers, head_only=True)
+                self.upstream, self._others, self.last_probe = upstream, [], reply.status
+                return reply.status
+        raise UpstreamError("it does not answer yet")
+
+    async def call(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
+        sent = {**self._headers, "Authorization": f"Bearer {self._token}", **headers}
+        return await fetch(self.upstream, method, path, sent)
+
+    async def stop(self) -> None:
+        self.upstream.close()
+        await self.process.stop()
+        self.place.socket.unlink(missing_ok=True)
+        self._on_stopped()
+
+
+async def until_ready(server: Server, path: str, timeout: float) -> None:
+    exited = server.process.exited
+    probing = asyncio.create_task(_probe_until_healthy(server, path))
+    endings: list[asyncio.Future[Any]] = [probing, exited]
+    try:
+        await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
+        if exited.done():
+            raise StartFailed(f"{server.process.ending()} before it was ready")
+        if probing.done():
+            return probing.result()
+    finally:
+        await cancel(probing)
+    status = server.last_probe
+    seen = f"answered GET {path} with {status}" if status else await _silence(server)
+    raise StartFailed(f"was not ready within {format_duration(timeout)}: it {seen}")
+
+
+async def _silence(server: Server) -> str:
+    addresses = ", ".join(listener.address for listener in await server.process.listeners())
+    where = f"on {addresses}" if addresses else "nowhere"
+    return f"never answered on {server.place}, and listens {where}"
+
+
+async def _probe_until_healthy(server: Server, path: str) -> None:
+    waited = 0.0
+    while True:
+        try:
+            status = await server.probe(path)
+        except UpstreamError:
+            pause = 0.001 + waited / 100  # adds at most about 1% to any start
+        else:
+            if status < 500:
+                return
+            pause = 0.05 + waited / 10  # each of these costs the app a request
+        await asyncio.sleep(pause)
+        waited += pause

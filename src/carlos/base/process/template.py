@@ -1,0 +1,93 @@
+"""The box's end of a template (see `sandbox/template.py`), which runs a member's libraries."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from pydantic import BaseModel, ValidationError
+
+from carlos.base.process.child import Child
+from carlos.base.process.interface import StartFailed
+from carlos.base.process.launcher import Launch, Launcher
+from carlos.base.process.mount_helper import MountHelper
+from carlos.base.process.spawning import Spawner
+from carlos.base.process.tree import until_readable
+from carlos.base.sandbox.template import LONGEST_MESSAGE
+from carlos.base.tasks import Tasks
+
+_TIMEOUT = 120
+
+
+class Report(BaseModel):
+    modules: int
+    left_out: list[str]
+    variables_read: set[str]
+
+
+class Template(Spawner):
+    is_trusted = False
+
+    def __init__(self, launcher: Launcher, spec: Launch) -> None:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        super().__init__(ours)
+        ours.setblocking(False)
+        self._launcher = launcher
+        self._spare: Child | None = None
+        self._chores = Tasks()
+        self._mount_helper: MountHelper | None = None
+        self._spec = spec
+        with theirs:
+            self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
+
+    async def load(self, modules: Sequence[str], varying: Collection[str]) -> Report:
+        """Raises StartFailed."""
+        isolation, access = self._launcher.confinement.isolation, self._spec.access
+        wanted = {"modules": modules, "varying": [*varying], "is_isolated": bool(isolation)}
+        try:
+            self._orders.send(json.dumps(wanted).encode())
+            self._mount_helper = (
+                MountHelper(self._launcher, self._spec.owner) if isolation else None
+            )
+            await asyncio.wait_for(until_readable(self._orders.fileno()), _TIMEOUT)
+            report = Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
+            if self._mount_helper and isolation and access:
+                self._mount_helper.attend(await self.process.pid(), isolation.uncovered(access))
+            return report
+        except (OSError, ValidationError) as error:
+            last_line = self.process.last_output().rpartition("\n")[2][:200]
+            raise StartFailed(f"its template failed: {last_line or type(error).__name__}") from None
+
+    def keep_spare(self, spec: Launch) -> None:
+        """Fork ahead, as a move into a cgroup waits 15 ms or so for the kernel."""
+        if self._spare is None:
+            with suppress(StartFailed):
+                self._spare = self._launcher.fork(replace(spec, template=self))
+
+    def drop_spare(self) -> None:
+        if self._spare:
+            self._chores.spawn(self._spare.stop(), "ending a spare process")
+        self._spare = None
+
+    def warm(self, spec: Launch, line: str) -> Launch:
+        limits = self._launcher.limits_for(spec)
+        if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
+            self.drop_spare()
+        spec, thawing = replace(spec, command=[line], template=self), None
+        child, self._spare = self._spare or self._launcher.fork(spec), None
+        if self._mount_helper and spec.access:
+            thawing = self._chores.spawn(
+                self._mount_helper.thaw(child, spec.access.write), "thawing"
+            )
+        return replace(spec, spare=child, prepared=thawing)
+
+    async def stop(self) -> None:
+        """Its instances live on."""
+        self.drop_spare()
+        await self._chores.join()
+        self.close()
+        if self._mount_helper:
+            await self._mount_helper.stop()
+        await self.process.stop()

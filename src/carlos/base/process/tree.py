@@ -1,0 +1,207 @@
+"""Finds and ends everything that one launch started.
+
+A process belongs to a launch if it has the launch's marker in its environment, is in the
+launch's cgroup or session, or is the child of one that belongs. The marker follows a process
+through `setsid` and a crash of the box; the others catch one that clears its environment.
+
+How much memory launches take, from /proc.
+"""
+
+import asyncio
+import os
+import re
+import signal
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
+from carlos.base.sandbox.template import MARKER_VARIABLE
+
+_SHARE_TO_PASS_IT_ON = 0.25  # of the patience: how long parents have to stop their children
+_TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
+
+
+class Stat(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    started: int  # with the pid, this names one process for as long as the machine is up
+    alive: bool
+    wait_status: int  # of one that has exited
+    handles_sigterm: bool
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.started
+
+
+@dataclass(frozen=True)
+class ProcessTree:
+    marker: str
+    leader: int = 0
+    started: int = 0
+    cgroups: Sequence[str] = ()
+    is_template: bool = False  # its children are other launches
+
+    def led_by(self, leader: int, started: int) -> "ProcessTree":
+        return replace(self, leader=leader, started=started)
+
+    async def end(self, timeout: float) -> None:
+        """SIGTERM to each, then SIGKILL to those left after `patience` seconds."""
+        known: set[tuple[int, int]] = set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._terminate(timeout * _SHARE_TO_PASS_IT_ON, known)
+                return
+        # A member may start another between the search and its signal.
+        while members := await self._find(known):
+            for member in members:
+                _signal(member, signal.SIGKILL)
+            await _until_one_exits(members)
+
+    def pids(self) -> list[int]:
+        return [member.pid for member in self._members(frozenset())]
+
+    async def _terminate(self, grace: float, known: set[tuple[int, int]]) -> None:
+        """A member is signalled once its parent has gone, or else after `grace` seconds.
+
+        Wrappers such as npm pass SIGTERM on, and a second one kills a program whose handler
+        runs only once. So a member that has given up its handler meanwhile gets none.
+        """
+        loop = asyncio.get_running_loop()
+        members, overdue_at = await self._find(known), loop.time() + grace
+        at_first = {member.identity: member for member in members}
+        signalled: set[tuple[int, int]] = set()
+        while members:
+            pids, left = {member.pid for member in members}, overdue_at - loop.time()
+            due = [
+                at_first.get(member.identity, member)
+                for member in members
+                if member.identity not in signalled
+                and (member.parent not in pids or (left <= 0 and member.identity in at_first))
+            ]
+            if signalled and any(member.handles_sigterm for member in due):
+                await asyncio.sleep(_TIME_TO_HANDLE_IT)
+            for member in due:
+                _signal(member, signal.SIGTERM)
+                signalled.add(member.identity)
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(overdue_at if left > 0 else None):
+                    await _until_one_exits(members)
+            members = await self._find(known)
+
+    async def _find(self, known: set[tuple[int, int]]) -> list[Stat]:
+        """Adds them to `known`, by which one is still found after its parent has gone."""
+        members = await asyncio.to_thread(self._members, frozenset(known))
+        known.update(member.identity for member in members)
+        return members
+
+    def _members(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
+        young = [stat for stat in all_processes() if stat.started >= self.started]
+        pids = {
+            stat.pid
+            for stat in young
+            if stat.identity in known | {(self.leader, self.started)} or self._is_marked(stat.pid)
+        }
+        pids |= self._in_cgroups()
+        # Each launch starts its own session, so a member's session holds only members.
+        sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
+        pids |= {stat.pid for stat in young if stat.session in sessions}
+        while not self.is_template and (
+            children := {s.pid for s in young if s.parent in pids} - pids
+        ):
+            pids |= children
+        return [stat for stat in young if stat.pid in pids and stat.alive]
+
+    def _in_cgroups(self) -> set[int]:
+        with suppress(FileNotFoundError):
+            lists = (Path(cgroup, "cgroup.procs").read_text() for cgroup in self.cgroups)
+            return {int(pid) for text in lists for pid in text.split()}
+        return set()
+
+    def _is_marked(self, pid: int) -> bool:
+        try:
+            environment = Path(f"/proc/{pid}/environ").read_bytes()
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return False
+        return f"{MARKER_VARIABLE}={self.marker}".encode() in environment.split(b"\0")
+
+
+def read_stat(pid: int) -> Stat | None:
+    try:
+        line = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    fields = line.rpartition(b")")[2].split()  # the name before it may hold anything
+    state, parent, session, threads, started = (fields[i] for i in (0, 1, 3, 17, 19))
+    alive = state not in b"ZX" or int(threads) > 1
+    handles = bool(int(fields[31]) >> signal.SIGTERM - 1 & 1)
+    return Stat(pid, int(parent), int(session), int(started), alive, int(fields[49]), handles)
+
+
+def all_processes() -> Iterator[Stat]:
+    for entry in os.scandir("/proc"):
+        if entry.name.isdecimal() and (stat := read_stat(int(entry.name))):
+            yield stat
+
+
+def _signal(member: Stat, number: int) -> None:
+    with suppress(ProcessLookupError), ExitStack() as opened:
+        handle, now = _open(member, opened)
+        if number != signal.SIGTERM or now.handles_sigterm or not member.handles_sigterm:
+            pidfd_send_signal(handle, number)
+
+
+async def _until_one_exits(members: Iterable[Stat]) -> None:
+    with suppress(ProcessLookupError), ExitStack() as opened:
+        handles = [_open(member, opened)[0] for member in members]
+        await until_readable(*handles)
+
+
+def _open(member: Stat, opened: ExitStack) -> tuple[int, Stat]:
+    """Returns its handle and its present state. Raises ProcessLookupError."""
+    opened.callback(os.close, handle := pidfd_open(member.pid))
+    # The handle is only ours if the pid was not reused before it was opened.
+    if (now := read_stat(member.pid)) is None or now.identity != member.identity:
+        raise ProcessLookupError
+    return handle, now
+
+
+async def until_readable(*handles: int) -> None:
+    """Waits for any of them. A process's handle is readable once it exits."""
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    try:
+        for handle in handles:
+            loop.add_reader(handle, readable.set)
+        await readable.wait()
+    finally:
+        for handle in handles:
+            loop.remove_reader(handle)
+
+
+_PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
+
+
+def memory_by_owner(owners: Mapping[int, str], wanted: Collection[str]) -> dict[str, int]:
+    """Bytes, with shared pages divided among their users. The keys are leaders' pids. Blocks."""
+    sizes: Counter[str] = Counter()
+    found = dict(owners)
+    for stat in sorted(all_processes(), key=lambda stat: (stat.started, stat.pid)):
+        if owner := found.get(stat.session) or found.get(stat.parent):
+            found[stat.pid] = owner
+            if owner in wanted:
+                sizes[owner] += proportional_size(stat.pid)
+    return dict(sizes)
+
+
+def proportional_size(pid: int) -> int:
+    try:
+        match = _PSS.search(Path(f"/proc/{pid}/smaps_rollup").read_bytes())
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return 0
+    return int(match[1]) * 1024 if match else 0

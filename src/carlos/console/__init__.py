@@ -1,5 +1,0 @@
-"""The console: pages rendered on the box, from the same operations as the API's."""
-
-from carlos.console.application import WithConsole
-
-__all__ = ["WithConsole"]

@@ -1,0 +1,1 @@
+"""The HTTP API under /v1. Routes only translate; the work is in `operations`."""

@@ -1,0 +1,38 @@
+"""Routes for an account's tokens, its audit log and its way into the console."""
+
+from fastapi import APIRouter
+
+from carlos.control.api.inputs import Box, Lines, Who
+from carlos.control.context import Listing
+from carlos.control.operations import accounts, console
+
+router = APIRouter()
+
+
+@router.get("/tokens")
+async def list_tokens(box: Box, who: Who) -> Listing[accounts.TokenRow]:
+    return await accounts.list_tokens(box, who)
+
+
+@router.post("/tokens")
+async def create_token(
+    box: Box, who: Who, settings: accounts.TokenSettings | None = None
+) -> accounts.NewToken:
+    return await accounts.create_token(box, who, settings or accounts.TokenSettings())
+
+
+@router.delete("/tokens/{id}", status_code=204)
+async def revoke_token(box: Box, who: Who, id: str) -> None:
+    await accounts.revoke_token(box, who, id)
+
+
+@router.get("/audit")
+async def list_audit(
+    box: Box, who: Who, since: str | None = None, limit: Lines = 100
+) -> Listing[accounts.AuditRow]:
+    return await accounts.list_audit(box, who, since, limit)
+
+
+@router.post("/console-link")
+async def open_console(box: Box, who: Who) -> console.SignInLink:
+    return console.new_link(box, who)

@@ -1,0 +1,87 @@
+"""Checks the token before anything is read, so that a new route cannot go unguarded."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from itertools import islice
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from carlos.control.api.errors import explained, respond
+from carlos.control.context import Context
+from carlos.control.sign_in import Throttle
+from carlos.model.errors import CarlosError, Unauthorized
+
+MAX_JSON_BYTES = 1024 * 1024
+MAX_JSON_VALUES = 4000
+# It takes in the padding too, because searching past 1 MB of that would hold up every visitor.
+_JSON_TOKEN = re.compile(
+    r"""[\s,:\]}]*+(?:("(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:\[\]{}"]++)|\Z)""", re.DOTALL
+)
+_OPEN_PATHS = {"/healthz"}
+_CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, box: Context) -> None:
+        self._app = app
+        self._box = box
+        self._throttle = Throttle()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        keyring = self._box.keyring
+        kind, _, secret = Headers(scope=scope).get("authorization", "").partition(" ")
+        token = scope["state"].get("token")  # another box has checked it
+        if token is None and kind.lower() == "bearer":
+            try:
+                token = await keyring.find(secret.strip())
+            except CarlosError as error:
+                return await respond(error)(scope, receive, send)
+        if token is None:
+            client, now = scope["state"]["client"], self._box.clock.monotonic()
+            await asyncio.sleep(self._throttle.pause_after_failure(client, now))
+            hint = "the box's operator can make one with `carlos tokens create`"
+            refusal = Unauthorized("the token is missing, wrong or revoked", hint)
+            return await respond(refusal)(scope, receive, send)
+
+        scope["state"]["token"] = token
+        # It is what `curl -d` calls JSON, and no route takes a form.
+        scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
+        try:
+            with keyring.until_revoked(token):
+                return await self._app(scope, _bounded(scope, receive), send)
+        except asyncio.CancelledError as error:
+            why = Unauthorized("the token was revoked") if keyring.is_revoked(token) else error
+            with suppress(RuntimeError):  # if the response has begun, it just breaks off
+                await respond(explained(why))(scope, receive, send)
+
+
+def _bounded(scope: Scope, receive: Receive) -> Receive:
+    """Refuse a body that is over a limit. A route that streams an upload keeps its own."""
+    body = bytearray()
+
+    async def bounded_receive() -> Message:
+        message = await receive()
+        if message["type"] == "http.request" and not scope["state"].get("streams_upload"):
+            body.extend(message.get("body", b""))
+            if len(body) > MAX_JSON_BYTES:
+                raise HTTPException(413, "the request's body is over 1 MiB")
+            if not message.get("more_body"):
+                _require_few_values(bytes(body))
+        return message
+
+    return bounded_receive
+
+
+def _require_few_values(body: bytes) -> None:
+    """Count before parsing, because validation spends time and memory on every wrong item."""
+    tokens = _JSON_TOKEN.finditer(body.decode(json.detect_encoding(body), "replace"))
+    if next(islice((token for token in tokens if token[1]), MAX_JSON_VALUES, None), None):
+        raise HTTPException(
+            413, f"the request's body has over {MAX_JSON_VALUES:,} names and values"
+        )

@@ -1,0 +1,74 @@
+"""Long operations. A client that accepts NDJSON hears of their progress, and then the outcome."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from carlos.base import progress
+from carlos.base.tasks import Tasks
+from carlos.control.api.auditing import Audited
+from carlos.control.api.errors import as_body, explained
+from carlos.control.api.inputs import Who
+from carlos.model.errors import CarlosError, Unauthorized
+
+NDJSON = "application/x-ndjson"
+_MOST_UNREAD = 10_000  # past this a slow reader misses news, but never the outcome
+
+
+class Narrator:
+    """The work outlives a client that leaves, and so does whatever is put in `held`."""
+
+    def __init__(self, request: Request) -> None:
+        self._streams = NDJSON in request.headers.get("accept", "")
+        self._tasks: Tasks = request.app.state.operations
+        self._lines: asyncio.Queue[progress.News] = asyncio.Queue()
+        self._audited: Audited = request.state.audited
+        self.held = AsyncExitStack()
+
+    async def tell_of(self, work: Callable[[], Coroutine[Any, Any, BaseModel]]) -> Response:
+        if not self._streams:
+            async with self.held:
+                return JSONResponse((await work()).model_dump(mode="json"))
+        self._audited.outlives_its_request = True
+        self._tasks.spawn(self._run(work), "an operation")
+        return StreamingResponse(self._stream(), media_type=NDJSON)
+
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, BaseModel]]) -> None:
+        progress.listener.set(self._hear)
+        keyring, token = self._audited.box.keyring, self._audited.caller.token
+        try:
+            async with self.held:
+                with keyring.until_revoked(token):
+                    result = await work()
+                await self._audited.end(None)
+                self._lines.put_nowait({"result": result.model_dump(mode="json")})
+        except BaseException as raised:
+            error = Unauthorized("the token was revoked") if keyring.is_revoked(token) else raised
+            await self._audited.end(error)
+            self._lines.put_nowait({"error": as_body(explained(error))})
+            if not isinstance(error, CarlosError | OSError):
+                raise
+
+    def _hear(self, news: progress.News) -> None:
+        if self._lines.qsize() < _MOST_UNREAD:
+            self._lines.put_nowait(news)
+
+    async def _stream(self) -> AsyncIterator[str]:
+        while True:
+            news = await self._lines.get()
+            yield json.dumps(news) + "\n"
+            if "result" in news or "error" in news:
+                return
+
+
+async def _narrator(request: Request, _: Who) -> Narrator:
+    return Narrator(request)
+
+
+Narrated = Annotated[Narrator, Depends(_narrator)]

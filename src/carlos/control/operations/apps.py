@@ -1,0 +1,125 @@
+"""Apps: list, create and set."""
+
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel
+
+from carlos.base.files import new_id
+from carlos.control.context import Caller, Context, Listing, amend, create_named, find_app
+from carlos.control.remote_calls import on_every_box
+from carlos.control.reports.posting import checked_url
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import Stored, list_all, load
+from carlos.model import names
+from carlos.model.records import App, Name, Release, Swap
+from carlos.model.screen import path_globs
+from carlos.model.sizes import parse_memory_limit
+from carlos.model.times import format_time
+from carlos.model.warmth import TemplateStatus
+
+
+class AppRow(BaseModel):
+    name: str
+    id: str
+    version: str | None
+    instances: int
+    schedules: list[str]
+    sidecar: bool
+    health: str
+    swap: Swap
+    passive: list[str]
+    block: list[str]
+    webhook: str | None  # its host alone
+    replicate: bool
+    warm: bool
+    template: TemplateStatus | None
+    memory: int | None
+    memory_enforced: bool
+    created_at: str
+
+
+class AppSettings(BaseModel, extra="forbid"):
+    sidecar: bool | None = None
+    health: str | None = None
+    swap: Swap | None = None
+    passive: list[str] | None = None
+    block: list[str] | None = None
+    replicate: bool | None = None
+    warm: bool | None = None
+    memory: str | None = None  # a size, or "none"
+    webhook: str | None = None  # an empty one removes it
+
+
+async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
+    if caller.token.app_id:  # a page's cursor would name the others
+        own = await load(box.catalog, keys.app(caller.token.app_id), App)
+        return Listing(items=[await _row(box, own.record)] if own else [])
+    prefix = keys.app_name(caller.account.id)
+    page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
+    rows = []
+    for entry in page.entries:
+        if app := await load(box.catalog, Stored.of(entry, Name).record.key, App):
+            rows.append(await _row(box, app.record))
+    return Listing(items=rows, next=page.cursor(prefix))
+
+
+async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
+    account_id = caller.account.id
+    app = App(
+        id=new_id(), created_at=box.clock.utc(), account_id=account_id, name=names.app_name(name)
+    )
+    if not caller.token.app_id:
+        await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
+    return await find_app(box, caller, name)
+
+
+async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings) -> AppRow:
+    if settings.health is not None:
+        names.request_path(settings.health)
+    changes = settings.model_dump(exclude_none=True)
+    changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
+    caller.remarks.extend(n if n == "webhook" else f"{n}={value}" for n, value in changes.items())
+    if settings.memory is not None:
+        changes["memory"] = parse_memory_limit(settings.memory)
+    if (url := changes.pop("webhook", None)) is not None:
+        url = url and checked_url(url, box.webhooks.allowed)
+        changes["sealed_webhook"] = box.vault.seal(url) if url else None
+    app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
+    if settings.warm is False:
+        await forget_templates(box, app.id)
+    return await _row(box, app)
+
+
+@on_every_box
+async def forget_templates(box: Context, app_id: str) -> None:
+    box.runtime.forget_templates(app_id)
+
+
+async def _row(box: Context, app: App) -> AppRow:
+    release = await load(box.catalog, keys.release(app.id, app.release_id or ""), Release)
+    return AppRow(
+        name=app.name,
+        id=app.id,
+        version=release.record.version if release else None,
+        instances=len((await list_all(box.catalog, keys.instance(app.id))).entries),
+        schedules=sorted(app.schedules),
+        sidecar=app.sidecar,
+        health=app.health,
+        swap=app.swap,
+        passive=app.passive,
+        block=app.block,
+        replicate=app.replicate,
+        warm=app.warm,
+        template=await box.runtime.template_of(app) if app.warm else None,
+        memory=app.memory,
+        memory_enforced=box.runtime.limits_memory,
+        webhook=_host_of_webhook(box, app),
+        created_at=format_time(app.created_at),
+    )
+
+
+def _host_of_webhook(box: Context, app: App) -> str | None:
+    sealed = app.sealed_webhook
+    return (
+        urlsplit(box.vault.unseal(sealed)).hostname if sealed and box.vault.opens(sealed) else None
+    )

@@ -1,0 +1,275 @@
+"""An instance's data: its snapshots, backup, restore, pull, import and verify."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from carlos.base import files
+from carlos.base.jobs import Priority
+from carlos.base.layout import DATABASE_NAME
+from carlos.base.tasks import in_thread
+from carlos.control.context import Caller, Context, Listing, find_instance
+from carlos.control.remote_calls import at_its_owner
+from carlos.db.journal.events import DATA_RESTORED
+from carlos.engine.drill import drill
+from carlos.engine.instance import Instance
+from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, Damaged, NotFound
+from carlos.model.instance import messages as m
+from carlos.model.instance.state import Copy
+from carlos.model.snapshots import Occasion, Snapshot
+from carlos.model.times import format_time
+from carlos.storage.saving import read_back
+from carlos.storage.services import Data
+from carlos.storage.snapshots.capture import Order, holds_the_same
+from carlos.storage.snapshots.exchange import accept, export_database, export_directory
+from carlos.storage.snapshots.restore import restore
+
+_EARLIER_SHOWN = 5
+
+
+class SnapshotRow(BaseModel):
+    id: int
+    epoch: int
+    taken_at: str
+    occasion: str
+    size: int
+    uploaded: bool
+
+
+class RestoreSettings(BaseModel, extra="forbid"):
+    snapshot: int | None = None  # the newest by default
+
+
+class Replacement(BaseModel):
+    restored: SnapshotRow | None
+    undo: SnapshotRow | None
+    set_aside: bool
+    warnings: list[str]
+
+
+class DrillRow(BaseModel):
+    host: str
+    at: str
+    ok: bool
+    snapshot: int | None
+    checked_copy: bool
+    problems: list[str]
+
+
+async def list_snapshots(box: Context, caller: Caller, host: str) -> Listing[SnapshotRow]:
+    """Newest first."""
+    _, stored = await find_instance(box, caller, host)
+    return Listing(items=await _snapshot_rows(box, stored.record.id))
+
+
+@at_its_owner
+async def _snapshot_rows(box: Context, instance_id: str) -> list[SnapshotRow]:
+    async with (instance := box.instances.find(instance_id)).holding(m.Read()):
+        snapshots = await _snapshots(instance.data)
+    return [_row(snapshot, uploaded) for snapshot, uploaded in snapshots.items()]
+
+
+async def back_up(box: Context, caller: Caller, host: str) -> SnapshotRow:
+    instance = await _instance(box, caller, host)
+    if (snapshot := await instance.ask(m.Save(Occasion.BACKUP))) is None:
+        raise NotFound(f"{instance.record.host} has no data yet")
+    return _row(snapshot)
+
+
+async def restore_snapshot(
+    box: Context, caller: Caller, host: str, settings: RestoreSettings
+) -> Replacement:
+    instance = await _instance(box, caller, host)
+    with box.services.workspace() as built:
+        async with instance.holding(m.Read()):
+            snapshot = await _find_snapshot(data := instance.data, settings.snapshot)
+            if settings.snapshot is None:
+                await _refuse_if_unchanged(instance, snapshot)
+            try:
+                run = box.services.jobs.run
+                restored = await run(
+                    Priority.URGENT, restore, data.series, snapshot, built / "data"
+                )
+            except Damaged as error:
+                error.hint = "the data is as it was; choose an older --snapshot"
+                raise
+        request = m.Replace(str(built), restored.contents, restored.about, is_import=False)
+        return await _replace(instance, request, snapshot)
+
+
+async def import_data(
+    box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
+) -> Replacement:
+    """A lone database takes the place of the instance's own, and its other files stay."""
+    instance = await _instance(box, caller, host)
+    had_database = DATABASE_NAME in instance.state.status.databases
+    # Nothing says how old the data is, so it gets only the current release's migration.
+    past = [each.release.id for each in instance.declared.app.past_migrations]
+    about = {"migrated": " ".join(past)} if past else {}
+    with box.services.workspace() as built:
+        try:
+            run = box.services.jobs.run
+            contents = await run(
+                Priority.URGENT, accept, upload, built / "data", is_archive=is_archive
+            )
+        except Damaged as error:
+            raise BadInput(error.message, "the instance's data is as it was") from None
+        request = m.Replace(
+            str(built), contents, about, is_import=True, keeps_other_files=not is_archive
+        )
+        result = await _replace(instance, request, None)
+    if had_database and DATABASE_NAME not in contents.databases:
+        result.warnings.append(f"the new data has no {DATABASE_NAME} with tables at its top level")
+    return result
+
+
+async def _replace(
+    instance: Instance, request: m.Replace, restored: Snapshot | None
+) -> Replacement:
+    before, aside = await instance.ask(request)
+    if aside and before:
+        before = await _discard_if_saved(instance, Path(aside), before)
+    if restored:
+        instance.data.log(f"restored {restored}", DATA_RESTORED)
+    else:
+        instance.data.log("imported new data")
+    warnings = []
+    try:
+        await instance.ask(m.Save(Occasion.PARK))
+    except Closed:
+        pass  # it is being moved or stopped, and either saves it
+    except CarlosError as error:  # the command has done its work all the same
+        warnings.append(f"the new data is not saved yet: {error}")
+    return Replacement(
+        restored=_row(restored) if restored else None,
+        undo=_row(before) if before else None,
+        set_aside=bool(aside and not before),
+        warnings=warnings,
+    )
+
+
+async def _discard_if_saved(instance: Instance, aside: Path, before: Snapshot) -> Snapshot | None:
+    """Remove the replaced files if their snapshot verifies. It builds on chunks from long ago."""
+    try:
+        await read_back(instance.data, before)
+    except CarlosError as error:
+        notice = f"the replaced files are kept in {aside}, as {error.message}"
+        with suppress(CarlosError):  # the answer says so too
+            await instance.ask(m.Amend(notice=notice))
+        return None
+    await in_thread(files.remove_tree, aside)
+    files.remove_if_empty(aside.parent)
+    return before
+
+
+@asynccontextmanager
+async def pulled(
+    box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
+) -> AsyncIterator[Path]:
+    """The data as it is now, or as a snapshot holds it. Wakes nothing."""
+    instance = await _instance(box, caller, host)
+    async with exported(box, instance, number, as_archive=as_archive) as out:
+        yield out
+
+
+@asynccontextmanager
+async def exported(
+    box: Context, instance: Instance, number: int | None, *, as_archive: bool
+) -> AsyncIterator[Path]:
+    with box.services.workspace() as work:
+        async with instance.holding(m.Read()):
+            if number is None and (fault := await instance.ask(m.Examine())) and not as_archive:
+                raise NotFound(fault, "pull a --snapshot, or the files as they are by --dir")
+            data = instance.data
+            if number is None and instance.state.copy is not Copy.ABSENT:
+                root = data.paths.data
+            else:
+                snapshot, root = await _find_snapshot(data, number), work / "data"
+                await box.services.jobs.run(Priority.URGENT, restore, data.series, snapshot, root)
+            out = await export(box, root, work / "out", as_archive=as_archive)
+        yield out
+
+
+async def export(box: Context, root: Path, out: Path, *, as_archive: bool) -> Path:
+    job, source = (
+        (export_directory, root) if as_archive else (export_database, root / DATABASE_NAME)
+    )
+    await box.services.jobs.run(Priority.URGENT, job, source, out)
+    return out
+
+
+async def verify(box: Context, caller: Caller, host: str, *, everything: bool) -> DrillRow:
+    instance = await _instance(box, caller, host)
+    report = await drill(instance, Priority.URGENT, everything=everything)
+    return DrillRow(
+        host=instance.record.host,
+        at=format_time(report.at),
+        ok=not report.problems,
+        snapshot=report.snapshot,
+        checked_copy=report.checked_copy,
+        problems=report.problems,
+    )
+
+
+async def dismiss_notices(box: Context, caller: Caller, host: str) -> None:
+    await (await _instance(box, caller, host)).ask(m.Amend({"notices": []}))
+
+
+async def _instance(box: Context, caller: Caller, host: str) -> Instance:
+    _, stored = await find_instance(box, caller, host)
+    return box.instances.find(stored.record.id)
+
+
+async def _snapshots(data: Data) -> dict[Snapshot, bool]:
+    """Whether each has been uploaded, newest first."""
+    waiting = await in_thread(data.series.waiting)
+    stored = await data.services.jobs.run(Priority.URGENT, data.series.stored)
+    return {one: one in stored for one in sorted({*waiting[:1], *stored}, reverse=True)}
+
+
+async def _find_snapshot(data: Data, number: int | None) -> Snapshot:
+    return choose(await _snapshots(data), number, data.record.host)
+
+
+def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> Snapshot:
+    """The snapshot with this number, or the newest."""
+    for snapshot in newest_first:
+        if number in (None, snapshot.number):
+            return snapshot
+    which = "yet" if number is None else number
+    raise NotFound(f"{host} has no snapshot {which}", "see `carlos db snapshots`")
+
+
+async def _refuse_if_unchanged(instance: Instance, newest: Snapshot) -> None:
+    """Whoever restores wants other data than the present, so they must choose a snapshot."""
+    data, state = instance.data, instance.state
+    if data.status.dropped:
+        is_same = data.stored == newest and not data.status.replica
+    else:
+        is_rotten = (await in_thread(data.local.look)).rot
+        at_rest = None if state.copy is Copy.IN_USE else state.sealed
+        order = Order(data.paths.data, newest, data.series, at_rest=at_rest, accepts_damage=True)
+        with data.services.workspace() as work:
+            run = data.services.jobs.run
+            is_same = not is_rotten and await run(Priority.URGENT, holds_the_same, order, work)
+    if is_same:
+        earlier = [str(one) for one in await _snapshots(data) if one < newest]
+        raise Conflict(
+            f"the data of {data.record.host} already equals {newest}, the newest",
+            f"choose an earlier one with --snapshot: {', '.join(earlier[:_EARLIER_SHOWN])}"
+            if earlier
+            else "there is no earlier one",
+        )
+
+
+def _row(snapshot: Snapshot, uploaded: bool = True) -> SnapshotRow:
+    return SnapshotRow(
+        id=snapshot.number,
+        epoch=snapshot.epoch,
+        taken_at=format_time(snapshot.taken_at),
+        occasion=snapshot.occasion,
+        size=snapshot.size,
+        uploaded=uploaded,
+    )

@@ -1,0 +1,198 @@
+"""Releases: ship, list, promote and prune."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from carlos.base.files import new_id
+from carlos.base.tasks import in_thread
+from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
+from carlos.control.operations.apps import ensure_app
+from carlos.control.operations.migrations import past_migrations
+from carlos.control.remote_calls import at_their_owners
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import ABSENT, commit_all, load_all
+from carlos.model import names
+from carlos.model.errors import Conflict, NotFound
+from carlos.model.procfile import unused_lines
+from carlos.model.records import App, Name, Release
+from carlos.model.times import format_time
+from carlos.runtime.releases.local import Upload
+
+KEPT_RELEASES = 5  # so many of the newest, and so many to roll back to
+
+
+class ReleaseRow(BaseModel):
+    app: str
+    version: str
+    kind: str
+    current: bool
+    sha256: str
+    size: int
+    created_at: str
+    warnings: list[str]
+
+
+def lock(box: Context, app: App) -> AbstractAsyncContextManager[None]:
+    return box.local_releases.lock(app.id)
+
+
+async def ship(
+    box: Context, caller: Caller, app_name: str, path: Path, version: str | None
+) -> ReleaseRow:
+    """Store and build a release, and create its app if that is missing. Safe to repeat."""
+    upload = await checked(app_name, path, version)
+    app = (await ensure_app(box, caller, app_name)).record
+    async with lock(box, app):
+        try:
+            return row(app, await store_release(box, app, upload, version))
+        finally:
+            await prune(box, caller, app)
+
+
+async def checked(app_name: str, path: Path, version: str | None) -> Upload:
+    names.app_name(app_name)
+    if version is not None:
+        names.version_name(version)
+    return await in_thread(Upload.checked, path)
+
+
+async def store_release(box: Context, app: App, upload: Upload, version: str | None) -> Release:
+    """The caller has the app's turn, and prunes afterwards."""
+    version = version or upload.sha256[:12]
+    name_key = keys.version_name(app.id, version)
+    existing = await named(box, name_key, Release)
+    if existing and existing.record.sha256 != upload.sha256:
+        raise Conflict(
+            f"version {version!r} of {app.name} already has other content",
+            "choose another --version",
+        )
+    if existing and not existing.record.has_stale_build(app):
+        release = existing.record
+    else:
+        release = _new_release(box, app, upload, version)
+    await box.local_releases.keep(upload, release)
+    if upload.is_directory:
+        release = release.but(procfile=await box.runtime.build(app, release))
+    if not (existing and existing.record.id == release.id):
+        await box.local_releases.share(release)
+        key = keys.release(app.id, release.id)
+        # A version that is built again leads to the new build. The old one stays for a rollback.
+        conditions = existing.unchanged if existing else {name_key: ABSENT}
+        puts = {key: release, name_key: Name(key=key)}
+        if not await box.catalog.commit(conditions=conditions, puts=puts):
+            raise Conflict(
+                f"version {version!r} was shipped through another box just now", "try again"
+            )
+    return release
+
+
+async def list_releases(box: Context, caller: Caller, app_name: str) -> Listing[ReleaseRow]:
+    """Newest first."""
+    app = (await find_app(box, caller, app_name)).record
+    return Listing(items=[row(app, release) for release in await newest_first(box, app)])
+
+
+async def promote(box: Context, caller: Caller, app_name: str, version: str) -> ReleaseRow:
+    app = (await find_app(box, caller, app_name)).record
+    release = await find_release(box, app, version)
+    return row(await point_at(box, caller, app, release), release)
+
+
+async def point_at(
+    box: Context, caller: Caller, app: App, release: Release, *, going_back: bool = False
+) -> App:
+    stored = await find_app(box, caller, app.name)
+    pointed = await promotion(box, stored.record, release, going_back=going_back)
+    return await amend(box, stored, pointed)
+
+
+async def promotion(
+    box: Context, app: App, release: Release, *, going_back: bool
+) -> Callable[[App], App]:
+    """The change that points an app at a release.
+
+    Going back leaves no trail, so a second rollback goes further back.
+    """
+    past = await past_migrations(box, app, release, going_back=going_back)
+
+    def pointed(app: App) -> App:
+        if app.release_id == release.id:
+            return app
+        trail = [*app.earlier_releases, *([] if going_back else [app.release_id])]
+        earlier = [each for each in trail if each and each != release.id][-KEPT_RELEASES:]
+        return app.but(release_id=release.id, earlier_releases=earlier, past_migrations=past)
+
+    return pointed
+
+
+async def prune(box: Context, caller: Caller, app: App) -> None:
+    """Remove the releases that no instance could need. The caller has the app's turn."""
+    app = (await find_app(box, caller, app.name, doomed_too=True)).record
+    releases = await newest_first(box, app)
+    needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
+    needed.update(past.release.id for past in app.past_migrations)
+    if any(release.id not in needed for release in releases):
+        needed.update(await _in_use(box, ids_of(box, app)))
+    kept_builds = {one.version: one for one in reversed(releases) if one.id in needed}
+    for release in releases:
+        if release.id not in needed:
+            other = kept_builds.get(release.version)
+            name = Name(key=keys.release(app.id, other.id)) if other else None
+            gone = keys.release(app.id, release.id)
+            await commit_all(
+                box.catalog, {keys.version_name(app.id, release.version): name, gone: None}
+            )
+    await box.local_releases.keep_only(
+        app.id, {release.id for release in releases if release.id in needed}
+    )
+
+
+@at_their_owners
+async def _in_use(box: Context, instance_ids: list[str]) -> list[str]:
+    used: set[str] = set()
+    for instance in here(box, instance_ids):
+        running = (app.spec.release for app in instance.processes.values())
+        used.update(
+            release.id for release in (instance.state.last_good.release, *running) if release
+        )
+    return list(used)
+
+
+async def find_release(box: Context, app: App, version: str) -> Release:
+    if stored := await named(box, keys.version_name(app.id, names.version_name(version)), Release):
+        return stored.record
+    raise NotFound(f"{app.name} has no version {version!r}", "see `carlos releases`, or ship it")
+
+
+async def newest_first(box: Context, app: App) -> list[Release]:
+    stored = await load_all(box.catalog, keys.release(app.id), Release)
+    return [each.record for each in sorted(stored, key=lambda each: each.revision, reverse=True)]
+
+
+def row(app: App, release: Release) -> ReleaseRow:
+    return ReleaseRow(
+        app=app.name,
+        version=release.version,
+        kind="directory" if release.is_directory else "executable",
+        current=app.release_id == release.id,
+        sha256=release.sha256,
+        size=release.size,
+        created_at=format_time(release.created_at),
+        warnings=unused_lines(release.procfile or {}),
+    )
+
+
+def _new_release(box: Context, app: App, upload: Upload, version: str) -> Release:
+    return Release(
+        id=new_id(),
+        created_at=box.clock.utc(),
+        app_id=app.id,
+        version=version,
+        sha256=upload.sha256,
+        size=upload.size,
+        procfile={} if upload.is_directory else None,
+        built_with=app.variables_digest if upload.is_directory else None,
+    )

@@ -1,0 +1,257 @@
+"""Changes that are seen through on running instances: deploy, rollback and restart."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from heapq import nsmallest
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from carlos.base import progress
+from carlos.base.process.interface import Server
+from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
+from carlos.control.operations import instances, releases
+from carlos.control.operations.apps import ensure_app
+from carlos.control.operations.configuring import find_scope
+from carlos.control.remote_calls import at_its_owner, at_their_owners
+from carlos.db.catalog import keys
+from carlos.engine.instance import Instance
+from carlos.model import names
+from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, WakeFailed
+from carlos.model.instance.messages import Confirm, Try
+from carlos.model.lifecycle import COMMAND
+from carlos.model.records import App, InstanceRecord, Release
+from carlos.model.run_spec import RunSpec
+
+_NONE = ""  # in place of an instance's id; such work stays on this box
+
+
+class Deployment(BaseModel):
+    release: releases.ReleaseRow
+    answered: list[instances.InstanceRow]
+    status: int | None  # of the first instance's answer to its readiness probe
+    warnings: list[str]
+
+
+async def deploy(
+    box: Context,
+    caller: Caller,
+    app_name: str,
+    path: Path,
+    *,
+    version: str | None,
+    host: str | None,
+    create_instance: bool,
+) -> Deployment:
+    upload = await releases.checked(app_name, path, version)
+    before = await named(box, keys.app_name(caller.account.id, app_name), App)
+    if host is not None:
+        existing = box.declared.living(before.record.id) if before else []
+        is_callers = before and caller.may_see(before.record.account_id, before.record.id)
+        _require_sole_host(names.host_name(host), existing if is_callers else [], create_instance)
+    host = names.host_name(f"{app_name}.{box.site.domain}" if host is None else host)
+    create_instance = create_instance and not (before and ids_of(box, before.record))
+    if create_instance:
+        await instances.own_instance_at(box, caller, before.record if before else None, host)
+
+    app = (await ensure_app(box, caller, app_name)).record
+    async with releases.lock(box, app):
+        try:
+            release = await releases.store_release(box, app, upload, version)
+            if create_instance:
+                settings = instances.InstanceSettings()
+                await instances.create_instance(box, caller, app_name, host, settings)
+            return await _roll_out(box, caller, app, release, "deploy")
+        finally:
+            await releases.prune(box, caller, app)
+
+
+def _require_sole_host(host: str, existing: list[InstanceRecord], create_instance: bool) -> None:
+    """A release goes to every instance, so --host must not seem to choose among them."""
+    if others := [record.host for record in existing if host not in record.hosts]:
+        more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+        raise Conflict(
+            f"--host names an app's first instance, and this deploy would reach {others[0]}{more}",
+            "nothing was shipped; for a separate copy choose another --app, or leave out --host "
+            "to deploy to all",
+        )
+    if not create_instance:
+        raise BadInput("--host means nothing with --no-instance")
+
+
+async def roll_back(box: Context, caller: Caller, app_name: str, version: str | None) -> Deployment:
+    async with releases.lock(box, (await find_app(box, caller, app_name)).record):
+        app = (await find_app(box, caller, app_name)).record
+        if version is not None:
+            release = await releases.find_release(box, app, version)
+        elif app.earlier_releases:
+            known = {release.id: release for release in await releases.newest_first(box, app)}
+            release = known[app.earlier_releases[-1]]
+        else:
+            raise Conflict(f"{app.name} has no earlier version", "see `carlos releases`")
+        return await _roll_out(box, caller, app, release, "rollback")
+
+
+async def restart(
+    box: Context, caller: Caller, app_name: str, host: str | None
+) -> Listing[instances.InstanceRow]:
+    """Returns those that have a new process. A sleeper has none to replace."""
+    scope, chosen = await find_scope(box, caller, app_name, host)
+    chosen = await running_or_failed(box, chosen)
+    await amend(box, scope, lambda old: old.but(restarts=old.restarts + 1))
+    return Listing(items=await see_through(box, chosen, "restart"))
+
+
+@at_their_owners
+async def running(box: Context, ids: list[str]) -> list[str]:
+    return [one.record.id for one in here(box, ids) if not one.state.is_down]
+
+
+@at_their_owners
+async def running_or_failed(box: Context, ids: list[str]) -> list[str]:
+    states = (one.state for one in here(box, ids))
+    return [state.record.id for state in states if not state.is_down or state.current_failure]
+
+
+@at_their_owners
+async def see_through(
+    box: Context, instance_ids: list[str], command: str
+) -> list[instances.InstanceRow]:
+    """Wait until each has answered as it is now declared. Raises the first failure, at the end."""
+
+    async def confirm(instance: Instance) -> WakeFailed | None:
+        try:
+            with suppress(Closed):
+                await instance.ask(Confirm(command))
+        except WakeFailed as error:
+            error.message = f"{instance.record.host}: {error.message}"
+            return error
+        return None
+
+    chosen = here(box, instance_ids)
+    failures = [error for error in await asyncio.gather(*map(confirm, chosen)) if error]
+    if failures:
+        failures[0].hint = f"{len(failures)} of the instances could not take the {command}"
+        raise failures[0]
+    return [instances.row(box, one) for one in chosen if not one.is_closed]
+
+
+async def _roll_out(
+    box: Context, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    """An app's rollouts take turns on one box: the owner of its first instance, if it has one."""
+    caller.remarks.append(f"to {release.version}")
+    return await _in_turn(box, min(ids_of(box, app), default=_NONE), caller, app, release, command)
+
+
+@at_its_owner
+async def _in_turn(
+    box: Context, _: str, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    async with box.local_releases.lock(f"rollouts of {app.id}"):
+        _rank, first = min(await _best_to_go_first(box, ids_of(box, app)), default=((), _NONE))
+        return await _one_and_then_all(box, first, caller, app, release, command)
+
+
+@at_their_owners
+async def _best_to_go_first(box: Context, ids: list[str]) -> list[tuple[tuple[bool, ...], str]]:
+    return nsmallest(1, ((_unsuited_to_go_first(one), one.record.id) for one in here(box, ids)))
+
+
+@at_its_owner
+async def _one_and_then_all(
+    box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
+) -> Deployment:
+    """One instance goes first, and the release is promoted only once it has answered there."""
+    everyone = ids_of(box, app)
+    first = None if first_id == _NONE else box.instances.find(first_id)
+    if first:
+        progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
+    if first is None or first.declared.release in (None, release):
+        await releases.point_at(box, caller, app, release, going_back=command == "rollback")
+        if first:
+            await first.ask(Confirm(command))
+    else:
+        await _try_and_promote(box, first, caller, release, command)
+    app = (await find_app(box, caller, app.name)).record
+    others = [id for id in everyone if id != first_id]
+    try:
+        rows = await see_through(box, await running(box, others), command)
+    except CarlosError as error:
+        error.hint += f", but version {release.version} is promoted and serves on the rest"
+        raise
+    if first and not first.is_closed:
+        rows.insert(0, instances.row(box, first))
+    if any(row.version != release.version for row in rows):
+        raise Conflict(f"another version of {app.name} was promoted during this {command}")
+    shipped = releases.row(app, release)
+    server = first.serving.server if first and first.serving else None
+    return Deployment(
+        release=shipped,
+        answered=rows,
+        status=server.last_probe if server else None,
+        warnings=shipped.warnings + (await _exposures(server) if server else []),
+    )
+
+
+async def _try_and_promote(
+    box: Context, first: Instance, caller: Caller, release: Release, command: str
+) -> None:
+    app = (await find_app(box, caller, first.declared.app.name)).record
+    pointed = await releases.promotion(box, app, release, going_back=command == "rollback")
+
+    def promoted(declared: RunSpec) -> RunSpec:
+        return RunSpec(pointed(declared.app), declared.instance, release)
+
+    async def promote() -> None:
+        await amend(box, await find_app(box, caller, app.name), pointed)
+
+    if first.state.is_down and not (first.state.current_failure or _has_yet_to_migrate(first)):
+        # So that its visitors are served meanwhile, and do not wait on an unproven release.
+        with suppress(WakeFailed):
+            (await first.enter(COMMAND, command)).leave()
+    try:
+        await try_on(first, promoted, promote, command)
+    except WakeFailed as error:
+        error.hint = f"{app.name} stays on version {first.declared.version}"
+        raise
+
+
+async def try_on(
+    instance: Instance,
+    change: Callable[[RunSpec], RunSpec],
+    commit: Callable[[], Awaitable[None]],
+    command: str,
+) -> None:
+    """Run a change on one instance, and commit it if that answers. Raises WakeFailed.
+
+    Nothing is stored before that, so a crash of the box ends the trial.
+    """
+    async with instance.holding(Try(change, command)):
+        await commit()
+        await instance.ask(Confirm(command))
+
+
+def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
+    return (
+        instance.state.is_down,
+        bool(instance.state.current_failure),
+        _has_yet_to_migrate(instance),
+    )
+
+
+def _has_yet_to_migrate(instance: Instance) -> bool:
+    """To the version that is being replaced, perhaps because its migration is bad."""
+    declared = instance.declared
+    has_line = bool(declared.release and declared.release.migration)
+    return has_line and not declared.has_release(instance.state.last_good.release)
+
+
+async def _exposures(server: Server) -> list[str]:
+    return [
+        f"the app listens on {listener.address}, which is more than loopback: other machines can "
+        "reach it without passing the box; bind 127.0.0.1:$PORT or $CARLOS_SOCKET"
+        for listener in await server.process.listeners()
+        if listener.exposed
+    ]

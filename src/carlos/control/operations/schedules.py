@@ -1,0 +1,165 @@
+"""Schedules: set, list, remove and run."""
+
+from pydantic import BaseModel
+
+from carlos.control.context import Caller, Context, Listing, amend, find_app, find_instance, ids_of
+from carlos.control.remote_calls import at_their_owners
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import Stored, load_all
+from carlos.model import names
+from carlos.model.cron import Cron
+from carlos.model.errors import BadInput, Conflict, NotFound
+from carlos.model.records import App, InstanceRecord, Schedule
+from carlos.model.schedules import MAX_SCHEDULES
+from carlos.model.timers import Kind, Timer
+from carlos.model.times import format_optional_time, parse_duration
+
+
+class ScheduleSettings(BaseModel, extra="forbid"):
+    path: str
+    every: str | None = None
+    cron: str | None = None
+    tz: str | None = None
+
+
+class TimerRow(BaseModel):
+    name: str
+    host: str
+    app: str
+    kind: Kind
+    when: str
+    path: str
+    next_at: str | None
+    last_at: str | None
+    last_status: str | None
+    last_code: int | None
+    last_detail: str
+    skipped: int
+    holds_awake: bool
+    window_seconds: float
+
+
+class RecordedSchedule(BaseModel):
+    name: str
+    when: str
+    path: str
+    timers: list[TimerRow]
+
+
+async def set_schedule(
+    box: Context, caller: Caller, app_name: str, name: str, settings: ScheduleSettings
+) -> RecordedSchedule:
+    names.timer_name(name)
+    schedule = parse_schedule(settings, box.clock.utc())
+    caller.remarks.append(str(schedule.rhythm("")))
+
+    def with_schedule(app: App) -> App:
+        if name not in app.schedules and len(app.schedules) >= MAX_SCHEDULES:
+            raise Conflict(f"{app.name} already has {MAX_SCHEDULES} schedules", "remove one first")
+        merged = app.schedules.get(name, schedule).but(**dict(schedule))
+        return app.but(schedules=app.schedules | {name: merged})
+
+    app = await amend(box, await find_app(box, caller, app_name), with_schedule)
+    rows = await _rows(box, ids_of(box, app), app.name, name)
+    return RecordedSchedule(
+        name=name, when=str(schedule.rhythm("")), path=schedule.path, timers=rows
+    )
+
+
+async def remove_schedule(box: Context, caller: Caller, app_name: str, name: str) -> None:
+    stored = await _app_with_schedule(box, caller, app_name, name)
+    await amend(
+        box,
+        stored,
+        lambda app: app.but(schedules={n: s for n, s in app.schedules.items() if n != name}),
+    )
+
+
+async def request_run(
+    box: Context, caller: Caller, app_name: str, name: str, host: str | None
+) -> Listing[str]:
+    """Returns the hosts on which the timer is now due."""
+    app = (await _app_with_schedule(box, caller, app_name, name)).record
+    if host is None:
+        instances = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
+    else:
+        instances = [(await find_instance(box, caller, host, app_name))[1]]
+    living = [stored.record for stored in instances if not stored.record.deletion]
+    if not living:
+        raise Conflict(f"{app.name} has no instance to run it on", "see `carlos instances create`")
+    await _request_runs(box, [instance.id for instance in living], name)
+    return Listing(items=[instance.host for instance in living])
+
+
+async def list_timers(
+    box: Context, caller: Caller, app_name: str, after: str, limit: int
+) -> Listing[TimerRow]:
+    """A page holds the timers of `limit` instances."""
+    app = (await find_app(box, caller, app_name)).record
+    prefix = keys.instance(app.id)
+    page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
+    rows = await _rows(box, [e.key.removeprefix(prefix) for e in page.entries], app.name, None)
+    return Listing(items=rows, next=page.cursor(prefix))
+
+
+async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
+    """Its schedules, and the first of its one-shots."""
+    app, instance = await find_instance(box, caller, host)
+    rows = await _rows(box, [instance.record.id], app.name, None)
+    rows.sort(key=lambda row: (row.kind == "once", row.kind == "once" and row.next_at))
+    return rows[: 2 * MAX_SCHEDULES]
+
+
+def parse_schedule(settings: ScheduleSettings, now: float) -> Schedule:
+    path = names.request_path(settings.path)
+    if settings.cron is not None and settings.every is None:
+        cron = Cron.parse(settings.cron, settings.tz, now)
+        return Schedule(path=path, cron=cron.line, tz=cron.zone)
+    if settings.every is None or settings.cron is not None:
+        raise BadInput("a schedule takes exactly one of --every and --cron")
+    if settings.tz is not None:
+        raise BadInput(f"--tz {settings.tz!r} means nothing to --every", "use it with --cron")
+    return Schedule(path=path, every=parse_duration(settings.every))
+
+
+async def _app_with_schedule(box: Context, caller: Caller, app_name: str, name: str) -> Stored[App]:
+    stored = await find_app(box, caller, app_name)
+    if names.timer_name(name) not in stored.record.schedules:
+        raise NotFound(f"{app_name} has no schedule named {name!r}", "see `carlos schedule ls`")
+    return stored
+
+
+@at_their_owners
+async def _request_runs(box: Context, instance_ids: list[str], name: str) -> list[str]:
+    for instance_id in instance_ids:
+        await box.timers.request_run(instance_id, name)
+    return instance_ids
+
+
+@at_their_owners
+async def _rows(
+    box: Context, instance_ids: list[str], app: str, schedule: str | None
+) -> list[TimerRow]:
+    """From the owner, as in a fleet the catalog's status may be a minute old."""
+    timers = await box.registry.timers_of(*instance_ids)
+    wanted = (t for t in timers if schedule is None or (t.kind, t.name) == ("schedule", schedule))
+    return [_row(box, app, timer) for timer in wanted]
+
+
+def _row(box: Context, app: str, timer: Timer) -> TimerRow:
+    return TimerRow(
+        name=timer.name,
+        host=timer.host,
+        app=app,
+        kind=timer.kind,
+        when=str(timer.schedule.rhythm(timer.host)) if timer.schedule else "once",
+        path=timer.path,
+        next_at=format_optional_time(timer.due_at),
+        last_at=format_optional_time(timer.last_at),
+        last_status=timer.last_status,
+        last_code=timer.last_code,
+        last_detail=timer.last_detail,
+        skipped=timer.last_skipped,
+        holds_awake=timer.holds_awake,
+        window_seconds=box.sweeper.window,
+    )

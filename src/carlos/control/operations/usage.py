@@ -1,0 +1,128 @@
+"""What instances used in a period, and what their awake time costs."""
+
+from collections import defaultdict
+from decimal import Decimal
+from math import inf
+
+from pydantic import BaseModel
+
+from carlos.control.context import Caller, Context, Listing, chosen_instances
+from carlos.control.operations.prices import prices_for
+from carlos.control.remote_calls import on_every_box
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import load, load_all
+from carlos.db.meter.meter import Usage
+from carlos.model.errors import BadInput
+from carlos.model.prices import GB, Month, usd_for
+from carlos.model.records import App, Name, Tenure
+from carlos.model.times import HOUR, parse_moment
+
+
+class UsageRow(BaseModel):
+    host: str
+    app: str
+    id: str
+    deleted: bool
+    awake_seconds: float
+    by_cause: dict[str, float]
+    wakes: int
+    early_sleeps: int
+    requests: int
+    egress_bytes: int
+    storage_gb_hours: float
+    memory_gb_hours: float
+    usd: float
+
+
+async def list_usage(
+    box: Context,
+    caller: Caller,
+    app_name: str | None,
+    since: str | None,
+    until: str | None,
+    host: str | None = None,
+) -> Listing[UsageRow]:
+    start, end = period(since, until, box.clock.utc())
+    return Listing(items=await usage_rows(box, caller, start, end, app_name, host))
+
+
+async def usage_rows(
+    box: Context,
+    caller: Caller,
+    start: float,
+    end: float,
+    app_name: str | None = None,
+    host: str | None = None,
+) -> list[UsageRow]:
+    """Of one instance, one app, or all that the account has had."""
+    if app_name is None:
+        apps = await living_apps(box, caller)
+        names = {app.id: app.name for app in await deleted_apps(box, caller)}
+        names |= {app.id: app.name for app in apps}
+        records = [record for app in apps for record in box.declared.living(app.id)]
+    else:
+        app, records = await chosen_instances(box, caller, app_name, host)
+        names = {app.id: app.name}
+    usages = {record.id: Usage(record.app_id, record.host) for record in records}
+    costs: dict[str, Decimal] = defaultdict(Decimal)
+    for since, until, rates in (await prices_for(box, caller)).periods(start, end):
+        until = min(until, box.clock.utc() + HOUR)
+        asked = list(names), since, until, records[0].id if host else None
+        heard = dict(await _metered(box, *asked))
+        unheard = await box.meters.usage_of_others(heard, *asked) if box.meters else []
+        price = rates["instance_hours"].price
+        for metered in (*heard.values(), *unheard):
+            for instance_id, usage in metered.items():
+                usages.setdefault(instance_id, Usage(usage.app_id, usage.host)).add(usage)
+                costs[instance_id] += usd_for(usage.awake_seconds / HOUR, price, places=8)
+    rows = (_row(box, names[usage.app_id], id, usage, costs[id]) for id, usage in usages.items())
+    return sorted(rows, key=lambda row: (row.app, row.host))
+
+
+@on_every_box
+async def _metered(
+    box: Context, app_ids: list[str], start: float, end: float, only: str | None
+) -> tuple[str, dict[str, Usage]]:
+    return box.fleet.me.disk if box.fleet else "", await box.meter.usage(app_ids, start, end, only)
+
+
+def period(since: str | None, until: str | None, now: float) -> tuple[float, float]:
+    """This month so far, by default."""
+    end = inf if until is None else parse_moment(until, now)
+    start = Month.of(min(now, end - 1)).start if since is None else parse_moment(since, now)
+    if start >= end:
+        raise BadInput(f"--since {since!r} is not before --until {until!r}")
+    return start, end
+
+
+async def living_apps(box: Context, caller: Caller) -> list[App]:
+    names = await load_all(box.catalog, keys.app_name(caller.account.id), Name)
+    found = [await load(box.catalog, name.record.key, App) for name in names]
+    return [
+        stored.record
+        for stored in found
+        if stored and caller.may_see(caller.account.id, stored.record.id)
+    ]
+
+
+async def deleted_apps(box: Context, caller: Caller) -> list[Tenure]:
+    stored = await load_all(box.catalog, keys.tenure(caller.account.id), Tenure)
+    return [each.record for each in stored if caller.may_see(caller.account.id, each.record.id)]
+
+
+def _row(box: Context, app: str, instance_id: str, usage: Usage, usd: Decimal) -> UsageRow:
+    return UsageRow(
+        host=usage.host,
+        app=app,
+        id=instance_id,
+        deleted=instance_id not in box.declared.instances,
+        awake_seconds=usage.awake_seconds,
+        by_cause=dict(sorted(usage.by_cause.items(), key=lambda item: -item[1])),
+        wakes=usage.wakes,
+        early_sleeps=usage.early_sleeps,
+        requests=usage.requests,
+        egress_bytes=usage.egress_bytes,
+        storage_gb_hours=round(usage.storage_byte_seconds / GB / HOUR, 9),
+        memory_gb_hours=round(usage.memory_byte_seconds / GB / HOUR, 9),
+        usd=float(usd),
+    )

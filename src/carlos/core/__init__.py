@@ -1,1 +1,0 @@
-"""Policy and shapes. Pure: no I/O, and time is always an argument."""

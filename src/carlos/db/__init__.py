@@ -1,0 +1,1 @@
+"""The box's own records: the catalog, the timers, the journal and the meter."""

@@ -1,0 +1,1 @@
+"""All that must outlive a box: members' declarations, and the status that boxes write back."""

@@ -1,0 +1,117 @@
+"""The meter's tables, and the queries that are more than a line."""
+
+import json
+import sqlite3
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+
+from carlos.db.meter.usage_counter import STORAGE
+from carlos.model.records import InstanceRecord
+from carlos.model.times import DAY, HOUR
+
+MIGRATIONS = [
+    """
+    CREATE TABLE usage (
+        app_id TEXT NOT NULL, instance_id TEXT NOT NULL, host TEXT NOT NULL, measure TEXT NOT NULL,
+        began REAL NOT NULL, ended REAL NOT NULL, amount REAL NOT NULL, grain INTEGER NOT NULL
+    );
+    CREATE INDEX usage_by_app ON usage (app_id, ended);
+    CREATE INDEX usage_by_grain ON usage (grain, began)
+    """,
+    """
+    CREATE TABLE sizes (
+        instance_id TEXT PRIMARY KEY, app_id TEXT NOT NULL, host TEXT NOT NULL,
+        bytes INTEGER NOT NULL, since REAL NOT NULL
+    );
+    CREATE INDEX sizes_by_app ON sizes (app_id);
+    CREATE TABLE footprints (instance_id TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+    CREATE TABLE history (
+        instance_id TEXT, day INTEGER, marks BLOB NOT NULL, PRIMARY KEY (instance_id, day)
+    );
+    CREATE TABLE last_written (at REAL NOT NULL, awake TEXT NOT NULL);
+    INSERT INTO last_written VALUES (0, '[]');
+    CREATE TABLE history_began (at REAL NOT NULL)
+    """,
+]
+HISTORY_DAYS = 32
+# Rows of one grain that are older than an age become rows of the next.
+_ROLL_UPS = ((0, 2 * HOUR, HOUR), (HOUR, 62 * DAY, DAY))
+
+Row = tuple[str, str, str, str, float, float, float]  # of `usage`, without the grain
+
+
+def add_usage(db: sqlite3.Connection, rows: Iterable[Row]) -> None:
+    db.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, 0)", rows)
+
+
+def change_size(db: sqlite3.Connection, instance: InstanceRecord, size: int, at: float) -> None:
+    """A size is stored once and becomes usage when it changes, so a sleeper adds no rows."""
+    query = "SELECT bytes, since FROM sizes WHERE instance_id = ?"
+    before, since = db.execute(query, (instance.id,)).fetchone() or (0, at)
+    if size == before:
+        return
+    who = instance.app_id, instance.id, instance.host
+    if before and at > since:
+        add_usage(db, [(*who, STORAGE, since, at, before * (at - since))])
+    db.execute("DELETE FROM sizes WHERE instance_id = ?", (instance.id,))
+    if size:
+        db.execute("INSERT INTO sizes VALUES (?2, ?1, ?3, ?4, ?5)", (*who, size, at))
+
+
+def keep_only(db: sqlite3.Connection, instance_ids: Collection[str]) -> None:
+    """The others' data has been purged, which a crash may have kept from being noted."""
+    gone, ids = "instance_id NOT IN (SELECT value FROM json_each(?1))", json.dumps([*instance_ids])
+    db.execute(
+        f"""INSERT INTO usage SELECT app_id, instance_id, host, '{STORAGE}', since, seen,
+        bytes * (seen - since), 0 FROM sizes, (SELECT at AS seen FROM last_written)
+        WHERE {gone} AND seen > since""",
+        (ids,),
+    )
+    for table in ("sizes", "footprints"):
+        db.execute(f"DELETE FROM {table} WHERE {gone}", (ids,))
+
+
+def extend_history(db: sqlite3.Connection, marks: Mapping[tuple[str, int], bytes]) -> None:
+    db.executemany(
+        """INSERT INTO history VALUES (?, ?, ?)
+        ON CONFLICT DO UPDATE SET marks = CAST(marks || excluded.marks AS BLOB)""",
+        [(*key, packed) for key, packed in marks.items()],
+    )
+
+
+def totals(
+    db: sqlite3.Connection, app_ids: Collection[str], since: float, until: float, only: str | None
+) -> list[tuple[str, str, str, str, float]]:
+    """App, instance, host, measure and amount. A row that straddles an end counts in proportion."""
+    chosen = "app_id IN (SELECT value FROM json_each(?1)) AND instance_id = ifnull(?4, instance_id)"
+    return db.execute(
+        f"""SELECT app_id, instance_id, host, measure, sum(amount * CASE WHEN ended > began
+            THEN (min(ended, ?3) - max(began, ?2)) / (ended - began) ELSE 1 END)
+        FROM usage WHERE {chosen} AND ended >= ?2 AND began < ?3 GROUP BY 2, 4
+        UNION ALL SELECT app_id, instance_id, host, '{STORAGE}', bytes * (?3 - max(since, ?2))
+        FROM sizes WHERE {chosen} AND max(since, ?2) < ?3""",
+        (json.dumps(list(app_ids)), since, until, only),
+    ).fetchall()
+
+
+def roll_up(db: sqlite3.Connection, now: float, price_changes: Sequence[float]) -> None:
+    """Use at one price is never joined to use at another."""
+    db.create_function("sheet_at", 1, partial(bisect_right, price_changes))
+    for grain, age, coarser in _ROLL_UPS:
+        old = {"grain": grain, "coarser": coarser, "before": (now - age) // coarser * coarser}
+        # A size may have held for months, and must not be blurred with a brief one.
+        brief = "grain = :grain AND began < :before AND ended - began <= 2 * :coarser"
+        db.execute(
+            f"""INSERT INTO usage
+            SELECT app_id, instance_id, host, measure, min(began), max(ended), sum(amount), :coarser
+            FROM usage WHERE {brief}
+            GROUP BY instance_id, measure, CAST(began / :coarser AS INTEGER),
+            sheet_at(began), sheet_at(ended)""",
+            old,
+        )
+        db.execute(f"DELETE FROM usage WHERE {brief}", old)
+        db.execute(
+            "UPDATE usage SET grain = :coarser WHERE grain = :grain AND began < :before", old
+        )
+    db.execute("DELETE FROM history WHERE day < ?", (now // DAY - HISTORY_DAYS,))

@@ -1,0 +1,1 @@
+"""Timer rows, their status objects, and the control socket on which apps set one-shots."""

@@ -1,0 +1,168 @@
+"""Keeps the box's releases and databases in the store, and erases what was purged."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from math import inf
+from typing import NoReturn
+
+from carlos.base.home import keep_reserve
+from carlos.base.jobs import Priority
+from carlos.base.tasks import in_thread
+from carlos.db.catalog import keys
+from carlos.db.catalog.interface import ListAgain, list_all
+from carlos.db.journal.audit import Audit
+from carlos.engine.instances import Instances
+from carlos.model.errors import CarlosError, StoreDown
+from carlos.model.instance.messages import StoreEmptied
+from carlos.model.records import Identity
+from carlos.model.times import MINUTE, back_off
+from carlos.storage.attachment import NotOurs, hold_claim
+from carlos.storage.box_files import (
+    BOX_SERIES,
+    erase_purged,
+    mirror_meter_and_audit,
+    mirror_to_store,
+)
+from carlos.storage.releases import RELEASES
+from carlos.storage.snapshots.series import Series, series_below
+
+log = logging.getLogger(__name__)
+
+METER_SAVED_EVERY = 2 * MINUTE
+_PROMPTLY = 1
+_STATUS_WITHIN = MINUTE
+_LONGEST_PAUSE = 15
+
+
+class Backup(ABC):
+    """Saves whenever that is due, and backs off while it fails."""
+
+    def __init__(self, instances: Instances, identity: Identity) -> None:
+        self._instances = instances
+        self._services = instances.services
+        self._identity = identity
+
+    async def run(self) -> NoReturn:
+        failures = 0
+        while True:
+            if await self.try_to_save():
+                failures = 0
+                await self._until_due()
+            else:
+                failures += 1
+                await asyncio.sleep(back_off(failures, longest=_LONGEST_PAUSE))
+
+    async def try_to_save(self) -> bool:
+        try:
+            await self._save()
+        except StoreDown as error:
+            self._instances.store_health.note(error)
+            if isinstance(error, NotOurs):
+                self._instances.store_health.barred = error
+        except (CarlosError, OSError) as error:
+            log.error("cannot save the box's own files to the store: %s", error)
+        except Exception:
+            log.exception("cannot save the box's own files to the store")
+        else:
+            self._instances.store_health.note(None)
+            return True
+        return False
+
+    async def _start_over(self) -> None:
+        """The store has been emptied."""
+        self._instances.tell_all(StoreEmptied())
+
+    @abstractmethod
+    async def _until_due(self) -> None: ...
+
+    @abstractmethod
+    async def _save(self) -> None: ...
+
+
+class BoxBackup(Backup):
+    def __init__(self, instances: Instances, identity: Identity, audit: Audit) -> None:
+        super().__init__(instances, identity)
+        self._audit = audit
+        self._meter_saved_at = -inf
+        self._saved_changes: tuple[int, int] | None = None
+        self._revision = 0
+        self._stale = False
+        instances.on_saved.append(self._note_sleep)
+        self._releases: set[str] | None = None  # those in the store, as APP_ID/RELEASE_ID
+
+    async def run(self) -> NoReturn:
+        try:
+            await super().run()
+        finally:
+            self._meter_saved_at, self._saved_changes = -inf, None  # a stop always saves the meter
+
+    async def _until_due(self) -> None:
+        """What a member was told is recorded goes at once. Status and next-due times can wait."""
+        while True:
+            try:
+                await asyncio.wait_for(self._until_declared(), _STATUS_WITHIN)
+                return await asyncio.sleep(_PROMPTLY)
+            except TimeoutError:
+                if self._stale or self._meter_is_due:
+                    return None
+
+    async def _until_declared(self) -> None:
+        with suppress(ListAgain):
+            while True:
+                changes = await self._services.catalog.watch("", self._revision)
+                if not all(change.key.startswith(keys.STATUS) for change in changes):
+                    return
+                self._revision, self._stale = changes[-1].revision, True
+
+    def _note_sleep(self) -> None:
+        self._stale = True
+
+    async def _save(self) -> None:
+        """Releases come first and go last, so that no stored catalog lacks one."""
+        catalog, store = self._services.catalog, self._services.store
+        run, epoch = self._services.jobs.run, self._identity.epoch
+        await in_thread(keep_reserve, self._services.layout)
+        declared = await list_all(catalog, keys.RELEASES)
+        self._revision, self._stale = declared.revision, False
+        wanted = {entry.key.removeprefix(keys.RELEASES) for entry in declared.entries}
+        await hold_claim(self._services, self._identity, self._start_over)
+        if self._releases is None:
+            self._releases = await run(Priority.TRANSFER, series_below, store, RELEASES)
+
+        for release in wanted - self._releases:
+            if (root := self._services.layout.release(*release.split("/"))).exists():
+                await mirror_to_store(self._services, root, f"{RELEASES}/{release}", epoch)
+                self._releases.add(release)
+        layout = self._services.layout
+        databases = layout.catalog.name, layout.registry.name
+        await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
+
+        for release in self._releases - wanted:
+            await run(Priority.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
+            self._releases.discard(release)
+        await erase_purged(self._services)
+        if self._meter_is_due:
+            await self._save_meter()
+
+    @property
+    def _changes(self) -> tuple[int, int]:
+        return self._services.meter.changes, self._audit.changes
+
+    @property
+    def _meter_is_due(self) -> bool:
+        """The meter can be far larger than the catalog, so it does not go with every change."""
+        age = self._services.clock.monotonic() - self._meter_saved_at
+        return age >= METER_SAVED_EVERY and self._changes != self._saved_changes
+
+    async def _save_meter(self) -> None:
+        services, identity = self._services, self._identity
+        await services.meter.catch_up()
+        now, changes = services.clock.monotonic(), self._changes
+        await mirror_meter_and_audit(services, services.layout, identity.id, identity.epoch)
+        self._meter_saved_at, self._saved_changes = now, changes
+
+    async def _start_over(self) -> None:
+        self._releases = self._saved_changes = None
+        await super()._start_over()

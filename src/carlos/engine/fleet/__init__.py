@@ -1,0 +1,1 @@
+"""This box as one of several: its lease, who owns what, and the link to the others."""

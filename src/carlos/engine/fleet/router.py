@@ -1,0 +1,177 @@
+"""A request's way to another box. To the edge it is a stay like any other.
+
+The doors of a box in a fleet: into its own instances, or on to their owners.
+
+A box hears of an owner only from that owner's own commit, so each hop leads to a newer view.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from carlos.base.http.upstream import Tls, Upstream
+from carlos.base.tasks import Tasks
+from carlos.db.catalog.declarations import Declarations
+from carlos.engine.app_process import OpenRequest
+from carlos.engine.fleet.calls import DEATH_SHOWS_WITHIN
+from carlos.engine.fleet.link import BOX_ITSELF, link_name
+from carlos.engine.fleet.membership import Fleet
+from carlos.engine.fleet.view import Peer
+from carlos.engine.instances import Instances
+from carlos.model.addresses import Address
+from carlos.model.errors import Closed, NotFound, Unavailable
+
+
+class Way:
+    """To one box, until `closed`."""
+
+    def __init__(self, upstream: Upstream, closed: asyncio.Event) -> None:
+        self.upstream = upstream
+        self.closed = closed
+        self.hops: set[Hop] = set()
+
+    def cut(self) -> None:
+        self.upstream.close()
+        for hop in list(self.hops):
+            if hop.on_cut:
+                hop.on_cut()
+
+
+class Hop:
+    __slots__ = ("_way", "on_cut", "sent", "upstream")
+    version = b""  # the owner has added its own
+
+    def __init__(self, way: Way) -> None:
+        self._way = way
+        self.upstream = way.upstream
+        self.on_cut: Callable[[], None] | None = None
+        self.sent = 0
+        way.hops.add(self)
+
+    def leave(self) -> None:
+        self._way.hops.discard(self)
+
+    async def process_died(self) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._way.closed.wait(), DEATH_SHOWS_WITHIN)
+        return self._way.closed.is_set()
+
+
+OWNER_FOUND_WITHIN = 60
+_CONNECTED_WITHIN = 10
+_LINKS_KEPT = 30
+
+
+class Stranded(Unavailable):
+    code = "stranded"
+
+
+class Router:
+    def __init__(self, fleet: Fleet, instances: Instances, mirror: Declarations) -> None:
+        self._fleet = fleet
+        self._instances = instances
+        self._mirror = mirror
+        self._ways: dict[Peer, Way] = {}
+        self._tasks = Tasks()
+
+    async def visit(
+        self, host: str, target: bytes, user_agent: bytes, method: bytes
+    ) -> OpenRequest | Hop:
+        while True:
+            if host not in self._instances.routes:
+                instance_id = self._id_at(host)
+                if peer := self._other_owner(instance_id) or await self.locate(instance_id):
+                    return Hop(self._way_to(peer))
+            try:
+                return await self._instances.visit(host, target, user_agent, method)
+            except Closed:
+                if host in self._instances.routes or host not in self._mirror.hosts:
+                    raise  # otherwise it is on its way to another box
+
+    def sidecar(self, host: str) -> OpenRequest | Hop:
+        if host in self._instances.routes:
+            return self._instances.sidecar(host)
+        if peer := self._other_owner(self._id_at(host)):
+            return Hop(self._way_to(peer))
+        raise Unavailable("it is between two boxes")
+
+    async def locate(self, instance_id: str) -> Peer | None:
+        """Its owner, once it has one. None if that is this box, or if it is being deleted."""
+        try:
+            async with asyncio.timeout(OWNER_FOUND_WITHIN):
+                while not self._is_here(instance_id) and self._mirror.is_living(instance_id):
+                    if peer := self._other_owner(instance_id):
+                        return peer
+                    if box := self._fleet.view.waits_for(instance_id):
+                        raise Stranded(
+                            f"its data is on box {box.name}, which has stopped",
+                            "see `carlos fleet list`",
+                        )
+                    await self._fleet.view.changed.wait()
+        except TimeoutError:
+            raise Unavailable("no box has taken it", "see `carlos fleet list`") from None
+        return None
+
+    @asynccontextmanager
+    async def running(self, timeout: float) -> AsyncIterator[None]:
+        """Leaving gives the requests that are open on other boxes `patience` seconds."""
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    while self._fleet.lease.holds() and any(w.hops for w in self._ways.values()):
+                        await asyncio.sleep(0.05)
+            await self._tasks.cancel()
+
+    def _id_at(self, host: str) -> str:
+        if (record := self._mirror.hosts.get(host)) is None:
+            raise NotFound(f"no instance at {host}")
+        return record.id
+
+    def _is_here(self, instance_id: str) -> bool:
+        instance = self._instances.living.get(instance_id)
+        return instance is not None and instance.record.host in self._instances.routes
+
+    def _other_owner(self, instance_id: str) -> Peer | None:
+        peer = self._fleet.view.owner_of(instance_id)
+        return peer if peer and peer.name != self._fleet.me.name else None
+
+    def _way_to(self, peer: Peer) -> Way:
+        if (way := self._ways.get(peer)) is None:
+            address = Address.parse(self._fleet.view.members[peer.name].address)
+            upstream = Upstream(
+                address,
+                tls=Tls(self._fleet.link.client, link_name(peer.presence.record.disk)),
+                keeps_alive=True,
+                backlog_wait=_CONNECTED_WITHIN,
+                moment=_LINKS_KEPT,
+                idle_life=_LINKS_KEPT,
+            )
+            way = self._ways[peer] = Way(upstream, peer.gone)
+            self._tasks.spawn(self._keep(peer, way), f"the way to box {peer.name}")
+        return way
+
+    async def _keep(self, peer: Peer, way: Way) -> None:
+        """A frozen box never closes a connection."""
+        try:
+            await peer.gone.wait()
+        finally:
+            del self._ways[peer]
+            way.cut()
+
+
+class LinkDoors:
+    """What another box can reach: any instance, and this box's API."""
+
+    def __init__(self, router: Router, api_socket: str) -> None:
+        self._router = router
+        self._to_api = Way(Upstream(api_socket), asyncio.Event())
+        self.sidecar = router.sidecar
+
+    async def visit(
+        self, host: str, target: bytes, user_agent: bytes, method: bytes
+    ) -> OpenRequest | Hop:
+        if host == BOX_ITSELF:
+            return Hop(self._to_api)
+        return await self._router.visit(host, target, user_agent, method)

@@ -1,0 +1,161 @@
+"""The rate sheet, and what a month's use costs by it. Money is decimal.
+
+The rate sheets that a box or a fleet has had, and when each applied.
+"""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import ROUND_HALF_UP, Decimal
+from math import inf
+from typing import NamedTuple
+
+from pydantic import Field
+
+from carlos.model.errors import BadInput
+from carlos.model.records import Record
+
+GB = 10**9
+UNITS = {
+    "instance_hours": "hours",
+    "egress": "GB",
+    "storage": "GB-months",
+    "apps": "app-months",
+    "memory": "GB-hours",
+}
+USD_AN_HOUR = Decimal("0.01")
+_LARGEST = 10**9
+_PLACES = 9
+
+
+@dataclass(frozen=True)
+class Rate:
+    price: Decimal = Decimal(0)  # in dollars, for one unit
+    free: Decimal = Decimal(0)  # units, in each calendar month
+
+
+Rates = Mapping[str, Rate]
+DEFAULT_RATES: Rates = dict.fromkeys(UNITS, Rate()) | {"instance_hours": Rate(USD_AN_HOUR)}
+
+
+class Charge(NamedTuple):
+    used: Decimal
+    billable: Decimal
+    usd: Decimal
+
+
+class Month(NamedTuple):
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, instant: float) -> "Month":
+        day = datetime.fromtimestamp(instant, UTC)
+        following = datetime(day.year + day.month // 12, day.month % 12 + 1, 1, tzinfo=UTC)
+        return cls(datetime(day.year, day.month, 1, tzinfo=UTC).timestamp(), following.timestamp())
+
+    def __str__(self) -> str:
+        return datetime.fromtimestamp(self.start, UTC).strftime("%Y-%m")
+
+
+def months(start: float, end: float) -> Iterator[Month]:
+    while start < end:
+        yield (month := Month.of(start))
+        start = month.end
+
+
+def usd_for(units: float | Decimal, price: Decimal, places: int = 2) -> Decimal:
+    return (Decimal(f"{units:.9f}") * price).quantize(Decimal(10) ** -places, ROUND_HALF_UP)
+
+
+def charge(units: float, rate: Rate) -> Charge:
+    used = Decimal(f"{units:.9f}")
+    billable = max(used - rate.free, Decimal(0))
+    return Charge(used, billable, usd_for(billable, rate.price))
+
+
+def parse_rates(text: str, source: str) -> Rates:
+    """What the sheet leaves out keeps its default."""
+    try:
+        sheet = tomllib.loads(text, parse_float=Decimal)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise BadInput(f"{source} is not TOML: {error}") from None
+    rates = dict(DEFAULT_RATES)
+    for item, table in sheet.items():
+        if item not in UNITS:
+            tables = ", ".join(f"[{name}]" for name in UNITS)
+            raise BadInput(f"unknown key {item[:80]!r} in {source}", f"expected {tables}")
+        if not isinstance(table, dict):
+            raise BadInput(f"{item} in {source} is not a table", f"write [{item}], then price = N")
+        amounts = {key: _amount(item, key, value, source) for key, value in table.items()}
+        rates[item] = Rate(**{"price": rates[item].price, **amounts})
+    return rates
+
+
+def _amount(item: str, key: str, value: object, source: str) -> Decimal:
+    name, known = f"{item}.{key[:80]}", ["price"] if item == "instance_hours" else ["price", "free"]
+    if key not in known:
+        raise BadInput(f"unknown key {name!r} in {source}", f"expected {' or '.join(known)}")
+    if isinstance(value, bool) or not isinstance(value, int | Decimal):
+        raise BadInput(f"{name} in {source} is not a number", "expected one like 0.02, unquoted")
+    amount = Decimal(value)
+    if not (amount.is_finite() and 0 <= amount <= _LARGEST and amount == round(amount, _PLACES)):
+        raise BadInput(
+            f"bad {name} in {source}: {str(amount)[:40]}",
+            f"expected a number from 0 to {_LARGEST:,}, with at most {_PLACES} decimal places",
+        )
+    return abs(amount)  # -0.0
+
+
+class Sheet(Record):
+    since: float
+    rates: dict[str, Rate]
+
+
+class PricedPeriod(NamedTuple):
+    start: float
+    end: float
+    rates: Rates
+
+
+class PriceHistory(Record):
+    # Oldest first. The first also prices what was used before prices were recorded.
+    sheets: list[Sheet] = Field([Sheet(since=0, rates=dict(DEFAULT_RATES))])
+    given: dict[str, dict[str, Rate]] = Field({})  # by box: its --rates at its last start
+
+    @property
+    def current(self) -> Rates:
+        return self.sheets[-1].rates
+
+    @property
+    def changes(self) -> list[float]:
+        return [sheet.since for sheet in self.sheets[1:]]
+
+    def periods(self, start: float, end: float) -> Iterator[PricedPeriod]:
+        """Divides the time from `start` to `end` wherever the prices changed."""
+        begins, ends = [-inf, *self.changes], [*self.changes, inf]
+        for sheet, began, ended in zip(self.sheets, begins, ends, strict=True):
+            if began < ended and start < ended and (began < end or began <= start):
+                yield PricedPeriod(max(start, began), min(end, ended), sheet.rates)
+
+    def after_start(self, box: str, rates: Rates | None, now: float) -> "PriceHistory":
+        """A box that merely restarts with its old sheet must not undo another box's new one."""
+        if rates is None:
+            return self.but(given={name: old for name, old in self.given.items() if name != box})
+        sheets = self.sheets
+        if rates not in (self.current, self.given.get(box)):
+            sheets = [*sheets, Sheet(since=max(now, sheets[-1].since), rates=dict(rates))]
+        return self.but(sheets=sheets, given=self.given | {box: dict(rates)})
+
+    def followed_by(self, later: "PriceHistory", moment: float) -> "PriceHistory":
+        """These prices until `moment`, and those of `later` from then on."""
+        periods = [*self.periods(0, moment), *later.periods(moment, inf)]
+        return PriceHistory(sheets=[Sheet(since=p.start, rates=dict(p.rates)) for p in periods])
+
+
+class ImportedPrices(Record):
+    """What an account was charged on its single box, until that was imported into the fleet."""
+
+    history: PriceHistory
+    until: float

@@ -1,0 +1,39 @@
+"""A Procfile: one `name: command` to a line."""
+
+import re
+
+from carlos.model.errors import BadInput
+
+NAME = "Procfile"
+ROLES = ("web", "build", "release", "sidecar")
+MAX_BYTES = 64 * 1024
+EXAMPLE = "expected a line like web: gunicorn app:app --bind 127.0.0.1:$PORT"
+
+
+def parse_procfile(text: str) -> dict[str, str]:
+    commands: dict[str, str] = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
+            continue
+        where = f"line {number} of the {NAME}"
+        if not (match := re.fullmatch(r"([A-Za-z0-9_-]+)\s*:\s*([^\0]+)", line)):
+            raise BadInput(f"{where} is not `name: command`", EXAMPLE)
+        name, command = match[1].lower(), match[2]
+        if name in commands:
+            raise BadInput(f"{where} is a second {name}: line", "join commands with &&")
+        if "\xa0" in command:
+            raise BadInput(f"{where} holds a no-break space", "type a plain space in its place")
+        if command.endswith("\\"):
+            raise BadInput(f"{where} ends in a backslash", "a command must fit on one line")
+        commands[name] = command
+    if "web" not in commands:
+        raise BadInput(f"the {NAME} has no web: line", EXAMPLE)
+    return commands
+
+
+def unused_lines(commands: dict[str, str]) -> list[str]:
+    return [
+        f"the {NAME}'s {name}: line is not run; only {', '.join(ROLES)} are"
+        for name in commands
+        if name not in ROLES
+    ]

@@ -1,0 +1,250 @@
+"""What members declare, as the catalog stores it.
+
+Records only ever gain fields. A new field needs a default, and a rewrite keeps the fields that
+this version does not know.
+"""
+
+import hashlib
+import json
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from carlos.model.cron import Cron
+from carlos.model.schedules import Every, Rhythm, grid_offset
+
+# Set on a declaration to have the converger take it down, which survives a crash of the box.
+Deletion = Literal["keep", "purge"]
+Scope = Literal["operator", "account", "app", "metrics"]
+Swap = Literal["overlap", "hold"]
+
+_NOTICES_KEPT = 10
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Declaration(Record):
+    id: str
+    created_at: float
+    generation: int = 1
+    deletion: Deletion | None = None
+
+
+class Configurable(Declaration):
+    """A change to any of these replaces the running processes."""
+
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}  # sealed
+    restarts: int = 0
+
+    @property
+    def variables_digest(self) -> str:
+        variables = json.dumps([self.env, self.secrets], sort_keys=True)
+        return hashlib.sha256(variables.encode()).hexdigest()[:16]
+
+
+class Account(Declaration):
+    name: str
+
+
+class Token(Record):
+    """It is stored under the hash of its secret."""
+
+    id: str
+    created_at: float
+    name: str
+    scope: Scope
+    account_id: str
+    app_id: str | None = None
+
+
+class Schedule(Record):
+    path: str
+    every: int | None = None
+    cron: str | None = None
+    tz: str = "UTC"
+
+    def rhythm(self, host: str) -> Rhythm:
+        if self.every is not None:
+            return Every(self.every, grid_offset(host))
+        assert self.cron is not None
+        return Cron(self.cron, self.tz)
+
+
+class Release(Declaration):
+    app_id: str
+    version: str
+    sha256: str
+    size: int
+    procfile: dict[str, str] | None = None  # None for an executable
+    built_with: str | None = None  # a digest of the app's variables as its `build:` line saw them
+
+    @property
+    def is_directory(self) -> bool:
+        return self.procfile is not None
+
+    @property
+    def migration(self) -> str | None:
+        return (self.procfile or {}).get("release")
+
+    def has_stale_build(self, app: Configurable) -> bool:
+        return "build" in (self.procfile or ()) and self.built_with != app.variables_digest
+
+
+class PastMigration(Record):
+    """A replaced release whose `release:` line differs from its successor's.
+
+    An instance that slept through it runs that line before the later ones.
+    """
+
+    release: Release
+    replaced_at: float
+
+
+class App(Configurable):
+    account_id: str
+    name: str
+    release_id: str | None = None
+    earlier_releases: list[str] = []  # for rollback, oldest first
+    swap: Swap = "overlap"
+    passive: list[str] = []
+    block: list[str] = []
+    sidecar: bool = False
+    health: str = "/"
+    schedules: dict[str, Schedule] = {}
+    past_migrations: list[PastMigration] = []  # oldest first
+    replicate: bool = True
+    warm: bool = False
+    memory: int | None = None  # the limit, in bytes
+    sealed_webhook: str | None = None  # such URLs often hold a secret
+
+
+class Tenure(Record):
+    """How long an account had an app. That of a deleted one is kept, for usage and bills."""
+
+    id: str
+    name: str
+    began: float
+    ended: float
+
+    @classmethod
+    def of(cls, app: App, until: float) -> Self:
+        return cls(id=app.id, name=app.name, began=app.created_at, ended=until)
+
+
+class InstanceRecord(Configurable):
+    app_id: str
+    host: str
+    domains: list[str] = []  # its other names
+    hibernate: bool = True
+    sealed_admin_token: str
+    sealed_instance_key: str
+    key_lost: bool = False  # the box was recovered without the key that sealed those two
+    deleted_at: float | None = None  # of one whose data was kept
+
+    @property
+    def hosts(self) -> list[str]:
+        return [self.host, *self.domains]
+
+
+class OneShot(Record):
+    """A timer that the app set on its control socket. `id` is new each time it is set."""
+
+    id: str
+    at: float
+    path: str
+
+
+class Name(Record):
+    """An index entry that keeps a name unique and leads to its declaration's key."""
+
+    key: str
+
+
+class Observed(Record):
+    """The generation of a declaration that the box has acted on."""
+
+    generation: int
+    error: str | None = None  # what kept it from finishing
+
+
+class FailedChange(Record):
+    """A change that one instance failed to take, and does not try again unasked."""
+
+    signature: str  # of the blueprint that failed,
+    instead: str  # and of the one that it went back to
+    reason: str
+    output: str
+
+    def holds(self, wanted: str, running: str) -> bool:
+        return (self.signature, self.instead) == (wanted, running)
+
+
+class LastGood(Record):
+    release: Release | None = None  # the last that answered on this instance
+    setback: FailedChange | None = None
+    healthy_path: str | None = None  # the path of its last probe, unless the answer was 400
+
+
+class Identity(Record):
+    """The box's own. A recovery keeps the id and raises the epoch."""
+
+    id: str
+    epoch: int = 1
+
+
+class Notice(Record):
+    at: float
+    text: str
+
+
+class Drill(Record):
+    at: float
+    snapshot: int | None
+    checked_copy: bool
+    problems: list[str]
+
+
+class Replica(Record):
+    """What Litestream has shipped of an instance's database, in one awake period."""
+
+    name: str
+    after: int  # it is known to be no older than the snapshots up to this number
+    about: dict[str, str] = {}  # as in a snapshot
+    until: float | None = None  # a takeover; what was shipped later does not count
+
+    @property
+    def epoch(self) -> int:
+        return int(self.name.partition("_")[0])
+
+
+class NextDue(Record):
+    at: float
+
+
+class DataStatus(Record):
+    """What must be known of an instance's data even if its directory is lost."""
+
+    epoch: int = 1
+    holds_data: bool = False
+    databases: list[str] = []
+    dropped: bool = False  # there is no local copy, and none is expected
+    stored: str | None = None  # the name of the newest snapshot in the store
+    number: int = 0  # the highest that a stored snapshot has had
+    drill_due: float | None = None
+    drill: Drill | None = None
+    notices: list[Notice] = []
+    replica: Replica | None = None
+    # An epoch that a takeover ended, and its last number. Anything later is a lost box's.
+    cutoffs: list[tuple[int, int]] = []
+    # The epoch and time of a takeover from a box that may have been unable to name its replica.
+    unsearched: tuple[int, float] | None = None
+    spared: list[str] = []  # replicas that were never used, and are not erased
+
+    def with_notice(self, notice: Notice) -> Self:
+        return self.but(notices=[*self.notices, notice][-_NOTICES_KEPT:])

@@ -1,0 +1,61 @@
+"""What an instance should be running, gathered from its declarations."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from carlos.model.records import App, InstanceRecord, Release
+
+
+@dataclass(frozen=True, slots=True)
+class RunSpec:
+    app: App
+    instance: InstanceRecord
+    release: Release | None
+
+    @property
+    def version(self) -> str | None:
+        return self.release.version if self.release else None
+
+    @property
+    def has_sidecar(self) -> bool:
+        if self.release and self.release.procfile:
+            return "sidecar" in self.release.procfile
+        return self.app.sidecar
+
+    def migrations_after(self, done: Collection[str]) -> list[Release]:
+        """The releases whose `release:` lines have yet to run, given the ids of those that have."""
+        owed = [
+            past.release
+            for past in self.app.past_migrations
+            if past.replaced_at > self.instance.created_at
+        ]
+        owed += [self.release] if self.release and self.release.migration else []
+        return [release for release in owed if release.id not in done]
+
+    @property
+    def signature(self) -> str:
+        """The same for any two that run alike."""
+        settings = json.dumps(self._launch_settings(), sort_keys=True)
+        return hashlib.sha256(settings.encode()).hexdigest()
+
+    def has_release(self, release: Release | None) -> bool:
+        return release is not None and release.id == self.app.release_id
+
+    def with_release(self, release: Release) -> "RunSpec":
+        """The same with an earlier release, which owes nothing to the releases after it."""
+        earlier = [p for p in self.app.past_migrations if p.release.created_at < release.created_at]
+        app = self.app.but(release_id=release.id, past_migrations=earlier)
+        return RunSpec(app, self.instance, release)
+
+    def runs_like(self, other: "RunSpec") -> bool:
+        """Whether a process started from one can stand for the other."""
+        return self is other or self._launch_settings() == other._launch_settings()
+
+    def _launch_settings(self) -> tuple[object, ...]:
+        app = self.app
+        scopes = [(scope.env, scope.secrets, scope.restarts) for scope in (app, self.instance)]
+        # Signatures are stored, so these must leave one unchanged where they are not set.
+        optional = filter(None, (app.memory, self.instance.domains, not app.replicate))
+        return app.release_id, app.sidecar, app.health, scopes, *optional

@@ -1,0 +1,42 @@
+"""`carlos doctor` where no box is running: the same checks, in this process."""
+
+import asyncio
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from carlos.base.jobs import ForkedJobs
+from carlos.base.layout import Layout
+from carlos.base.process.cgroups import Cgroups
+from carlos.base.process.isolation import Isolation
+from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.launcher import Confinement, Launcher
+from carlos.control.reports import doctor
+from carlos.model.checks import Check
+from carlos.model.errors import CarlosError
+from carlos.runtime import examination
+from carlos.storage.attachment import chosen_store
+
+
+def examine(layout: Layout, store: str | None) -> list[Check]:
+    cgroups = Cgroups.claim()
+    with (
+        tempfile.TemporaryDirectory(prefix="carlos-", dir="/tmp") as scratch,
+        closing(ForkedJobs(1)) as jobs,
+    ):
+        return asyncio.run(_examine(layout, store, Path(scratch), cgroups, jobs))
+
+
+async def _examine(
+    layout: Layout, store: str | None, scratch: Path, cgroups: Cgroups, jobs: ForkedJobs
+) -> list[Check]:
+    try:
+        confinement = Confinement(Isolation.on_this_machine([layout.root], scratch), cgroups)
+    except CarlosError as error:
+        checks = [Check("isolation", "failed", str(error))]
+    else:
+        with closing(Launcher(LaunchRecords(scratch / "running", 1), confinement)) as launcher:
+            checks = await examination.examine(launcher, jobs, scratch)
+    if layout.catalog.exists():
+        checks.insert(0, Check("box", "failed", f"the box in {layout.root} is not running"))
+    return checks + await doctor.examine(layout, chosen_store(layout, store), jobs)

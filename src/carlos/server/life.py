@@ -1,0 +1,166 @@
+"""A box from its first request to its stop. In a fleet it starts anew after each lost lease."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from carlos.base import files
+from carlos.base.machine import has_spare_descriptor
+from carlos.base.process.launcher import Launcher
+from carlos.base.tasks import Tasks, first_of
+from carlos.base.vault import Vault
+from carlos.db.catalog.gateway import until_etcd_answers
+from carlos.db.journal.app_log import AppLog
+from carlos.db.timers.timers import Timers
+from carlos.edge.server import return_free_memory
+from carlos.engine.fleet.membership import Fleet, Joining, joined
+from carlos.model.errors import Unavailable
+from carlos.model.times import format_duration
+from carlos.runtime.control_socket import ControlSockets
+from carlos.runtime.environment import Environments
+from carlos.runtime.launches import Launches
+from carlos.runtime.local import LocalRuntime
+from carlos.runtime.releases.builder import Builder
+from carlos.runtime.releases.local import LocalReleases
+from carlos.runtime.templates import Templates
+from carlos.server.front import Front
+from carlos.server.listening import listen, tell_systemd_ready
+from carlos.server.options import Options
+from carlos.server.wiring import Engine, EngineSettings
+from carlos.storage.recovery import recover_fleet
+
+log = logging.getLogger(__name__)
+
+
+class Sockets(NamedTuple):
+    edge: socket.socket
+    console: socket.socket
+    link: socket.socket | None
+
+
+def open_sockets(options: Options, stack: ExitStack) -> Sockets:
+    return Sockets(
+        stack.enter_context(listen(options.listen, "--listen")),
+        stack.enter_context(listen(options.console_listen, "--console-listen")),
+        stack.enter_context(listen(options.fleet.listen, "--advertise")) if options.fleet else None,
+    )
+
+
+@dataclass
+class Life:
+    options: Options
+    settings: EngineSettings
+    launcher: Launcher
+    directory: Path
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def live(self, sockets: Sockets) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self.stop.set)
+        await self.launcher.launch_records.stop_leftovers()
+        if (joining := self.options.fleet) is None:
+            await self._serve(sockets, None)
+            return
+        await self._serve_in_fleet(joining, sockets)
+        joining = replace(joining, key=None)  # it has been copied, and may be gone by now
+        while not self.stop.is_set():
+            gc.unfreeze()
+            await first_of(until_etcd_answers(joining.etcd), self.stop.wait())
+            if not self.stop.is_set():
+                await self._rejoin(joining)
+
+    async def _rejoin(self, joining: Joining) -> None:
+        """As after a crash: it keeps nothing in memory that another box may have overtaken."""
+        try:
+            with ExitStack() as stack:
+                await self._serve_in_fleet(joining, open_sockets(self.options, stack))
+        except Unavailable as error:
+            log.warning("cannot rejoin the fleet yet: %s", error)
+            await asyncio.sleep(1)
+
+    async def _serve_in_fleet(self, joining: Joining, sockets: Sockets) -> None:
+        settings, recovery = self.settings, None
+        if self.options.recover:
+            recovery = partial(recover_fleet, settings.store, time.time())
+            self.options = replace(self.options, recover=False)
+        async with joined(
+            joining, settings.layout, settings.store, settings.window, recovery
+        ) as fleet:
+            log.info("joined the fleet as %s, at %s", joining.name, joining.address)
+            await self._serve(sockets, fleet)
+
+    async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> None:
+        """Until it is stopped, or has lost its lease."""
+        options, layout = self.options, self.settings.layout
+        gc.disable()  # it would scan the instances over and over as they are loaded
+        engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
+        front = Front(engine.context, options, self.directory)
+        async with front.prepared(*sockets, self.launcher), engine.running():
+            gc.enable()
+            gc.freeze()  # what exists by now lives for ever, and need not be scanned again
+            gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
+            files.write(layout.address, front.console_url.encode())
+            async with front.open():
+                log.info(
+                    "serving apps on %s and the API on %s, with a %s window and data in %s",
+                    options.listen,
+                    front.console_url,
+                    format_duration(options.window),
+                    layout.root,
+                )
+                tell_systemd_ready()
+                upkeep = Tasks()
+                upkeep.spawn(_watch_descriptors(), "watching descriptors")
+                upkeep.spawn(_slim_down(engine), "returning memory")
+                await first_of(self.stop.wait(), *([fleet.lost.wait()] if fleet else []))
+                await upkeep.cancel()
+                if self.stop.is_set():
+                    log.info("shutting down")
+                else:
+                    log.error("this box has lost its lease; it stops every app, and then rejoins")
+        engine.require_all_saved()
+
+    def _make_runtime(
+        self, vault: Vault, timers: Timers, app_log: AppLog, local_releases: LocalReleases
+    ) -> LocalRuntime:
+        settings, launcher, layout = self.settings, self.launcher, self.settings.layout
+        environments = Environments(layout, settings.site, vault)
+        environments.install_library()
+        builder = Builder(layout, self.directory, launcher, settings.jobs, settings.timeouts.build)
+        control = ControlSockets(timers, settings.clock)
+        launches = Launches(layout, self.directory, environments, app_log)
+        templates = Templates(layout, launcher, settings.clock, self.options.max_templates)
+        return LocalRuntime(
+            settings.site, launches, launcher, templates, local_releases, builder, control
+        )
+
+
+async def _slim_down(engine: Engine) -> None:
+    await engine.reconciler.caught_up.wait()
+    while True:
+        return_free_memory()
+        await asyncio.sleep(30)
+
+
+async def _watch_descriptors() -> None:
+    """Without one to spare, the loop turns connections away and says nothing."""
+    had_spare = True
+    while True:
+        if (has_spare := has_spare_descriptor()) != had_spare:
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            ran_out = f"all {limit:,} descriptors are in use, so connections and wakes fail"
+            log.warning(
+                "descriptors are free again" if has_spare else f"{ran_out}; raise the limit"
+            )
+        had_spare = has_spare
+        await asyncio.sleep(1)

@@ -1,0 +1,104 @@
+"""Takes a data directory, and makes what a box needs for as long as its process lives."""
+
+import asyncio
+import logging
+import os
+import resource
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from carlos.base import home
+from carlos.base.jobs import ForkedJobs
+from carlos.base.machine import memory_is_below
+from carlos.base.process.cgroups import Cgroups
+from carlos.base.process.isolation import Isolation
+from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.launcher import Confinement, Launcher
+from carlos.edge.server import keep_buffers_on_the_heap
+from carlos.engine.admission import AdmissionLimits
+from carlos.model.addresses import Site
+from carlos.server.caddy import find_caddy
+from carlos.server.fleet import check_fleet_options
+from carlos.server.life import Life, open_sockets
+from carlos.server.listening import bound_address
+from carlos.server.options import Options
+from carlos.server.wiring import EngineSettings
+from carlos.storage.attachment import chosen_store, refuse_anothers_store
+from carlos.storage.recovery import recover
+from carlos.storage.store import DirectoryStore, Store
+
+log = logging.getLogger(__name__)
+
+_JOBS_MODULES = ["carlos.storage.saving", "carlos.storage.checking", "carlos.model.forecast"]
+
+
+def serve(options: Options) -> None:
+    layout = options.layout
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    keep_buffers_on_the_heap()
+    store = chosen_store(layout, options.store)
+    check_fleet_options(options, store)
+    if options.tls:
+        find_caddy()
+    # Before the ports, which a second box on this directory would most likely find taken too.
+    home.refuse_if_occupied(layout)
+    with ExitStack() as stack:
+        sockets = open_sockets(options, stack)
+        options = replace(
+            options,
+            listen=bound_address(sockets.edge),
+            console_listen=bound_address(sockets.console),
+        )
+        stack.enter_context(home.occupy(layout))
+        directory = stack.enter_context(home.socket_directory(layout))
+        confinement = _confinement(options, store, directory)
+        if options.recover and not options.fleet:
+            asyncio.run(recover(layout, store, options.key, time.time()))
+        elif not options.fleet:
+            refuse_anothers_store(layout, store)
+        if memory_is_below(options.min_free_memory):
+            log.warning("less than --min-free-memory is available, so instances will sleep early")
+        cores = len(os.sched_getaffinity(0))
+        settings = EngineSettings(
+            layout,
+            _site(options),
+            options.window,
+            AdmissionLimits(
+                cores, options.max_awake, partial(memory_is_below, options.min_free_memory)
+            ),
+            store,
+            stack.enter_context(closing(ForkedJobs(cores, *_JOBS_MODULES))),
+            options.disk_budget,
+            options.rates,
+            options.webhook_networks,
+        )
+        launch_records = LaunchRecords(layout.running, settings.timeouts.stop)
+        launcher = stack.enter_context(closing(Launcher(launch_records, confinement)))
+        uvloop.run(Life(options, settings, launcher, directory).live(sockets))
+    log.info("stopped")
+
+
+def _confinement(options: Options, store: Store, sockets: Path) -> Confinement:
+    cgroups, isolation = Cgroups.claim(), None
+    if options.isolation:
+        etcd_key = options.fleet.etcd.certificate if options.fleet else None
+        private = [options.layout.root, *filter(None, [options.key, etcd_key])]
+        private += [store.root] if isinstance(store, DirectoryStore) else []
+        isolation = Isolation.on_this_machine(private, sockets, options.readable, options.writable)
+    confinement = Confinement(isolation, cgroups, options.limits)
+    if gaps := confinement.gaps():
+        log.warning("not enforced on apps here: %s; see `carlos doctor`", ", ".join(gaps))
+    return confinement
+
+
+def _site(options: Options) -> Site:
+    if options.tls or options.behind_https:
+        port = options.tls.https.port if options.tls else 443
+        return Site(port, options.domain, options.region, "https")
+    return Site(options.listen.port, options.domain, options.region)

@@ -1,0 +1,196 @@
+"""Turning a directory into a manifest and the chunks that the store does not have yet."""
+
+import os
+import stat
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from carlos.base import files
+from carlos.base.layout import DATABASE_NAME
+from carlos.base.progress import Stage
+from carlos.model.errors import CarlosError, Damaged
+from carlos.model.instance.messages import Captured
+from carlos.model.snapshots import DAMAGED, ROUTINE, Contents, Snapshot
+from carlos.storage.snapshots import chunks, databases
+from carlos.storage.snapshots.examine import is_vital, lost
+from carlos.storage.snapshots.manifest import MANIFEST, Entry, Manifest
+from carlos.storage.snapshots.series import Series
+from carlos.storage.snapshots.tree import COMPANIONS, Found, survey, walk
+
+# A write this soon after the last might not change a file's stamp.
+_STAMPS_SETTLE_AFTER = 2.0
+
+
+@dataclass(frozen=True)
+class Order:
+    root: Path
+    snapshot: Snapshot  # still without its size and checksum
+    series: Series
+    stored: Snapshot | None = None  # the newest in the store,
+    basis: Path | None = None  # and a local copy of its manifest
+    known: Contents = field(default_factory=Contents)
+    about: dict[str, str] = field(default_factory=dict)
+    at_rest: str | None = None  # the directory's fingerprint, if no process is using it
+    only: Collection[str] | None = None
+    accepts_damage: bool = False  # save a database that fails its check as it is, and mark that
+    is_afresh: bool = False  # build on nothing, and make a snapshot even if nothing has changed
+
+
+def capture(order: Order, out: Path) -> Captured:
+    """Writes to `out` alone, so it can be abandoned at any moment. Raises Damaged."""
+    out.mkdir()
+    basis = _basis(order)
+    manifest = (reader := _Reader(order, out, basis)).read()
+    damage, contents = " and ".join(reader.faults.values()) or None, manifest.contents
+    if not order.at_rest:  # one that a running app has lost is still expected, in case it crashes
+        gone = tuple(name for name in manifest.damaged if name not in contents.damaged)
+        contents = replace(contents, databases=contents.databases + gone)
+    if order.at_rest and survey(order.root).fingerprint != order.at_rest:
+        raise CarlosError("the files changed while they were being saved")
+
+    if order.snapshot.occasion in ROUTINE and not order.is_afresh:
+        latest, previous = order.stored, basis
+        for latest in order.series.waiting()[:1]:
+            assert order.series.outbox is not None
+            previous = Manifest.at(order.series.outbox / latest.name / MANIFEST, latest)
+        if latest and latest.epoch == order.snapshot.epoch and _adds_nothing(manifest, previous):
+            return Captured(latest, False, contents, damage)
+    occasion = order.snapshot.occasion + DAMAGED * bool(damage)
+    snapshot, encoded = manifest.encode(replace(order.snapshot, occasion=occasion))
+    files.write(out / MANIFEST, encoded)
+    return Captured(snapshot, True, contents, damage)
+
+
+def holds_the_same(order: Order, work: Path) -> bool:
+    """Whether the directory has the same files and contents as `order.snapshot`."""
+
+    def contents(manifest: Manifest) -> list[object]:
+        return [(e.path, e.target, e.chunks) for e in manifest.files if e.kind != "directory"]
+
+    try:
+        saved = order.series.manifest(order.snapshot)
+        return contents(saved) == contents(_Reader(order, work, saved).read())
+    except Damaged:
+        return False
+
+
+def _basis(order: Order) -> Manifest | None:
+    if order.basis and order.stored and order.stored.epoch == order.snapshot.epoch:
+        return Manifest.at(order.basis, order.stored)
+    return None
+
+
+def _adds_nothing(manifest: Manifest, previous: Manifest | None) -> bool:
+    """A first stamp is worth a snapshot: the drill compares only files that have one."""
+    return (
+        previous is not None
+        and manifest == previous
+        and all(old.stamp or not new.stamp for new, old in zip(manifest.files, previous.files))  # noqa: B905
+    )
+
+
+class _Reader:
+    def __init__(self, order: Order, out: Path, basis: Manifest | None) -> None:
+        self._order = order
+        self._out = out
+        self._basis = basis or Manifest([], [], {})
+        self._before = {entry.path: entry for entry in self._basis.files}
+        self._have = self._basis.chunks
+        self._filled: list[str] = []
+        self.faults: dict[str, str] = {}  # what is wrong, by path
+        self._stage = Stage("saving", survey(order.root).size if order.only is None else None)
+
+    def read(self) -> Manifest:
+        order, entries = self._order, []
+        if not order.root.is_dir():
+            raise Damaged("the data directory is missing")
+        companions: set[str] = set()
+        for found in walk(order.root):
+            if found.path in companions or (order.only and found.path not in order.only):
+                continue
+            try:
+                entries.append(entry := self._entry(found))
+            except FileNotFoundError:
+                if (order.root / found.path).exists():
+                    raise
+                continue  # a running app has removed it
+            if entry.kind == "database":
+                companions.update(found.path + suffix for suffix in COMPANIONS)
+            elif entry.path in self.faults:
+                companions.add(f"{found.path}-shm")
+        self.faults |= lost(order.known, [*self._filled, *self.faults], app_ran=True)
+        if self.faults and not order.accepts_damage:
+            raise Damaged(" and ".join(self.faults.values()))
+        return Manifest(entries, self._filled, order.about, list(self.faults))
+
+    def _entry(self, found: Found) -> Entry:
+        if found.is_link:
+            return Entry(found.path, "link", target=found.target())
+        mode = stat.S_IMODE(found.stat.st_mode)
+        if found.is_directory:
+            return Entry(found.path, "directory", mode)
+
+        before = None if found.path in self._basis.damaged else self._before.get(found.path)
+        if before and before.stamp == found.stamp and not (found.log_size() or before.on_disk):
+            self._stage.advance(before.size)
+            if found.path in self._basis.databases:
+                self._filled.append(found.path)
+            return before
+
+        entry = Entry(found.path, "file", mode, modified=found.stat.st_mtime)
+        matters = is_vital(found, self._order.known)
+        # The app may put any kind of file where a database other than its main one has been.
+        if found.is_database() or (matters and found.path == DATABASE_NAME):
+            try:
+                return self._database(found, entry)
+            except Damaged as error:
+                if matters:
+                    self.faults[found.path] = error.message
+        return self._verbatim(found, entry)
+
+    def _database(self, found: Found, entry: Entry) -> Entry:
+        path, entry = self._order.root / found.path, replace(entry, kind="database")
+        if self._order.at_rest and not found.log_size():
+            filled = databases.check(path, found.path)
+            entry = self._verbatim(found, entry)
+        else:
+            duplicate = self._out / "duplicate"
+            try:
+                databases.copy(path, found.path, duplicate)
+                filled = databases.check(duplicate, found.path)
+                with duplicate.open("rb") as file:
+                    entry = self._chunked(file, entry)
+            finally:
+                duplicate.unlink(missing_ok=True)
+            if self._order.at_rest:
+                with found.open() as file:
+                    on_disk = [name for name, _ in chunks.split(file)]
+                entry = replace(entry, on_disk=on_disk, stamp=found.stamp)
+        if filled:
+            self._filled.append(found.path)
+        return entry
+
+    def _verbatim(self, found: Found, entry: Entry) -> Entry:
+        settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
+        with found.open() as file:
+            if self._order.at_rest:
+                os.fsync(file.fileno())  # a parked copy is trusted, after a power cut too
+            entry = self._chunked(file, entry)
+        return replace(entry, stamp=found.stamp) if self._order.at_rest or settled else entry
+
+    def _chunked(self, file: BinaryIO, entry: Entry) -> Entry:
+        names, size = [], 0
+        for name, content in chunks.split(file):
+            if name not in self._have:
+                with (self._out / name).open("wb") as chunk:
+                    chunk.write(chunks.encode(content))
+                    chunk.flush()
+                    os.fsync(chunk.fileno())
+                self._have.add(name)
+            names.append(name)
+            size += len(content)
+            self._stage.advance(len(content))
+        return replace(entry, size=size, chunks=names)

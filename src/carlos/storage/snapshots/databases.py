@@ -1,0 +1,161 @@
+"""Checking, checkpointing and copying an app's SQLite files."""
+
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from carlos.base.sandbox import landlock
+from carlos.model.errors import CarlosError, Damaged, Unreadable
+from carlos.storage.snapshots.tree import SQLITE_MAGIC
+
+_LOCK_TIMEOUT = 30.0
+
+# Only the app has the functions and collations that such an index was built with.
+_HAS_CUSTOM_INDEX = """
+    SELECT 1 FROM sqlite_master t, pragma_index_list(t.name) i, pragma_index_xinfo(i.name) c
+    WHERE t.type = 'table' AND t.rootpage
+    AND (i.partial OR c.cid = -2 OR upper(c.coll) NOT IN ('BINARY', 'NOCASE', 'RTRIM'))
+"""
+
+_HAS_VIRTUAL_TABLE = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND NOT ifnull(rootpage, 0)"
+_ORDINARY_TABLES = "SELECT quote(name) FROM sqlite_master WHERE type = 'table' AND rootpage"
+_OF_STRUCTURE = "***"  # how a finding about pages begins
+
+_MISSING = re.compile(r"(?:no such collation sequence|no such function|unknown function): ([^(]+)")
+
+Access = Literal["mode=rw", "mode=ro", "immutable=1"]
+
+
+def check(path: Path, name: str) -> bool:
+    """Raises Damaged. Returns whether the database has grown past its first page."""
+    has_wal = path.with_name(f"{path.name}-wal").exists()
+    with _opened(path, name, "mode=ro" if has_wal else "immutable=1") as db:
+        try:
+            finding = _first_finding(db)
+            (pages,) = db.execute("PRAGMA page_count").fetchone()
+        except sqlite3.DatabaseError as error:
+            if _is_beyond_us(error, path):
+                return True
+            raise
+    if finding:
+        kind = Unreadable if finding.startswith(_OF_STRUCTURE) else Damaged
+        raise kind(f"{name} is damaged: {finding.splitlines()[-1]}")
+    return bool(pages > 1)
+
+
+def _first_finding(db: sqlite3.Connection) -> str | None:
+    """A virtual table is judged only by the ordinary tables that hold its data.
+
+    From 3.44 SQLite's whole check asks each virtual table too. That fails on a sound database if
+    the table needs the app's tokenizer, or its index is behind its content.
+    """
+    db.execute("PRAGMA ignore_check_constraints = ON")
+    stand_ins: set[str] = set()
+    if not db.execute(_HAS_VIRTUAL_TABLE).fetchone():
+        return _finding(db, stand_ins)
+    # Only the whole check finds a page that two tables use, so it is still tried first.
+    with suppress(sqlite3.DatabaseError):
+        if (finding := _finding(db, stand_ins)) is None or finding.startswith(_OF_STRUCTURE):
+            return finding
+    tables = ["sqlite_master", *(table for (table,) in db.execute(_ORDINARY_TABLES))]
+    return next(filter(None, (_finding(db, stand_ins, table) for table in tables)), None)
+
+
+def _finding(db: sqlite3.Connection, stand_ins: set[str], table: str | None = None) -> str | None:
+    """The app's own collations and functions get stand-ins, and then only structure counts."""
+    while True:
+        try:
+            kind = "quick" if db.execute(_HAS_CUSTOM_INDEX).fetchone() else "integrity"
+            finding: str = db.execute(f"PRAGMA {kind}_check({table or 1})").fetchone()[0]
+        except sqlite3.OperationalError as error:
+            if not (missing := _MISSING.match(str(error))) or missing[0] in stand_ins:
+                raise
+            stand_ins.add(missing[0])
+            db.create_collation(missing[1], lambda a, b: 0)
+            db.create_function(missing[1], -1, lambda *_: 0, deterministic=True)
+        else:
+            counts = finding.startswith(_OF_STRUCTURE) or not stand_ins
+            return finding if finding != "ok" and counts else None
+
+
+def checkpoint(path: Path) -> None:
+    """Fold in the WAL, or roll back a journal. What prevents that is for `check` to find."""
+    with suppress(CarlosError), _opened(path, path.name, "mode=rw", timeout=0) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def copy(path: Path, name: str, target: Path) -> None:
+    """One moment of a database that may be in use, with what is in its WAL.
+
+    SQLite opens it by name, and a running app could meanwhile make that a link to another's. So
+    the copy is made on a thread that can reach only the directory in which `name` lies.
+    """
+
+    def confined() -> None:
+        if landlock.abi() >= landlock.OLDEST_ABI:
+            root = path.parents[name.count("/")]
+            landlock.restrict(["/dev/urandom"], [str(root), str(target.parent)])
+        _copy(path, name, target)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(confined).result()
+
+
+def _copy(path: Path, name: str, target: Path) -> None:
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+
+    def give_up_if_locked(status: int, *_: int) -> None:
+        if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
+            raise CarlosError(f"{name} stayed locked for {_LOCK_TIMEOUT:g}s")
+
+    with _opened(path, name, "mode=ro") as db, closing(sqlite3.connect(target)) as duplicate:
+        duplicate.execute("PRAGMA journal_mode = OFF")
+        duplicate.execute("PRAGMA synchronous = OFF")
+        # In one step: a backup in several restarts for ever under steady writes.
+        db.backup(duplicate, progress=give_up_if_locked, sleep=0.01)
+
+
+@contextmanager
+def _opened(
+    path: Path, name: str, access: Access, timeout: float = 5
+) -> Iterator[sqlite3.Connection]:
+    # SQLite would take an empty file for a new database, and delete the WAL beside it.
+    if not _header(path).startswith(SQLITE_MAGIC):
+        raise Unreadable(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
+    try:
+        # From Python 3.14 Path.as_uri imports a module, which the thread of `copy` cannot do.
+        uri = f"file://{quote(bytes(path.absolute()))}?{access}"
+        with closing(sqlite3.connect(uri, uri=True, timeout=timeout)) as db:
+            db.text_factory = lambda text: text.decode(errors="replace")
+            yield db
+    except UnicodeDecodeError:
+        raise Unreadable(f"{name} is damaged: its schema is not text") from None
+    except sqlite3.Error as error:
+        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise Unreadable(f"{name} is damaged: {error}") from None
+        raise CarlosError(f"cannot read or copy {name}: {error}") from None
+
+
+def _is_beyond_us(error: sqlite3.Error, path: Path) -> bool:
+    """A database that needs the app's extensions, or a newer SQLite, is not thereby damaged."""
+    if _code(error) == sqlite3.SQLITE_ERROR:
+        return str(error).startswith(("no such module", "no query solution"))
+    major, minor, patch = sqlite3.sqlite_version_info
+    ours, writers = (major * 1000 + minor) * 1000 + patch, int.from_bytes(_header(path)[96:100])
+    return ours < writers < 4_000_000 and "syntax error" in str(error)
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+
+
+def _header(path: Path) -> bytes:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        return file.read(100)

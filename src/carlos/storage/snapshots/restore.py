@@ -1,0 +1,97 @@
+"""Turning a snapshot back into a directory, with every byte verified on the way."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from carlos.base import files
+from carlos.base.progress import Stage
+from carlos.base.trees import TreeWriter
+from carlos.model.errors import Damaged
+from carlos.model.snapshots import Contents, Snapshot
+from carlos.storage.snapshots.examine import examine
+from carlos.storage.snapshots.series import Series
+
+
+@dataclass(frozen=True)
+class Restored:
+    snapshot: Snapshot
+    contents: Contents
+    about: dict[str, str]
+    has_replica: bool = False  # its database is a replica's
+    passed_over: str | None = None  # why it is not
+
+
+def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
+    """`target` is made here, and is of no use if this raises."""
+    manifest = series.manifest(snapshot)
+    stage, writer = (
+        Stage(f"restoring snapshot {snapshot.number}", manifest.size),
+        TreeWriter(target),
+    )
+    for entry in manifest.files:
+        if entry.kind == "directory":
+            writer.directory(entry.path, entry.mode)
+        elif entry.kind == "link":
+            writer.link(entry.path, entry.target)
+        else:
+            with writer.file(entry.path, entry.mode, entry.modified) as file:
+                for name in entry.chunks:
+                    stage.advance(file.write(series.chunk(snapshot, name)))
+    writer.finish()
+    return Restored(snapshot, manifest.contents, manifest.about)
+
+
+def restore_newest(series: Series, target: Path, sound_in: Collection[str] = ()) -> Restored:
+    """Restore the newest snapshot that verifies, and in which these databases were sound.
+
+    A store that is down does not lead to an older one.
+    """
+    faults = []
+    for snapshot in _newest_first(series):
+        try:
+            if snapshot.is_damaged and {*sound_in} & {*series.manifest(snapshot).damaged}:
+                raise Damaged(f"{snapshot} holds the same damage")
+            return restore(series, snapshot, target)
+        except Damaged as error:
+            faults.append(error.message)
+            files.remove_tree(target)
+    raise Damaged(f"no snapshot verifies ({faults[0]})" if faults else "there is no snapshot")
+
+
+def verify(series: Series, snapshot: Snapshot) -> None:
+    """Read it all and keep nothing. Raises Damaged."""
+    names = series.manifest(snapshot).chunks
+    stage = Stage(f"verifying snapshot {snapshot.number}", len(names))
+    for name in names:
+        series.chunk(snapshot, name)
+        stage.advance(1)
+
+
+def rehearse(
+    series: Series, expected: Snapshot | None, target: Path, everything: bool
+) -> tuple[Snapshot | None, str | None, list[str]]:
+    """The newest stored snapshot, what is wrong with it, and what is wrong with older ones."""
+    snapshots = sorted({*series.stored(), *([expected] if expected else [])}, reverse=True)
+    if not snapshots:
+        return None, None, []
+    newest, *older = snapshots
+    fault = _fault(lambda: examine(target, restore(series, newest, target).contents, app_ran=False))
+    older_faults = (_fault(partial(verify, series, one)) for one in older if everything)
+    return newest, fault, list(filter(None, older_faults))
+
+
+def _fault(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except Damaged as error:
+        return error.message
+    return None
+
+
+def _newest_first(series: Series) -> Iterator[Snapshot]:
+    """The store is not asked if the one that waits for it will do."""
+    waiting = series.waiting()
+    yield from waiting
+    yield from (snapshot for snapshot in series.stored() if snapshot not in waiting)

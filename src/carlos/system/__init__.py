@@ -1,1 +1,0 @@
-"""The machine under the box: clocks, tasks, files and SQLite."""

@@ -1,0 +1,123 @@
+import asyncio
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.launcher import Confinement, Environment, Launch, Launcher
+from tests.support.waiting import is_running
+
+
+async def launched(launcher, directory, script, sink=len, secrets=()):
+    environment = Environment({"PATH": os.environ["PATH"], "HOME": str(directory)}, secrets)
+    child = launcher.launch(Launch(["sh", "-c", script], directory, environment, sink))
+    async with asyncio.timeout(30):
+        while not child.last_output().endswith("ready"):
+            await asyncio.sleep(0.01)
+    return child
+
+
+def test_what_ignores_sigterm_is_killed(tmp_path):
+    async def scenario():
+        script = "trap '' TERM; sleep 300 & echo $! ready; wait"
+        child = await launched(
+            Launcher(LaunchRecords(tmp_path / "running", 0.2), Confinement()), tmp_path, script
+        )
+        await child.stop()
+        return child
+
+    child = asyncio.run(scenario())
+    assert child.exited.result() == -9
+    assert not is_running(child.last_output().split()[0])
+    assert list((tmp_path / "running").iterdir()) == []
+
+
+FINISHING_SLOWLY = """
+process.once("SIGTERM", () => setTimeout(() => { console.log("finished"); process.exit() }, 1000))
+setInterval(() => {}, 1000)
+console.log("ready")
+"""
+WRAPPERS = {
+    "npm with exec": "exec npm start",
+    "npm without exec": "exec npm run without-exec",
+    "passes it on and waits": "trap 'kill $!; wait' TERM; node s.js & wait",
+    "passes it on and exits": "trap 'kill $!; exit' TERM; node s.js & wait",
+    "keeps it": "trap : TERM; node s.js; :",
+    "ignores it": "trap '' TERM; node s.js; :",
+}
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="npm is not installed; `make tools` does that")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_program_under_a_wrapper_gets_one_sigterm(tmp_path, wrapper):
+    scripts = {"start": "exec node s.js", "without-exec": "node s.js; :"}
+    (tmp_path / "package.json").write_text(json.dumps({"scripts": scripts}))
+    (tmp_path / ".npmrc").write_text("offline=true\nupdate-notifier=false")
+    (tmp_path / "s.js").write_text(FINISHING_SLOWLY)
+
+    async def scenario():
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 10), Confinement())
+        child = await launched(launcher, tmp_path, WRAPPERS[wrapper])
+        # The wrapper is held back, or the kernel might merge its signal with one from the box.
+        os.kill(pid := await child.pid(), signal.SIGSTOP)
+        stopping = asyncio.create_task(child.stop())
+        await asyncio.sleep(0.3)
+        os.kill(pid, signal.SIGCONT)
+        await stopping
+        return child.last_output()
+
+    assert "finished" in asyncio.run(scenario())
+
+
+def test_a_copy_of_the_ledger_stops_nothing(tmp_path):
+    async def scenario():
+        script = "echo $$ ready; exec sleep 300"
+        child = await launched(
+            Launcher(LaunchRecords(tmp_path / "running", 5), Confinement()), tmp_path, script
+        )
+        shutil.copytree(tmp_path / "running", tmp_path / "copy")
+        await LaunchRecords(tmp_path / "copy", 5).stop_leftovers()
+        assert is_running(child.last_output().split()[0])
+        await LaunchRecords(tmp_path / "running", 5).stop_leftovers()
+        assert not is_running(child.last_output().split()[0])
+        await child.stop()
+
+    asyncio.run(scenario())
+
+
+def test_a_secret_is_hidden_however_it_is_escaped(tmp_path):
+    pieces = []
+
+    async def scenario():
+        script = (
+            r"printf '%s\n' 'a%2Fb%20%C3%A9%3D' 'a%2Fb+%C3%A9%3D' 'a/b \xc3\xa9='; printf ready"
+        )
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        await (await launched(launcher, tmp_path, script, pieces.append, ["a/b é="])).stop()
+
+    asyncio.run(scenario())
+    assert "".join(pieces).split() == [*["[secret]"] * 3, "ready"]
+
+
+def test_a_secret_is_hidden_however_it_is_split(tmp_path):
+    pieces = []
+
+    async def scenario():
+        script = """printf 'a hunt'; sleep 0.05; echo 'er2 b'; echo second-line
+        printf '%s\\n' 'first-line\\nsecond-line'
+        for n in $(seq 9000); do printf hunter2-; done; printf ready"""
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        secrets = ["hunter2", "first-line\nsecond-line", "a"]
+        await (await launched(launcher, tmp_path, script, pieces.append, secrets)).stop()
+
+    asyncio.run(scenario())
+    first, second, escaped, *long = "".join(pieces).splitlines()
+    assert (first, second, "".join(long)) == (
+        "a [secret] b",
+        "[secret]",
+        "[secret]-" * 9000 + "ready",
+    )
+    assert (escaped, len(long) > 1) == ("[secret]", True)
