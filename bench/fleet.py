@@ -25,7 +25,7 @@ SMALL, LARGE = LOADS
 
 
 def main() -> None:
-    find_tools("etcd", "litestream", "minio")
+    find_tools("etcd", "minio")
     for part in (hop, failures, crowd):
         with (
             tempfile.TemporaryDirectory(prefix="bench-") as root,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.box import CARLOS, Box, run_cli
-from tests.support.etcd import Cluster, require
+from tests.support.etcd import Cluster
 from tests.support.minio import Minio
 from tests.support.ports import free_port
 from tests.support.relay import Relay
@@ -25,7 +25,6 @@ DOWN = ("stopped", "lost")
 
 class Fleet:
     def __init__(self, directory, members=1):
-        require("litestream")
         self.directory, self.boxes, self.started = directory, {}, []
         self.key = directory / "fleet.key"
         self.key.write_text(os.urandom(32).hex())

@@ -14,6 +14,7 @@ class Relay:
         self.carries_back = True
         self.last_words = None  # it carries these, and from then on nothing
         self.answers = {}  # for these bytes, a reply of its own that ends the connection
+        self.cuts = 0  # it ends so many connections, each once it has carried 100 kB back
         self.seen = bytearray()
         self._ends = []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -43,8 +44,13 @@ class Relay:
 
     def _copy(self, source, sink, is_back):
         source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        carried = 0
         with source, suppress(OSError):
             while data := source.recv(65536):
+                carried += len(data)
+                if is_back and self.cuts and carried > 100_000:
+                    self.cuts -= 1
+                    break
                 if not (self.carries and (self.carries_back or not is_back)):
                     while source.recv(65536):  # a stream with a hole in it is of no more use
                         pass

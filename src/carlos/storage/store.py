@@ -122,10 +122,20 @@ class S3Store:
             return bytes(client.get(key).bytes())
         return None
 
-    def keys(self, directory: str) -> list[str]:
+    def get_range(self, key: str, start: int, end: int) -> bytes:
         with self._reached() as client:
-            found = (item["path"] for page in client.list(directory) for item in page)
-            return [path.removeprefix(directory).removeprefix("/") for path in found]
+            return bytes(client.get_range(key, start=start, end=end))
+
+    def keys(self, directory: str) -> list[str]:
+        return list(self.sizes(directory))
+
+    def sizes(self, directory: str) -> dict[str, int]:
+        with self._reached() as client:
+            return {
+                item["path"].removeprefix(directory).removeprefix("/"): item["size"]
+                for page in client.list(directory)
+                for item in page
+            }
 
     def delete(self, keys: Collection[str]) -> None:
         with self._reached() as client, _unless_no_such_key():

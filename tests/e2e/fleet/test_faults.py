@@ -95,10 +95,9 @@ def test_a_box_that_dies_with_its_disk(make_fleet):
     b, c = (fleet.start(name, "3s") for name in "bc")
     with Writer([b, c]) as writer:
         a.until_parked(sleeper)
-        replicas = fleet.minio.directory / "bucket/fleet/instances" / a.instance()["id"]
-        until(lambda: any(replicas.glob("replicas/*/replica.json")), "the first shipment")
-        shipping_since = time.monotonic()
-        until(lambda: writer.acks[-1].at - shipping_since > 3, "a few seconds of writes")
+        until(lambda: a.instance()["saved_at"], "the first snapshot")
+        saving_since = time.monotonic()
+        until(lambda: writer.acks[-1].at - saving_since > 3, "a few seconds of writes")
         fleet.kill("a")
         died_at = time.monotonic()
         shutil.rmtree(a.data)
@@ -125,7 +124,7 @@ def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, 
     (held := a.connect()).request("GET", "/?gate=late", headers={"Host": "app.localhost"})
     a.until_events("request", target="/?gate=late")
     at_a, at_b = Writer([a]), Writer([b])
-    a.until_uploaded()  # the full copy that shipping begins with
+    a.until_uploaded()
     with at_a, at_b:
         if fault == "frozen":
             a.process.send_signal(signal.SIGSTOP)

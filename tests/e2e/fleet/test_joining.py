@@ -1,6 +1,5 @@
 """What stops a box from joining, and a single box's way in."""
 
-import os
 import shutil
 import time
 
@@ -24,7 +23,6 @@ def test_a_box_that_cannot_join_says_why(fleet, tmp_path):
     assert "box a already has the address" in refused(**taken)
     assert "is a local directory" in refused(store=tmp_path / "store")
     assert "the fleet's store is s3://bucket/fleet" in refused(store="s3://bucket/other")
-    assert "needs Litestream" in refused(env={"PATH": os.defpath})
     assert "bad etcd URL" in refused(etcd="127.0.0.1:2379")
     assert "no other box could reach" in refused(advertise="0.0.0.0:7000")
     assert f"cannot reach etcd at {(url := f'http://127.0.0.1:{free_port()}')}" in refused(etcd=url)

@@ -5,6 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.e2e.upgrade.contents import (
     APP,
     SECOND,
@@ -16,9 +18,16 @@ from tests.e2e.upgrade.contents import (
     rows,
     write_at_home,
 )
+from tests.support.etcd import require
 from tests.support.fleet import Writer
 from tests.support.released import released_command
 from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def litestream():
+    """A box of the released version joins no fleet without it."""
+    require("litestream")
 
 
 def assert_commands_reach_the_owner(box, host):
