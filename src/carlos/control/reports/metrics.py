@@ -98,4 +98,6 @@ class Metrics(Collector):
             now - oldest,
         )
         problems = sum(bool(one.problem) for one in owned)
-        yield GaugeMetricFamily("carlos_unsaved", "Instances whose data cannot be saved.", problems)
+        yield GaugeMetricFamily(
+            "carlos_unsaved", "Instances whose data is damaged or cannot be saved.", problems
+        )
