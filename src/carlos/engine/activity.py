@@ -1,4 +1,4 @@
-"""What an instance is busy with: for the sleep rule, the meter and the journal."""
+"""Tracks what an instance is busy with, for the sleep rule, the meter and the journal."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Visit(NamedTuple):
 
 
 def path_of(target: bytes) -> str:
-    """The query is left out, because it may carry a visitor's secrets."""
+    """The path of a request's target. The query is left out, as it may hold a secret."""
     return target.partition(b"?")[0][:_KEPT_CHARACTERS].decode(errors="replace")
 
 
@@ -107,15 +107,15 @@ class Visits:
 
 
 class Activity:
-    """Times here are on the monotonic clock."""
+    """An instance's open work and idle time. Times are on the monotonic clock."""
 
-    in_flight = 0  # those that wait for a wake too
+    in_flight = 0  # including requests that wait for a wake
     last_active = 0.0
     is_awake = False
     hibernates = True
     counter: UsageCounter | None = None  # from the start of a wake until no process is left
     idle_cause = usage.COMMAND  # what keeps it awake while nothing is open
-    tick_is_near = False  # so the guard holds it, or will; as of the last sweep
+    tick_is_near = False  # at the last sweep, a tick was due within the window
     held_for: str | None = None  # the timer for which the guard holds it
     _ticks = 0
     _commands = 0
@@ -146,7 +146,7 @@ class Activity:
             self.tell_meter(now)
 
     def tell_meter(self, now: float) -> None:
-        """Say why it is awake from now on. A start or a stop keeps the last cause."""
+        """Tell the meter why the instance is awake. A start or a stop keeps the last cause."""
         if self.counter is None or not self.is_awake:
             return
         if self.visits.open:

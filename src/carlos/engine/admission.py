@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# After so long a wake goes ahead: to be over the limit beats failing. A visitor's time counts
-# from its arrival, and any other's from when the queue last moved.
+# After these waits a wake goes ahead, because going over the limit is better than failing.
+# A visitor's wait counts from its arrival, and any other from when the queue last moved.
 VISITORS_WAIT = 5
 OTHERS_WAIT = 10 * MINUTE
 _LOOK_AGAIN = 0.1
@@ -91,6 +91,7 @@ class Admission:
         await self._waiting_for_slot.wait(instance, self._fill_slots)
 
     def hurry(self, instance: "Instance") -> None:
+        """Move an instance ahead in both queues, because a visitor now waits for it."""
         self.waiting_for_room.hurry(instance)
         self._waiting_for_slot.hurry(instance)
 
@@ -105,7 +106,7 @@ class Admission:
             self.review()
 
     def review(self) -> None:
-        """Let in whom there is room for, and make room for the rest."""
+        """Admit the wakes for which there is room, and put idle instances to sleep for the rest."""
         most = self._limits.max_awake or inf
         while self._let_one_in(is_full=len(self._inside) >= most):
             pass
@@ -123,7 +124,10 @@ class Admission:
             self._next_look = asyncio.get_running_loop().call_later(pause, self.review)
 
     def _fill_slots(self) -> None:
-        """A start that outlasts its slot carries on, but no longer keeps others waiting."""
+        """Give out the free start slots.
+
+        A start that outlasts its slot carries on, but no longer keeps others waiting.
+        """
         later = asyncio.get_running_loop().call_later
         while self._waiting_for_slot and len(self._slots) < self._limits.concurrent_starts:
             instance = self._waiting_for_slot.admit_first()
@@ -147,15 +151,19 @@ class Admission:
     def _make_room(self, count: int, ending: Ending) -> None:
         count -= sum(instance.state.process is State.STOPPING for instance in self._inside)
         idle = filter(_may_sleep_early, self._inside)
-        in_turn = sorted(
+        in_order = sorted(
             idle, key=lambda one: (one.activity.tick_is_near, one.activity.last_active)
         )
-        for instance in in_turn[: max(0, count)]:
+        for instance in in_order[: max(0, count)]:
             instance.post(Sleep(ending))
 
 
 def _may_sleep_early(instance: "Instance") -> bool:
-    """The work of a next-due wake shows as no request, and would not be asked for again."""
+    """Whether an instance may be put to sleep to make room.
+
+    One that woke for its next-due time may not: its work shows as no request, and would not be
+    asked for again.
+    """
     activity = instance.activity
     is_working = activity.in_flight or activity.idle_cause == NEXT_DUE
     return bool(instance.serving) and activity.hibernates and not is_working

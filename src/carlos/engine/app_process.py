@@ -18,7 +18,7 @@ _YEAR_9000 = 221_845_392_000
 
 
 class OpenRequest:
-    """One request, stream or tick, from its door until `leave`."""
+    """One request, stream or tick, from when it gets a process until `leave` is called."""
 
     __slots__ = ("_on_leave", "app", "door", "on_cut", "sent", "upstream", "version", "visit")
 
@@ -44,7 +44,7 @@ class OpenRequest:
         self._on_leave(self)
 
     async def process_died(self) -> bool:
-        """After a broken connection: whether the door would now lead to a new process."""
+        """Whether the process has exited, so that a retry would reach a new one."""
         exited = self.app.server.process.exited
         await asyncio.wait([exited], timeout=_EXIT_NOTICED_WITHIN)
         return exited.done()

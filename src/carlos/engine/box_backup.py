@@ -37,7 +37,7 @@ _LONGEST_PAUSE = 15
 
 
 class Backup(ABC):
-    """Saves whenever that is due, and backs off while it fails."""
+    """A loop that saves the box's own files whenever that is due, and backs off on failure."""
 
     def __init__(self, instances: Instances, identity: Identity) -> None:
         self._instances = instances
@@ -71,7 +71,7 @@ class Backup(ABC):
         return False
 
     async def _start_over(self) -> None:
-        """The store has been emptied."""
+        """Have everything saved again, because the store has been emptied."""
         self._instances.tell_all(StoreEmptied())
 
     @abstractmethod
@@ -99,7 +99,10 @@ class BoxBackup(Backup):
             self._meter_saved_at, self._saved_changes = -inf, None  # a stop always saves the meter
 
     async def _until_due(self) -> None:
-        """What a member was told is recorded goes at once. Status and next-due times can wait."""
+        """Wait until a save is due.
+
+        A change that a member made is saved at once, while status and next-due times can wait.
+        """
         while True:
             try:
                 await asyncio.wait_for(self._until_declared(), _STATUS_WITHIN)
@@ -120,7 +123,10 @@ class BoxBackup(Backup):
         self._stale = True
 
     async def _save(self) -> None:
-        """Releases come first and go last, so that no stored catalog lacks one."""
+        """Save the box's files.
+
+        Releases are stored first and erased last, so that no stored catalog lacks one.
+        """
         catalog, store = self._services.catalog, self._services.store
         run, epoch = self._services.jobs.run, self._identity.epoch
         await in_thread(keep_reserve, self._services.layout)
@@ -152,7 +158,10 @@ class BoxBackup(Backup):
 
     @property
     def _meter_is_due(self) -> bool:
-        """The meter can be far larger than the catalog, so it does not go with every change."""
+        """Whether to save the meter.
+
+        It can be far larger than the catalog, so it is not saved with every change.
+        """
         age = self._services.clock.monotonic() - self._meter_saved_at
         return age >= METER_SAVED_EVERY and self._changes != self._saved_changes
 

@@ -34,7 +34,7 @@ def _parked_at(instance: Instance) -> float:
 
 
 async def _try_to_evict(instance: Instance) -> int:
-    """Returns the bytes freed."""
+    """Verify a sleeper's snapshot, and drop its local copy. Returns the bytes freed."""
     try:
         if instance.state.is_safe and (verified := await instance.ask(Save(None, reads_back=True))):
             return int(await instance.ask(Evict(verified)))

@@ -1,4 +1,4 @@
-"""The daily proof that an instance's data can be had back, and that its local copy is whole."""
+"""The drill: a daily test that an instance's snapshot restores and its local copy is whole."""
 
 import asyncio
 import logging
@@ -36,7 +36,10 @@ async def drill_daily(instances: Instances) -> NoReturn:
 
 
 async def drill(instance: Instance, priority: Priority, *, everything: bool = False) -> Drill:
-    """Mends what it can. Raises StoreDown, which says nothing about the data."""
+    """Run the drill on one instance, and repair what can be repaired.
+
+    Raises StoreDown, which says nothing about the data.
+    """
     await instance.ask(m.Save(None))
     newest, fault, older_faults = await _rehearse(instance, priority, everything)
     local = await _check_copy(instance, newest, is_restorable=not fault)
@@ -72,7 +75,7 @@ async def _rehearse(
 async def _check_copy(
     instance: Instance, newest: Snapshot | None, *, is_restorable: bool
 ) -> list[str] | None:
-    """A sleeper's problems. None if it is awake, or has no copy here."""
+    """The problems of a sleeper's local copy. None if the instance is awake or has no copy."""
     try:
         changes: list[str] | None = await instance.ask(m.Audit(newest, is_restorable))
     except Damaged as error:

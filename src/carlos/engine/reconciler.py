@@ -1,4 +1,4 @@
-"""Watches the declarations, acts on what changed, and reports the generation it has seen."""
+"""Makes the box match the declarations, and reports each generation that it has acted on."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ class Reconciler:
         self._timers = timers
         self._remover = remover
         self.mirror = Declarations()
-        self._revision = self._converged = 0
+        self._revision = self._reconciled = 0
         self._in_doubt: set[str] | None = None  # whose timers a crash may have left half changed
         self._schedules: dict[str, Mapping[str, Schedule]] = {}  # as last set on each instance
         self._observed: dict[str, Observed] = {}
@@ -51,7 +51,7 @@ class Reconciler:
         await self._list()
 
     def route_all(self) -> None:
-        """Do enough to serve visitors. The rest follows in `run`, which sets `caught_up`."""
+        """Declare this box's instances, so that visitors are served before `run` catches up."""
         for record in self.mirror.instances.values():
             if self._instances.is_own(record.id) and self.mirror.is_living(record.id):
                 self._instances.declare(self.mirror.spec(record))
@@ -64,7 +64,7 @@ class Reconciler:
                     await self._list()
                     stale = False
                 async with self._acting:
-                    await self._converge()
+                    await self._reconcile()
                 self.caught_up.set()
                 self.acted.send()
                 pause = _RETRY_AFTER if self.mirror.changed_instances else None
@@ -78,8 +78,8 @@ class Reconciler:
                 await asyncio.sleep(1)
 
     async def reach(self, revision: int) -> None:
-        """Wait until it has acted on the declaration that was committed at this revision."""
-        while self._converged < revision:
+        """Wait until the reconciler has acted on what was committed at this revision."""
+        while self._reconciled < revision:
             await self.acted.wait()
 
     async def take_up(self, instance_ids: Iterable[str]) -> None:
@@ -93,7 +93,7 @@ class Reconciler:
         self._wakeup.set()
 
     async def let_go(self, instance_id: str) -> None:
-        """Return once no pass that began while this box owned the instance is under way."""
+        """Forget an instance that has moved, once any pass that began before the move has ended."""
         async with self._acting:
             self._forget(instance_id)
 
@@ -111,20 +111,22 @@ class Reconciler:
         self.mirror.refill(page.entries)
         self._revision = page.revision
 
-    async def _converge(self) -> None:
+    async def _reconcile(self) -> None:
         if self._in_doubt is None:
             await self._recall_reports()
             self._in_doubt = await self._timers.in_doubt()
         revision, (apps, specs) = self._revision, self.mirror.take_changes()
-        living = [b for b in specs if self._instances.is_own(b.instance.id) and self._route(b)]
+        living = [
+            spec for spec in specs if self._instances.is_own(spec.instance.id) and self._route(spec)
+        ]
         for listener in self.listeners:
             listener()
-        errors = await self._converge_timers(living, self._in_doubt)
+        errors = await self._reconcile_timers(living, self._in_doubt)
         for app in apps:
             if app.deletion:
                 self._remover.remove_app(app)
         await self._report([*apps, *(spec.instance for spec in living)], errors)
-        self._converged = revision
+        self._reconciled = revision
 
     async def _recall_reports(self) -> None:
         async for entry in entries_below(self._catalog, keys.observed()):
@@ -133,7 +135,7 @@ class Reconciler:
             self._observed[declaration_id] = _observed(seen.generation, seen.error)
 
     def _route(self, spec: RunSpec) -> bool:
-        """Whether the instance lives on."""
+        """Declare an instance, or begin its deletion. Returns whether it still exists."""
         app, instance = spec.app, spec.instance
         if deletion := instance.deletion or app.deletion:
             self._remover.remove_instance(instance, deletion)
@@ -142,29 +144,31 @@ class Reconciler:
         self._instances.declare(spec)
         return True
 
-    async def _converge_timers(self, specs: list[RunSpec], in_doubt: set[str]) -> dict[str, str]:
-        """Returns what went wrong, by declaration. A batch that fails is tried one by one."""
-        behind = [b for b in specs if self._schedules.get(b.instance.id) != b.app.schedules]
+    async def _reconcile_timers(self, specs: list[RunSpec], in_doubt: set[str]) -> dict[str, str]:
+        """Set the instances' timers, and return the errors by declaration id.
+
+        A batch that fails is tried again one instance at a time.
+        """
+        behind = [
+            spec for spec in specs if self._schedules.get(spec.instance.id) != spec.app.schedules
+        ]
         batches = [behind[at : at + _BATCH] for at in range(0, len(behind), _BATCH)]
         errors: dict[str, str] = {}
         for batch in batches:
             try:
-                for instance in (b.instance for b in batch if b.instance.id in in_doubt):
+                for instance in (spec.instance for spec in batch if spec.instance.id in in_doubt):
                     await self._timers.restore(instance)
                     in_doubt.discard(instance.id)
                 for spec in batch:
                     self._schedules.pop(spec.instance.id, None)
                 await self._timers.declare(batch)
-                self._schedules |= {b.instance.id: b.app.schedules for b in batch}
+                self._schedules |= {spec.instance.id: spec.app.schedules for spec in batch}
             except Exception as error:
                 if len(batch) > 1:
                     batches += ([spec] for spec in batch)
                     continue
-                app, instance, is_bug = (
-                    batch[0].app,
-                    batch[0].instance,
-                    not isinstance(error, CarlosError),
-                )
+                app, instance = batch[0].app, batch[0].instance
+                is_bug = not isinstance(error, CarlosError)
                 log.error("%s: cannot set its timers: %s", instance.host, error, exc_info=is_bug)
                 errors[app.id] = errors[instance.id] = f"{instance.host}: {error}"
                 self.mirror.changed_instances.add(instance.id)
@@ -183,5 +187,5 @@ class Reconciler:
 
 @lru_cache(maxsize=1024)
 def _observed(generation: int, error: str | None) -> Observed:
-    """Thousands of instances are at the same generation, and share one record."""
+    """A shared record, because thousands of instances are at the same generation."""
     return Observed(generation=generation, error=error)

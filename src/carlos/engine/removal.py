@@ -1,4 +1,7 @@
-"""Takes down what is marked for deletion. The mark goes last, so a crash only delays the rest."""
+"""Removes the apps and instances that are marked for deletion.
+
+The mark is removed last, so a crash only delays the work.
+"""
 
 import asyncio
 import logging
@@ -43,21 +46,24 @@ class Remover:
     def remove_app(self, app: App) -> None:
         self._once(app, partial(self._remove_app, app))
 
-    def _once(self, doomed: Declaration, work: Callable[[], Awaitable[None]]) -> None:
-        """A failure is reported. Deleting again, or the next start of the box, tries anew."""
+    def _once(self, declared: Declaration, work: Callable[[], Awaitable[None]]) -> None:
+        """Start a removal, unless it is under way.
+
+        A failure is reported, and another deletion or the box's next start tries again.
+        """
 
         async def run() -> None:
             try:
                 await work()
             except (CarlosError, OSError) as error:
-                log.error("cannot finish deleting %s: %s", doomed.id, error)
-                report = Observed(generation=doomed.generation, error=str(error))
-                await self._catalog.commit(puts={keys.observed(doomed.id): report})
+                log.error("cannot finish deleting %s: %s", declared.id, error)
+                report = Observed(generation=declared.generation, error=str(error))
+                await self._catalog.commit(puts={keys.observed(declared.id): report})
             finally:
-                del self._under_way[doomed.id]
+                del self._under_way[declared.id]
 
-        if doomed.id not in self._under_way:
-            self._under_way[doomed.id] = self.tasks.spawn(run(), f"deleting {doomed.id}")
+        if declared.id not in self._under_way:
+            self._under_way[declared.id] = self.tasks.spawn(run(), f"deleting {declared.id}")
 
     async def _remove_instance(self, instance: InstanceRecord, deletion: Deletion) -> None:
         key = keys.instance(instance.app_id, instance.id)
@@ -102,7 +108,7 @@ class Remover:
         name = keys.app_name(app.account_id, app.name)
         tenure = Tenure.of(app, self._clock.utc())
         await self._catalog.commit(
-            conditions={entry.key: entry.revision},  # or the name might be a new app's
+            conditions={entry.key: entry.revision},  # otherwise the name might be a new app's
             puts={keys.tenure(app.account_id, app.id): tenure},
             deletes=[keys.app(app.id), name, keys.observed(app.id)],
         )

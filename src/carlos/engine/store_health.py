@@ -18,10 +18,10 @@ _TRIED_EVERY = 1  # in an outage
 class StoreHealth:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._turns = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+        self._upload_slots = asyncio.Semaphore(_UPLOADS_AT_ONCE)
         self._failure: StoreDown | None = None
         self._failed_at = -inf
-        self.barred: StoreDown | None = None  # for good: another box has the store
+        self.barred: StoreDown | None = None  # permanent: another box has claimed the store
 
     @property
     def outage(self) -> str | None:
@@ -39,11 +39,12 @@ class StoreHealth:
 
     @asynccontextmanager
     async def uploading(self, *, is_urgent: bool) -> AsyncIterator[None]:
-        """Just after one upload has failed, others fail without trying.
+        """Run an upload inside this block, and note whether the store answered.
 
-        So an outage costs the same however many instances wait.
+        Just after one upload has failed, others fail without trying. So an outage costs the same
+        however many instances wait.
         """
-        async with nullcontext() if is_urgent else self._turns:
+        async with nullcontext() if is_urgent else self._upload_slots:
             is_recent = self._clock.monotonic() - self._failed_at < _TRIED_EVERY
             if known := self.barred or (self._failure if is_recent and not is_urgent else None):
                 raise StoreDown(known.message, known.hint)

@@ -1,4 +1,4 @@
-"""The sweep: read the registry once, then put the idle to sleep and wake those that asked."""
+"""The sweeper: puts idle instances to sleep, and wakes those whose next-due time has come."""
 
 import asyncio
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Sweeper:
         self._registry = registry
         self._clock = instances.services.clock
         self.window = window
-        # Whatever a visitor stamps after one sweep cannot run out before the next.
+        # A window that starts after one sweep then cannot end before the next.
         self._longest_pause = min(timeouts.look_again, window)
         self._shortest_pause = min(1, window / 10) / 4
 
@@ -40,7 +40,7 @@ class Sweeper:
         await repeat(step, self._instances.sweep_wakeup, "the sweep")
 
     async def sweep(self) -> float:
-        """Returns the seconds until time alone could change a verdict."""
+        """Act on every verdict. Returns the seconds until time alone could change one."""
         awake = list(self._instances.awake.values())
         outlook = await self._registry.outlook(
             [instance.record.id for instance in awake], self._clock.utc() + self._longest_pause
@@ -58,7 +58,7 @@ class Sweeper:
         return min(pauses)
 
     async def facts(self, instance: Instance) -> Facts:
-        """What a sweep would see now."""
+        """The facts about an instance that a sweep would see now."""
         return self._facts(instance, await self._registry.outlook([instance.record.id], until=0))
 
     def _facts(self, instance: Instance, outlook: Outlook) -> Facts:
@@ -71,6 +71,7 @@ class Sweeper:
         return Facts(activity.in_flight, idle_for, timer, activity.hibernates)
 
     def _judge(self, instance: Instance, outlook: Outlook) -> float:
+        """Act on one instance's verdict. Returns the seconds until it could change."""
         facts, activity = self._facts(instance, outlook), instance.activity
         reason = verdict(facts, self.window)
         if reason is Reason.IDLE:

@@ -1,4 +1,4 @@
-"""Waits for the earliest timer, and gives each delivery a task of its own."""
+"""Delivers ticks: waits for the earliest timer, and gives each delivery a task of its own."""
 
 import asyncio
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Runner:
         await repeat(self.start_due, self.wakeup, "the tick runner")
 
     async def start_due(self) -> float:
-        """Returns the seconds until the next timer that is not in delivery."""
+        """Start the deliveries that are due. Returns the seconds until the next one is."""
         skew = self._clock.utc() - self._clock.monotonic()
         if skew < self._skew - CLOCK_CORRECTION:
             await self._timers.re_anchor()
@@ -65,7 +65,7 @@ class Runner:
             sent.append(self._clock.monotonic())
 
         try:
-            self._require_lease()  # a box that thaws finds ticks due that are no longer its own
+            self._require_lease()  # a box that was paused may find ticks that are not its own
             outcome = await self._send(timer, on_send)
             self._require_lease()
             ended = self._clock.monotonic()
@@ -128,5 +128,8 @@ class Runner:
 
 
 def _least_gap(timer: Timer) -> float:
-    """A timer fires at most once a second. Without slack, `--every 1s` would leave its grid."""
+    """The least time between two ticks of a timer, which is about a second.
+
+    Without some slack, `--every 1s` would drift off its grid.
+    """
     return 0.9 if timer.schedule and timer.schedule.every == 1 else 1.0

@@ -1,7 +1,4 @@
-"""Network addresses as an operator types them.
-
-How a box is reached, which decides each instance's URL.
-"""
+"""Network addresses as an operator types them, and the URLs at which a box serves instances."""
 
 import re
 from dataclasses import dataclass
@@ -47,6 +44,8 @@ LETS_ENCRYPT = "https://acme-v02.api.letsencrypt.org/directory"
 
 @dataclass(frozen=True)
 class Site:
+    """How visitors reach a box, which decides each instance's URL."""
+
     port: int
     domain: str = "localhost"
     region: str = "local"
@@ -57,7 +56,7 @@ class Site:
         return f"console.{self.domain}"
 
     def zone_of(self, host: str) -> str | None:
-        """LABEL.DOMAIN, for that name and all below it."""
+        """The name LABEL.DOMAIN at or above `host`, or None if it is not below the domain."""
         rest = host.removesuffix(f".{self.domain}")
         return None if rest == host else f"{rest.rpartition('.')[2]}.{self.domain}"
 
@@ -69,6 +68,9 @@ class Site:
         return f"{self.scheme}://{self.authority(host)}"
 
     def headers(self, host: str) -> dict[str, str]:
-        """For the box's own requests. Without them a production Django redirects."""
+        """The headers for the box's own requests to an app.
+
+        Without them a production Django redirects.
+        """
         authority = self.authority(host)
         return {"Host": authority, "X-Forwarded-Host": authority, "X-Forwarded-Proto": self.scheme}

@@ -1,4 +1,4 @@
-"""The sleep rule played forward: when one instance is awake, given its visits and ticks."""
+"""Simulates the sleep rule: when one instance is awake, given its visits and ticks."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,14 @@ from carlos.model.history import TICKS, Kind, Mark, Period
 from carlos.model.schedules import Rhythm
 from carlos.model.sleep import Facts, NextTimer, Reason, verdict
 
-# All else in a history is what the rule made of these.
+# The marks that ask for an instance. The other marks record what the sleep rule did in response.
 DEMANDS = frozenset(Kind) - {Kind.WOKE_FOR_TICK, Kind.STARTED, Kind.HELD, Kind.SLEPT}
 
 
 @dataclass(frozen=True)
 class Job:
+    """One schedule, as the simulation sees it."""
+
     name: str
     rhythm: Rhythm
     takes: float = 0  # seconds in its handler
@@ -35,7 +37,7 @@ INSTANT = Delays()
 def awake_periods(
     jobs: Sequence[Job], window: float, start: float, end: float, delays: Delays = INSTANT
 ) -> Iterator[Period]:
-    """With no visitors. It is asleep at `start`."""
+    """The periods that schedules alone keep an instance awake, if it is asleep at `start`."""
     ticks = chain.from_iterable(_deliveries(job, start, end) for job in jobs)
     return play(sorted(ticks), window, end, *delays, work_includes_start=False)
 
@@ -49,9 +51,10 @@ def play(
     *,
     work_includes_start: bool = True,
 ) -> Iterator[Period]:
-    """Ticks from `end` on are not delivered, but the guard sees them coming.
+    """The awake periods that the sleep rule gives for these visits and ticks.
 
-    Recorded work includes its wait for the app to start. A handler's own time does not.
+    Ticks from `end` on are not delivered, but the guard sees them coming. Recorded work includes
+    its wait for the app to start, and a handler's own time does not.
     """
     ticks = chain([at for at, _, kind in demands if kind in TICKS], [inf])
     next_tick = woke = stopped = last_active = busy_until = ready = -inf
@@ -82,7 +85,10 @@ def play(
 
 
 def _deliveries(job: Job, start: float, end: float) -> Iterator[Mark]:
-    """Like a real timer, it never overlaps itself, and fires only the latest of what it missed."""
+    """A schedule's ticks.
+
+    As with a real timer, they never overlap, and of those that were missed only the latest fires.
+    """
     began = done = start
     for due in job.rhythm.after(start):
         if due > began:

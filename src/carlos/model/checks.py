@@ -1,4 +1,4 @@
-"""One line of `carlos doctor`."""
+"""The result of one check by `carlos doctor`, and the oldest versions that pass."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Check:
 
 
 def check_version(name: str, said: str) -> Check:
-    """`said` is what the program printed when it was asked for its version."""
+    """Check that a program is new enough. `said` is what it printed as its version."""
     if not (found := re.search(r"\d+(\.\d+)+", said)):
         return Check(name, "warning", "it does not say which version it is")
     version, oldest = found[0], _OLDEST.get(name, "0")

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class CarlosError(Exception):
-    """`message` names the thing and the bad value; `hint` gives the next step."""
+    """A failure with a `message` that names the bad value, and a `hint` at the next step."""
 
     code = "failed"
     http_status = 500
@@ -22,7 +22,7 @@ class CarlosError(Exception):
 
     @staticmethod
     def rebuilt(body: Mapping[str, Any]) -> "CarlosError":
-        """One that another box has raised."""
+        """Rebuild an error that another box has sent as JSON."""
         error = CarlosError(body["message"], body["hint"])
         error.code, error.http_status = body["code"], body["status"]
         error.output = body.get("output", "")
@@ -70,7 +70,7 @@ class TooMany(CarlosError):
 
 
 class Unavailable(CarlosError):
-    """Cannot be done now. The message is for members and the log, never for visitors."""
+    """The work cannot be done now. The message is for members and the log, never for visitors."""
 
     code = "unavailable"
     http_status = 503
@@ -85,7 +85,7 @@ class StoreDown(Unavailable):
 
 
 class StoreRefused(StoreDown):
-    """Waiting will not help: the keys or the bucket are wrong."""
+    """The store's keys or bucket are wrong, so waiting will not help."""
 
 
 class NoGoodCopy(Unavailable):

@@ -1,4 +1,4 @@
-"""What a fleet keeps in its catalog, where an instance goes, and what a takeover makes of data.
+"""What a fleet keeps in its catalog, where an instance goes, and how a takeover marks its data.
 
 - A box is present for as long as its lease lasts, and can commit nothing once it has ended.
 - An instance's owner is the box that its `Owner` names, while that is present with that disk.
@@ -18,7 +18,7 @@ _SLACK = 1.1
 
 
 class FleetSettings(Record):
-    """What all boxes must have in common."""
+    """The settings that all boxes of a fleet must share."""
 
     sealed_check: str
     store: str | None = None  # once a box has reached it
@@ -26,6 +26,8 @@ class FleetSettings(Record):
 
 
 class BoxRecord(Record):
+    """A box of the fleet, whether it is up or down."""
+
     name: str
     disk: str  # the id of its data directory
     address: str
@@ -33,19 +35,22 @@ class BoxRecord(Record):
     capacity: int  # how many instances it could have awake
     version: str
     draining: bool = False
-    stopped: bool = False  # on purpose,
-    unsaved: frozenset[str] = (
-        frozenset()
-    )  # with all data in the store but these instances', which nobody takes
+    stopped: bool = False  # on purpose
+    # The instances whose data it could not save as it stopped. No other box takes them.
+    unsaved: frozenset[str] = frozenset()
 
 
 class Presence(Record):
+    """The record that a box is up. etcd deletes it when the box's lease ends."""
+
     disk: str
     place: str  # the boot of its machine, and the inode of its directory
     lease: int
 
 
 class Owner(Record):
+    """The box that owns an instance, or that last did."""
+
     box: str
     disk: str
     epoch: int
@@ -56,34 +61,40 @@ class SavedMeter(Record):
     at: float
 
 
-def last_box(owner: Owner | None, members: Mapping[str, BoxRecord]) -> BoxRecord | None:
-    """The box that had an instance and kept it, unless that is removed or has a new disk."""
-    member = members.get(owner.box) if owner and not owner.released else None
-    return member if owner and member and member.disk == owner.disk else None
+def last_box(owner: Owner | None, boxes: Mapping[str, BoxRecord]) -> BoxRecord | None:
+    """The box that owned an instance and did not release it.
+
+    None if that box has been removed, or has a new disk.
+    """
+    box = boxes.get(owner.box) if owner and not owner.released else None
+    return box if owner and box and box.disk == owner.disk else None
 
 
 def may_be_taken(
-    instance_id: str, owner: Owner | None, members: Mapping[str, BoxRecord], *, spares_lost: bool
+    instance_id: str, owner: Owner | None, boxes: Mapping[str, BoxRecord], *, spares_lost: bool
 ) -> bool:
     """Whether an instance whose owner is not present can be claimed.
 
-    A box that has just joined `spares_lost` boxes. After an outage of etcd they are coming back
-    too, each with newer data than the store has.
+    A box that has just joined passes `spares_lost`. After an outage of etcd the lost boxes are
+    coming back too, each with newer data than the store has.
     """
-    box = last_box(owner, members)
+    box = last_box(owner, boxes)
     return box is None or not (instance_id in box.unsaved or (spares_lost and not box.stopped))
 
 
-def lost_box(owner: Owner, members: Mapping[str, BoxRecord]) -> str | None:
-    """The name of an instance's former box, if that went without saving it."""
-    box = last_box(owner, members)
+def lost_box(owner: Owner, boxes: Mapping[str, BoxRecord]) -> str | None:
+    """The name of an instance's former box, if that box went down without saving it."""
+    box = last_box(owner, boxes)
     return None if owner.released or (box and box.stopped) else owner.box
 
 
 def place(
     orphans: Iterable[str], boxes: Iterable[BoxRecord], owned: Mapping[str, int]
 ) -> Iterator[tuple[str, str]]:
-    """Each instance, and the box with the most free capacity. Every box works out the same."""
+    """Assign each unowned instance to the box with the most free capacity.
+
+    Every box works out the same result.
+    """
     load, candidates = Counter(owned), [box for box in boxes if not box.draining]
     for instance_id in sorted(orphans) if candidates else ():
         best = min(candidates, key=lambda box: ((load[box.name] + 1) / box.capacity, box.name))
@@ -92,13 +103,19 @@ def place(
 
 
 def surplus(box: BoxRecord, owned: int, takers: Collection[BoxRecord], total: int) -> int:
-    """How many more it has than its share. The slack keeps instances from going to and fro."""
+    """How many instances a box has beyond its share.
+
+    Some slack keeps instances from moving back and forth.
+    """
     share = total * box.capacity / max(box.capacity, sum(taker.capacity for taker in takers))
     return max(0, owned - ceil(share * _SLACK))
 
 
 def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStatus:
-    """The status in a new epoch. Nothing that the former box uploads from now on counts."""
+    """The data's status after a takeover.
+
+    It has a new epoch, so nothing that the former box uploads from now on counts.
+    """
     replica = status.replica
     status = status.but(
         epoch=status.epoch + 1,

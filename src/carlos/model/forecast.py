@@ -15,11 +15,11 @@ from carlos.model.times import DAY, HOUR, MINUTE, format_duration, roughly
 
 HOURS_A_MONTH = 730
 
-# Whole weeks where possible, so that weekdays and weekends get their due.
+# Whole weeks where possible, so that weekdays and weekends count in proportion.
 _HORIZONS = (364 * DAY, 28 * DAY, 7 * DAY, DAY, HOUR)
 _MOST_TICKS = 15_000
 _SAMPLE_DAYS = range(0, 35 * 11 * DAY, 11 * DAY)  # five of each weekday, spread over the months
-_NEVER_SLEEPS = 0.95  # near enough
+_NEVER_SLEEPS = 0.95  # the awake share from which an instance counts as never sleeping
 _LOOSER = [
     *(minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
     *(hours * HOUR for hours in (1, 2, 6, 12)),
@@ -29,7 +29,7 @@ _LOOSER = [
 
 @dataclass(frozen=True)
 class Forecast:
-    """Of one instance."""
+    """The forecast for one instance."""
 
     awake_share: float
     wakes_per_day: float
@@ -69,7 +69,11 @@ def _follows_the_calendar(job: Job) -> bool:
 def _play(
     jobs: Sequence[Job], window: float, start: float, length: float, lead: float, delays: Delays
 ) -> Forecast:
-    """It begins `lead` early, so that an instance which never sleeps does not count as waking."""
+    """Simulate one period.
+
+    The simulation begins `lead` seconds early, so that an instance which never sleeps does not
+    count as waking.
+    """
     end, awake, wakes = start + length, 0.0, 0
     for began, ended in awake_periods(jobs, window, start - lead, end, delays):
         awake += max(0, min(ended, end) - max(began, start))
@@ -80,7 +84,7 @@ def _play(
 def _why_it_never_sleeps(
     jobs: Sequence[Job], window: float, now: float, delays: Delays
 ) -> list[str]:
-    """Nothing, where a schedule's own flag says it."""
+    """Advice on why an instance stays awake. Empty if one schedule's warning says it already."""
     if any(holds_awake(job.rhythm, window, now) for job in jobs):
         return []
     if forecast(jobs, window, now).awake_share < _NEVER_SLEEPS:
@@ -97,6 +101,7 @@ def _why_it_never_sleeps(
 def _looser(
     jobs: Sequence[Job], window: float, now: float, delays: Delays
 ) -> tuple[str, Forecast] | None:
+    """A longer interval that would let the instance sleep half the time, and its forecast."""
     for interval in (interval for interval in _LOOSER if interval > 2 * window):
         tight = [job for job in jobs if not job.rhythm.has_gap_over(interval - 1, now)]
         loosened = [replace(job, rhythm=Every(interval)) if job in tight else job for job in jobs]
@@ -115,7 +120,7 @@ def outlook(
     price: Decimal = USD_AN_HOUR,
     delays: Delays = INSTANT,
 ) -> Outlook:
-    """`samples` has the jobs of some of the `sleepers`, which stand for all of them."""
+    """Forecast an app. `samples` has the jobs of some of its `sleepers`, which stand for all."""
 
     def of_all(forecasts: Sequence[Forecast]) -> Outlook:
         awake = fmean(each.awake_share for each in forecasts) * sleepers + always_on

@@ -10,7 +10,7 @@ from carlos.model.lifecycle import Cause
 
 
 class Kind(IntEnum):
-    """These numbers are stored."""
+    """What a mark records. These numbers are stored, so they never change."""
 
     VISITS = 1
     COMMAND = 2
@@ -58,7 +58,7 @@ class Stretch(NamedTuple):
 
 
 def since_a_wake(marks: Sequence[Mark], start: float, *, is_awake: bool) -> list[Mark]:
-    """Supplies the wake of a period that is older than the history."""
+    """The marks, with a wake added first if the instance was awake before they begin."""
     first = next((kind for _, _, kind in marks if kind in WOKE or kind in ENDS), None)
     was_awake = is_awake if first is None else first in ENDS
     began = min(start, marks[0][0]) if marks else start
@@ -78,7 +78,7 @@ def recorded_periods(marks: Sequence[Mark], now: float) -> Iterator[Period]:
 
 
 def stretches(marks: Sequence[Mark], now: float, *, always_on: bool) -> Iterator[Stretch]:
-    """The awake time, by what kept the instance awake whenever no work was open."""
+    """Divide the awake time by what kept the instance awake while no work was open."""
     since, cause = 0.0, None
     for at, seconds, kind in (*marks, (now, 0, Kind.CUT)):
         if kind in ENDS:

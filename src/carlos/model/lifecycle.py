@@ -42,9 +42,11 @@ EARLY = (Ending.MAX_AWAKE, Ending.LOW_MEMORY)
 
 @dataclass(frozen=True, eq=False)
 class Door:
-    wakes_as: Cause | None  # None: a sleeper refuses it
-    counts: bool  # as in flight, which forbids a sleep
-    stamps: bool  # `last_active`, on leaving
+    """One kind of work that enters an instance, and how the sleep rule treats it."""
+
+    wakes_as: Cause | None  # None: it does not wake a sleeper
+    counts: bool  # it counts as in flight, which forbids a sleep
+    stamps: bool  # its end starts a new window
     outlasts_release: bool  # a replaced process waits for it however long it takes
 
 

@@ -1,4 +1,4 @@
-"""The forms of everything a member names. Each check returns the value to store."""
+"""Checks the names and values that a member gives. Each check returns the value to store."""
 
 import re
 from collections.abc import Mapping

@@ -1,7 +1,4 @@
-"""The rate sheet, and what a month's use costs by it. Money is decimal.
-
-The rate sheets that a box or a fleet has had, and when each applied.
-"""
+"""Rate sheets, when each applied, and what a month's use costs. Money is decimal."""
 
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -76,7 +73,7 @@ def charge(units: float, rate: Rate) -> Charge:
 
 
 def parse_rates(text: str, source: str) -> Rates:
-    """What the sheet leaves out keeps its default."""
+    """Parse a TOML rate sheet. An item that the sheet leaves out keeps its default."""
     try:
         sheet = tomllib.loads(text, parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError) as error:
@@ -120,6 +117,8 @@ class PricedPeriod(NamedTuple):
 
 
 class PriceHistory(Record):
+    """The rate sheets that a box or a fleet has had, and when each applied."""
+
     # Oldest first. The first also prices what was used before prices were recorded.
     sheets: list[Sheet] = Field([Sheet(since=0, rates=dict(DEFAULT_RATES))])
     given: dict[str, dict[str, Rate]] = Field({})  # by box: its --rates at its last start
@@ -140,7 +139,10 @@ class PriceHistory(Record):
                 yield PricedPeriod(max(start, began), min(end, ended), sheet.rates)
 
     def after_start(self, box: str, rates: Rates | None, now: float) -> "PriceHistory":
-        """A box that merely restarts with its old sheet must not undo another box's new one."""
+        """The history once a box has started with these rates.
+
+        A box that only restarts with its old sheet does not undo another box's new one.
+        """
         if rates is None:
             return self.but(given={name: old for name, old in self.given.items() if name != box})
         sheets = self.sheets

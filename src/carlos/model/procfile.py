@@ -1,4 +1,4 @@
-"""A Procfile: one `name: command` to a line."""
+"""Parses a Procfile, which has one `name: command` on each line."""
 
 import re
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from carlos.model.cron import Cron
 from carlos.model.schedules import Every, Rhythm, grid_offset
 
-# Set on a declaration to have the converger take it down, which survives a crash of the box.
+# Set on a declaration to have the reconciler remove it. The mark survives a crash of the box.
 Deletion = Literal["keep", "purge"]
 Scope = Literal["operator", "account", "app", "metrics"]
 Swap = Literal["overlap", "hold"]
@@ -36,7 +36,7 @@ class Declaration(Record):
 
 
 class Configurable(Declaration):
-    """A change to any of these replaces the running processes."""
+    """An app or an instance. A change to any of these fields replaces its running processes."""
 
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}  # sealed
@@ -53,7 +53,7 @@ class Account(Declaration):
 
 
 class Token(Record):
-    """It is stored under the hash of its secret."""
+    """An API token. It is stored under the hash of its secret."""
 
     id: str
     created_at: float
@@ -125,7 +125,7 @@ class App(Configurable):
 
 
 class Tenure(Record):
-    """How long an account had an app. That of a deleted one is kept, for usage and bills."""
+    """The time for which an account had an app. It outlives the app, for usage and bills."""
 
     id: str
     name: str
@@ -176,8 +176,8 @@ class Observed(Record):
 class FailedChange(Record):
     """A change that one instance failed to take, and does not try again unasked."""
 
-    signature: str  # of the blueprint that failed,
-    instead: str  # and of the one that it went back to
+    signature: str  # of the run spec that failed
+    instead: str  # the signature of the run spec that the instance went back to
     reason: str
     output: str
 
@@ -186,13 +186,15 @@ class FailedChange(Record):
 
 
 class LastGood(Record):
+    """The last release that worked on an instance, and any change that has failed there since."""
+
     release: Release | None = None  # the last that answered on this instance
     setback: FailedChange | None = None
     healthy_path: str | None = None  # the path of its last probe, unless the answer was 400
 
 
 class Identity(Record):
-    """The box's own. A recovery keeps the id and raises the epoch."""
+    """The identity of a box in its store. A recovery keeps the id and raises the epoch."""
 
     id: str
     epoch: int = 1

@@ -36,7 +36,7 @@ class RunSpec:
 
     @property
     def signature(self) -> str:
-        """The same for any two that run alike."""
+        """A stored hash that is equal for any two specs that run alike."""
         settings = json.dumps(self._launch_settings(), sort_keys=True)
         return hashlib.sha256(settings.encode()).hexdigest()
 
@@ -44,13 +44,13 @@ class RunSpec:
         return release is not None and release.id == self.app.release_id
 
     def with_release(self, release: Release) -> "RunSpec":
-        """The same with an earlier release, which owes nothing to the releases after it."""
+        """This spec with an earlier release, and without the migrations of later releases."""
         earlier = [p for p in self.app.past_migrations if p.release.created_at < release.created_at]
         app = self.app.but(release_id=release.id, past_migrations=earlier)
         return RunSpec(app, self.instance, release)
 
     def runs_like(self, other: "RunSpec") -> bool:
-        """Whether a process started from one can stand for the other."""
+        """Whether a process that was started from this spec can serve for `other`."""
         return self is other or self._launch_settings() == other._launch_settings()
 
     def _launch_settings(self) -> tuple[object, ...]:

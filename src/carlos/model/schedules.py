@@ -48,5 +48,8 @@ def grid_offset(host: str) -> int:
 
 
 def holds_awake(rhythm: Rhythm, window: float, now: float) -> bool:
-    """Whether this schedule alone keeps an instance awake. Like the guard, it holds at equality."""
+    """Whether this schedule alone keeps an instance awake.
+
+    As for the guard, a gap of exactly one window is enough.
+    """
     return not rhythm.has_gap_over(window, now)

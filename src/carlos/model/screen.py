@@ -18,7 +18,7 @@ class Screened(Enum):
 
 
 class Answered(Exception):
-    """The edge is to answer this request itself."""
+    """Raised to have the edge answer a request itself, without the app."""
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
@@ -45,7 +45,7 @@ def screen_for(blocked: tuple[str, ...], passive: tuple[str, ...]) -> Screen | N
 
 
 def path_globs(globs: list[str]) -> list[str]:
-    """An empty one stands for none."""
+    """Check a list of path patterns. Empty ones are dropped, so that '' clears the list."""
     chosen = [glob for glob in dict.fromkeys(globs) if glob]
     for glob in chosen:
         if not (re.fullmatch(r"[/*].{0,199}", glob) and glob.isprintable()):

@@ -20,7 +20,10 @@ class NextTimer(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """An awake instance at one instant. The app's own next-due time is left out on purpose."""
+    """All that the sleep rule knows of an awake instance.
+
+    The app's own next-due time is left out on purpose.
+    """
 
     in_flight: int
     idle_for: float
@@ -42,6 +45,7 @@ def verdict(facts: Facts, window: float) -> Reason:
 
 
 def in_words(facts: Facts, window: float) -> str:
+    """The verdict as `carlos why` explains it."""
     length = format_duration(window)
     timer = facts.timer
     match verdict(facts, window):

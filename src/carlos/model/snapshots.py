@@ -39,7 +39,7 @@ ROUTINE = (Occasion.PARK, Occasion.ONLINE)  # skipped when nothing has changed
 
 @dataclass(frozen=True)
 class Contents:
-    """What a copy is known to hold, against which a loss shows."""
+    """What a local copy is known to hold, so that a missing database is noticed."""
 
     databases: tuple[str, ...] = ()  # sound, and with something in them
     has_files: bool = False
@@ -48,7 +48,7 @@ class Contents:
 
 @dataclass(frozen=True, order=True)
 class Snapshot:
-    """All of this is in the manifest's name, so a listing needs to read nothing."""
+    """Identifies a snapshot. Every field is in its manifest's name, so a listing reads no file."""
 
     epoch: int
     number: int
@@ -86,7 +86,10 @@ def retained(snapshots: Collection[Snapshot]) -> set[Snapshot]:
 
 
 def _retained(snapshots: Collection[Snapshot]) -> set[Snapshot]:
-    """Only hours and days that have a snapshot count, so time alone never removes one."""
+    """Apply the retention rules.
+
+    Only hours and days that have a snapshot count, so time alone never removes one.
+    """
     newest_first = sorted(snapshots, reverse=True)
     recent: dict[object, Snapshot] = {}
     deliberate = []

@@ -94,7 +94,7 @@ class Timer(Record):
         return min((time for time in times if time is not None), default=None)
 
     def declared(self, schedule: Schedule, window: float, now: float) -> Self:
-        """Take on a declaration. Only a new rhythm moves the next time."""
+        """The timer with a newly declared schedule. Only a new rhythm moves its next time."""
         rhythm = schedule.rhythm(self.host)
         same_rhythm = self.schedule is not None and self.schedule.rhythm(self.host) == rhythm
         return self.but(

@@ -1,6 +1,6 @@
-"""Durations as people type and read them: 90s, 5m, 1h30m, 7d.
+"""Parses and formats durations, such as 90s or 1h30m, and instants.
 
-Instants: unix seconds inside the box, RFC 3339 in UTC outside it.
+An instant is unix seconds inside the box, and RFC 3339 in UTC outside it.
 """
 
 import re
@@ -17,7 +17,7 @@ _DURATION = re.compile("".join(f"(?:([0-9]{{1,9}}){unit})?" for unit in _UNITS))
 
 
 def parse_duration(text: str, *, longest: int = 30 * DAY) -> int:
-    """Whole seconds, from one up to `longest`."""
+    """Parse a duration into whole seconds, from one up to `longest`."""
     match = _DURATION.fullmatch(text.strip())
     counts = match.groups("0") if match else ()
     seconds = sum(int(count) * size for count, size in zip(counts, _UNITS.values(), strict=False))
@@ -62,7 +62,7 @@ def parse_time(text: str) -> float:
 
 
 def parse_moment(text: str, now: float) -> float:
-    """A time, the start of a day in UTC, or a duration before now."""
+    """Parse a time, a date (its start in UTC), or a duration before now."""
     try:
         if text.count("-") == 2 and ":" not in text:
             return parse_time(f"{text.strip()}T00:00:00Z")

@@ -1,4 +1,4 @@
-"""Why a second was spent awake. Each has exactly one of these causes."""
+"""The causes of awake time. Each second that an instance is awake has exactly one."""
 
 from carlos.model.lifecycle import Cause
 

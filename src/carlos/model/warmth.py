@@ -29,7 +29,7 @@ class TemplateStatus:
 
 
 def one_command(web: str) -> tuple[str, str] | None:
-    """The program and the line, if an interpreter that is already running could run that."""
+    """The program and the command of a `web:` line, if a template could run it."""
     if not (match := _ONE_COMMAND.fullmatch(web.strip())):
         return None
     is_python = match["program"].startswith("python")
@@ -43,7 +43,7 @@ def read_at_start(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def differing_at_start(instances: Mapping[str, str], templates: Mapping[str, str]) -> str | None:
-    """A variable that a template has read before it could be the instance's."""
+    """A variable that Python reads at its start, if an instance's differs from its template's."""
     differing = {name for name, _ in instances.items() ^ templates.items()}
     return min(filter(_READ_AT_START.fullmatch, differing), default=None)
 

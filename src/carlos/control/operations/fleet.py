@@ -52,28 +52,28 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
     silences = _silences(asked, reports)
     shares = view.shares(box.declared.instances)
 
-    def row(member: BoxRecord) -> BoxRow:
-        awake, outage = reports.get(member.name, (0, None))
-        is_up = member.name in view.present
-        when_up = ("draining" if shares[member.name] else "drained") if member.draining else "up"
-        when_down = "stopped" if member.stopped else "lost"
-        warnings = _other_windows(box, member) if is_up else _unsaved(box, member)
-        if member.name == fleet.me.name and (refused := fleet.catalog.compaction_refused):
+    def row(record: BoxRecord) -> BoxRow:
+        awake, outage = reports.get(record.name, (0, None))
+        is_up = record.name in view.present
+        when_up = ("draining" if shares[record.name] else "drained") if record.draining else "up"
+        when_down = "stopped" if record.stopped else "lost"
+        warnings = _other_windows(box, record) if is_up else _unsaved(box, record)
+        if record.name == fleet.me.name and (refused := fleet.catalog.compaction_refused):
             warnings.append(refused)
         return BoxRow(
-            name=member.name,
+            name=record.name,
             state=when_up if is_up else when_down,
-            address=member.address,
-            version=member.version,
-            window_seconds=member.window,
-            capacity=member.capacity,
-            instances=shares[member.name] if is_up else len(_waiting(box, member)),
+            address=record.address,
+            version=record.version,
+            window_seconds=record.window,
+            capacity=record.capacity,
+            instances=shares[record.name] if is_up else len(_waiting(box, record)),
             awake=awake,
             store_error=outage,
-            warnings=[*warnings, *filter(None, [silences.get(member.name)])],
+            warnings=[*warnings, *filter(None, [silences.get(record.name)])],
         )
 
-    return Listing(items=[row(view.members[name]) for name in sorted(view.members)])
+    return Listing(items=[row(view.boxes[name]) for name in sorted(view.boxes)])
 
 
 async def drain(box: Context, caller: Caller, name: str) -> Drained:
@@ -102,7 +102,7 @@ async def _until_empty(box: Context, view: FleetView, peer: Peer) -> int:
         left = [
             id for id in filter(box.declared.is_living, seen) if view.owner_of(id) in (peer, None)
         ]
-        if not left and view.members[peer.name].draining:
+        if not left and view.boxes[peer.name].draining:
             return len(seen)
         if peer.gone.is_set():
             raise Conflict(
@@ -117,9 +117,9 @@ async def _until_empty(box: Context, view: FleetView, peer: Peer) -> int:
 
 
 def _a_taker(view: FleetView, besides: str) -> BoxRecord:
-    for member in view.takers:
-        if member.name != besides:
-            return member
+    for record in view.takers:
+        if record.name != besides:
+            return record
     raise Conflict(f"no other box could take the instances of {besides}", "start one")
 
 
@@ -151,9 +151,9 @@ async def check(box: Context) -> Check:
     """For `doctor`."""
     assert box.fleet is not None
     view, etcd = box.fleet.view, box.fleet.catalog.gateway.etcd
-    lost = [n for n, m in view.members.items() if not (n in view.present or m.stopped)]
+    lost = [n for n, m in view.boxes.items() if not (n in view.present or m.stopped)]
     warnings = [*_other_windows(box, box.fleet.me), *(f"box {name} is lost" for name in lost)]
-    warnings += (line for member in view.members.values() for line in _unsaved(box, member))
+    warnings += (line for record in view.boxes.values() for line in _unsaved(box, record))
     if not (etcd.user or etcd.certificate):
         warnings.append("etcd asks for no credentials, so any app could change the catalog")
     asked, answering = view.others, [name for name, *_ in await _report(box)]
@@ -187,26 +187,26 @@ def _silences(asked: list[Peer], answering: Collection[str]) -> dict[str, str]:
     }
 
 
-def _other_windows(box: Context, member: BoxRecord) -> list[str]:
+def _other_windows(box: Context, record: BoxRecord) -> list[str]:
     assert box.fleet is not None
     view = box.fleet.view
     return [
-        f"{member.name} has a {format_duration(member.window)} window and {other.name} has "
+        f"{record.name} has a {format_duration(record.window)} window and {other.name} has "
         f"{format_duration(other.window)}, so an instance's cost depends on its box"
-        for other in map(view.members.__getitem__, sorted(view.present))
-        if other.window != member.window
+        for other in map(view.boxes.__getitem__, sorted(view.present))
+        if other.window != record.window
     ][:1]
 
 
-def _waiting(box: Context, member: BoxRecord) -> list[str]:
-    return sorted(one.host for one in map(box.declared.instances.get, member.unsaved) if one)
+def _waiting(box: Context, record: BoxRecord) -> list[str]:
+    return sorted(one.host for one in map(box.declared.instances.get, record.unsaved) if one)
 
 
-def _unsaved(box: Context, member: BoxRecord) -> list[str]:
-    if not (hosts := _waiting(box, member)):
+def _unsaved(box: Context, record: BoxRecord) -> list[str]:
+    if not (hosts := _waiting(box, record)):
         return []
     return [
-        f"{member.name} stopped with data that is not in the store, and these wait for it: "
+        f"{record.name} stopped with data that is not in the store, and these wait for it: "
         f"{', '.join(hosts[:5])}{' and more' * (len(hosts) > 5)}"
     ]
 
@@ -219,6 +219,6 @@ def _fleet(box: Context, caller: Caller) -> Fleet:
 
 
 async def _find(box: Context, name: str) -> Stored[BoxRecord]:
-    if stored := await load(box.catalog, keys.member(names.box_name(name)), BoxRecord):
+    if stored := await load(box.catalog, keys.box_record(names.box_name(name)), BoxRecord):
         return stored
     raise NotFound(f"no box named {name!r}", "see `carlos fleet list`")

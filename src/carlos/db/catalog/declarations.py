@@ -57,7 +57,7 @@ class Declarations:
         return RunSpec(app, instance, self.releases.get(app.release_id or ""))
 
     def take_changes(self) -> tuple[list[App], list[RunSpec]]:
-        """The apps that changed, and every instance that a change bears on."""
+        """The apps that changed since the last call, and the specs of affected instances."""
         apps = [self.apps[app_id] for app_id in self.changed_apps if app_id in self.apps]
         touched = self.changed_instances.union(*(self._of_app[app.id] for app in apps))
         records = filter(None, map(self.instances.get, touched))

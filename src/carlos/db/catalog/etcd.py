@@ -1,4 +1,4 @@
-"""The catalog of a fleet."""
+"""The catalog of a fleet, in etcd."""
 
 import asyncio
 import logging
@@ -53,7 +53,7 @@ class EtcdCatalog:
         return _only(await self.gateway.call("kv/range", {"key": _encoded(key)}))
 
     async def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
-        """At most MAX_OPERATIONS, as of one moment."""
+        """Read up to MAX_OPERATIONS keys as of one moment."""
         return _found(await self.gateway.call("kv/txn", {"success": _gets(keys)}))
 
     async def page(self, prefix: str, *, after: str = "", limit: int = 1000) -> Page:
@@ -70,7 +70,7 @@ class EtcdCatalog:
         deletes: Sequence[str] = (),
         leases: Mapping[str, int] = {},
     ) -> bool:
-        """A key in `leases` is deleted when that lease ends."""
+        """Commit as any catalog does. A key in `leases` is deleted when its lease ends."""
         writes = writes_of(conditions, puts, deletes)
         return await shielded(self._commit(conditions, writes, leases))
 
@@ -127,7 +127,10 @@ class EtcdCatalog:
         return None
 
     async def _compact(self, kept: float) -> NoReturn:
-        """etcd keeps every old value until it is told not to, and at its quota even leases fail."""
+        """Keep compacting etcd's history.
+
+        Otherwise etcd keeps every old value, and at its quota even leases fail.
+        """
         older, newer = 1, self.heard  # the first call removes nothing, but shows a refusal
         while True:
             with suppress(EtcdDown, Fenced):
@@ -138,7 +141,7 @@ class EtcdCatalog:
             older, newer = newer, self.heard
 
     async def _compact_to(self, revision: int) -> str | None:
-        """Returns etcd's refusal in words, if there is one."""
+        """Compact up to a revision. Returns etcd's refusal in words, if it refuses."""
         try:
             await self.gateway.call("kv/compaction", {"revision": revision})
         except EtcdRefused as refusal:

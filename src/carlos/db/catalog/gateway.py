@@ -1,4 +1,7 @@
-"""Calls to etcd's JSON gateway, on whichever member answers. There, zero and false are omitted."""
+"""Calls etcd's JSON gateway, on whichever etcd member answers.
+
+Its JSON omits fields that are zero or false.
+"""
 
 import asyncio
 import json
@@ -81,16 +84,19 @@ class Gateway:
 
         self.etcd = etcd
         self._urls = list(etcd.urls)  # the first is in use
-        # Or a member that is cut off from the others would keep a watch open, and silent.
+        # Otherwise an etcd member that is cut off would keep a watch open, but send nothing.
         headers = {"Grpc-Metadata-Hasleader": "true"}
         self._http = httpx.AsyncClient(verify=etcd.tls(), trust_env=False, headers=headers)
         self._http.timeout = httpx.Timeout(_ONE_ATTEMPT, read=None)
         self._no_answer = httpx.TransportError, OSError
-        self.turned_away = asyncio.Event()  # from the member in use; a new one follows
+        self.turned_away = asyncio.Event()  # set, and replaced, on a change of etcd member
         self.barred: CarlosError | None = None
 
     async def call(self, path: str, request: Json) -> Json:
-        """Raises EtcdDown, after which the call may still take effect, or EtcdRefused."""
+        """Make one call, trying each etcd member in order.
+
+        Raises EtcdRefused, or EtcdDown, after which the call may still take effect.
+        """
         loop, repeated = asyncio.get_running_loop(), False
         give_up_at = loop.time() + _TIMEOUT
         while not self.barred:
@@ -111,7 +117,7 @@ class Gateway:
         raise self.barred.with_traceback(None)
 
     async def stream(self, path: str, request: Json) -> AsyncIterator[Json]:
-        """Raises EtcdDown or EtcdRefused."""
+        """Yield the messages of a streaming call. Raises EtcdDown or EtcdRefused."""
         url = f"{self._urls[0]}/v3/{path}"
         try:
             async with self._http.stream("POST", url, json=request) as response:
@@ -121,7 +127,7 @@ class Gateway:
             raise EtcdDown(str(error)) from None
 
     async def version(self) -> str:
-        """Of the member in use. Empty if that does not say."""
+        """The version of the etcd member in use, or an empty string if it does not say."""
         with suppress(*self._no_answer, ValueError, KeyError):
             answer = await self._http.get(f"{self._urls[0]}/version", timeout=_ONE_ATTEMPT)
             return str(answer.json()["etcdserver"])

@@ -1,4 +1,4 @@
-"""The latest changes, from which every watch is answered."""
+"""The catalog's latest changes, in memory. Every watch is answered from them."""
 
 from collections import deque
 from itertools import takewhile

@@ -1,6 +1,6 @@
-"""A revisioned key-value store, kept as small as what a replicated one can offer.
+"""The catalog's interface, and functions that read and write records through it.
 
-Records in and out of any catalog.
+A catalog is a revisioned key-value store. Its four calls are no more than etcd can offer.
 """
 
 import asyncio
@@ -104,7 +104,7 @@ async def list_all(catalog: Catalog, prefix: str) -> Page:
 
 
 async def entries_below(catalog: Catalog, prefix: str) -> AsyncIterator[Entry]:
-    """With only a page in memory at a time."""
+    """Yield every entry below a prefix, with only one page in memory at a time."""
     after, more = "", True
     while more:
         entries, more, _ = await catalog.page(prefix, after=after)
@@ -147,7 +147,10 @@ async def until(
 
 
 async def follow(catalog: Catalog, prefix: str) -> AsyncIterator[list[Change]]:
-    """All that is there, and then each change. Lost history is made up for by comparing."""
+    """Yield all entries below a prefix, and then each change.
+
+    If the history of changes is lost, they are found by listing again and comparing.
+    """
     known: dict[str, int] = {}
     while True:
         try:

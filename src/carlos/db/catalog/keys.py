@@ -1,4 +1,4 @@
-"""The catalog's keys. The converger watches DECLARED and nothing else."""
+"""The catalog's keys. The reconciler watches DECLARED and nothing else."""
 
 from carlos.model.timers import TimerKey
 
@@ -49,7 +49,7 @@ def host_name(host: str) -> str:
 
 
 def zone_name(zone: str) -> str:
-    """Leads to an instance that has, or had, a name in that zone."""
+    """The key that leads to an instance that has, or had, a name in this zone."""
     return f"names/zones/{zone}"
 
 
@@ -58,7 +58,7 @@ def one_shot(instance_id: str, name: str = "") -> str:
 
 
 def kept(instance_id: str = "") -> str:
-    """A deleted instance whose data is still there."""
+    """The key of a deleted instance whose data is kept."""
     return f"kept/{instance_id}"
 
 
@@ -75,7 +75,7 @@ def imported_prices(account_id: str) -> str:
 
 
 def purged(instance_id: str = "") -> str:
-    """An instance whose snapshots have yet to be erased from the store."""
+    """The key of a purged instance whose snapshots have yet to be erased from the store."""
     return f"purged/{instance_id}"
 
 
@@ -107,7 +107,7 @@ def timer_status(timer: TimerKey) -> str:
     return f"{timer_statuses(timer.instance_id)}{timer.kind}/{timer.name}"
 
 
-def member(name: str = "") -> str:
+def box_record(name: str = "") -> str:
     return f"{FLEET}boxes/{name}"
 
 

@@ -1,4 +1,4 @@
-"""The catalog of a single box."""
+"""The catalog of a single box, in SQLite."""
 
 import sqlite3
 from collections.abc import Mapping, Sequence

@@ -45,7 +45,7 @@ class AppLog:
 
 
 def mentions(entry: Entry, needle: str) -> bool:
-    """`needle` is plain text, in any case."""
+    """Whether an entry contains `needle` as plain text, ignoring case."""
     return needle.casefold() in entry.text.casefold()
 
 

@@ -1,4 +1,7 @@
-"""Who changed what. An act is written before it begins, so that a crash cannot hide it."""
+"""The audit log of who changed what.
+
+An act is written before it begins, so that a crash cannot hide it.
+"""
 
 import logging
 import sqlite3
@@ -37,7 +40,11 @@ class Act(NamedTuple):
 
 
 class Audit:
-    """A full disk must not prevent the deletion that would relieve it, so a write may be lost."""
+    """The audit log's database.
+
+    A failed write is only logged, because a full disk must not prevent the deletion that would free
+    it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._database = Database(path, MIGRATIONS)
@@ -61,7 +68,7 @@ class Audit:
             return None
 
     async def end(self, number: int | None, account_id: str, act: Act) -> None:
-        """Whose account it belongs in may have come to light only meanwhile."""
+        """Record an act's outcome, and its account, which may have become known only meanwhile."""
         who = f"in {act.account}, by token {act.token}, from {act.client}"
         log.info("audit: %s", printable(f"{act.action} {act.detail}: {act.outcome} ({who})"))
         try:
@@ -77,7 +84,7 @@ class Audit:
             log.error("cannot write the audit log: %s", error)
 
     async def latest(self, account_id: str | None, since: float, limit: int) -> list[Act]:
-        """Newest first."""
+        """The latest acts of one account, or of all, newest first."""
         rows = await self._database.rows(
             f"""SELECT {", ".join(Act._fields)} FROM acts
             WHERE {"account_id = ?1" if account_id else "?1 IS NULL"} AND at >= ?2

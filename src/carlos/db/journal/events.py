@@ -1,4 +1,4 @@
-"""The one event record, and the line that the box's log shows for it."""
+"""The journal's events, and the line that the box's log shows for each."""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""Stores events behind the caller's back, so that recording one never waits."""
+"""The journal: stores events in the background, so that recording one never waits."""
 
 import json
 import logging
@@ -78,7 +78,7 @@ class Journal:
         is_wanted: Callable[[Event], bool] = bool,
         since: float = -inf,
     ) -> list[Event]:
-        """Newest first."""
+        """The events of these instances and kinds that `is_wanted` accepts, newest first."""
 
         def read(db: sqlite3.Connection) -> list[Event]:
             rows = db.execute(

@@ -1,4 +1,4 @@
-"""Packs marks for the meter's database, and reads them back in a helper."""
+"""Packs the marks of instances' histories for the meter's database, and reads them back."""
 
 import sqlite3
 from collections import defaultdict
@@ -13,7 +13,7 @@ _JOIN_WITHIN = 1.0  # no window is shorter, so joining changes no replay
 
 
 def packed(marks: Iterable[tuple[str, Mark]]) -> dict[tuple[str, int], bytes]:
-    """By instance and day."""
+    """Pack marks into one blob for each instance and day."""
     days: dict[tuple[str, int], list[Mark]] = defaultdict(list)
     for instance_id, (at, seconds, kind) in marks:
         day = days[instance_id, int(at // DAY)]
@@ -27,7 +27,7 @@ def packed(marks: Iterable[tuple[str, Mark]]) -> dict[tuple[str, int], bytes]:
 
 
 def read_histories(path: Path, instance_ids: Iterable[str]) -> Iterator[list[Mark]]:
-    """Each in order of time. Blocks."""
+    """Yield each instance's marks in order of time. This blocks, so run it in a job."""
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
         for instance_id in instance_ids:
             days = db.execute("SELECT marks FROM history WHERE instance_id = ?", (instance_id,))

@@ -57,7 +57,7 @@ class Usage:
         return round(sum(self.by_cause.values()), 3)
 
     def add(self, other: "Usage") -> None:
-        """The same instance's, on another box."""
+        """Add what the same instance used on another box."""
         for cause, seconds in other.by_cause.items():
             self.by_cause[cause] = round(self.by_cause.get(cause, 0) + seconds, 3)
         for name in _COUNTS.values():
@@ -97,7 +97,7 @@ class Meter:
 
     def begin(self, record: InstanceRecord, cause: str) -> UsageCounter:
         self.open.add(counter := UsageCounter(record, cause, self._clock.monotonic()))
-        self._stir()
+        self._schedule_write()
         return counter
 
     def end(self, counter: UsageCounter, *, early: bool) -> None:
@@ -108,14 +108,14 @@ class Meter:
 
     def note_size(self, record: InstanceRecord, size: int) -> None:
         self._unwritten.sizes.append((record, size, self._clock.utc()))
-        self._stir()
+        self._schedule_write()
 
     def note(self, instance_id: str, mark: Mark) -> None:
         self._unwritten.marks.append((instance_id, mark))
-        self._stir()
+        self._schedule_write()
 
     async def resume(self, with_data: Collection[str]) -> None:
-        """Before anything else: end what a crash left open, as of the last write."""
+        """End what a crash left open, as of the last write. Call this before anything else."""
         ((at, awake),) = await self._database.rows("SELECT at, awake FROM last_written")
         for instance_id in json.loads(awake):
             self.note(instance_id, (at, 0, Kind.CUT))
@@ -157,7 +157,7 @@ class Meter:
     async def usage(
         self, app_ids: Collection[str], since: float, until: float, only: str | None = None
     ) -> dict[str, Usage]:
-        """By instance id, deleted ones too."""
+        """These apps' usage in a period, by instance id. Deleted instances are included."""
         await self.catch_up()
         until = min(until, self._clock.utc() + 0.001)
         rows = await self._database.transact(
@@ -193,7 +193,7 @@ class Meter:
     def close(self) -> None:
         self._database.close()
 
-    def _stir(self) -> None:
+    def _schedule_write(self) -> None:
         if self._is_resting:
             self._is_resting = False
             self._wakeup.set()

@@ -46,7 +46,10 @@ def add_usage(db: sqlite3.Connection, rows: Iterable[Row]) -> None:
 
 
 def change_size(db: sqlite3.Connection, instance: InstanceRecord, size: int, at: float) -> None:
-    """A size is stored once and becomes usage when it changes, so a sleeper adds no rows."""
+    """Record an instance's stored size.
+
+    A size becomes a row of usage only when it changes, so a sleeper adds no rows.
+    """
     query = "SELECT bytes, since FROM sizes WHERE instance_id = ?"
     before, since = db.execute(query, (instance.id,)).fetchone() or (0, at)
     if size == before:
@@ -60,7 +63,10 @@ def change_size(db: sqlite3.Connection, instance: InstanceRecord, size: int, at:
 
 
 def keep_only(db: sqlite3.Connection, instance_ids: Collection[str]) -> None:
-    """The others' data has been purged, which a crash may have kept from being noted."""
+    """Stop metering the storage of all other instances.
+
+    Their data has been purged, and a crash may have kept that from being recorded.
+    """
     gone, ids = "instance_id NOT IN (SELECT value FROM json_each(?1))", json.dumps([*instance_ids])
     db.execute(
         f"""INSERT INTO usage SELECT app_id, instance_id, host, '{STORAGE}', since, seen,
@@ -83,7 +89,10 @@ def extend_history(db: sqlite3.Connection, marks: Mapping[tuple[str, int], bytes
 def totals(
     db: sqlite3.Connection, app_ids: Collection[str], since: float, until: float, only: str | None
 ) -> list[tuple[str, str, str, str, float]]:
-    """App, instance, host, measure and amount. A row that straddles an end counts in proportion."""
+    """Sum a period's usage, as rows of app, instance, host, measure and amount.
+
+    A row that straddles an end of the period counts in proportion.
+    """
     chosen = "app_id IN (SELECT value FROM json_each(?1)) AND instance_id = ifnull(?4, instance_id)"
     return db.execute(
         f"""SELECT app_id, instance_id, host, measure, sum(amount * CASE WHEN ended > began
@@ -96,7 +105,7 @@ def totals(
 
 
 def roll_up(db: sqlite3.Connection, now: float, price_changes: Sequence[float]) -> None:
-    """Use at one price is never joined to use at another."""
+    """Merge old rows into coarser ones. Rows from different price periods are never merged."""
     db.create_function("sheet_at", 1, partial(bisect_right, price_changes))
     for grain, age, coarser in _ROLL_UPS:
         old = {"grain": grain, "coarser": coarser, "before": (now - age) // coarser * coarser}

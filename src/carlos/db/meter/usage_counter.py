@@ -1,4 +1,4 @@
-"""One awake period's use, in memory. Times are on the monotonic clock."""
+"""Counts what an instance uses in one awake period. Times are on the monotonic clock."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class UsageCounter:
         self._spans = {WAKES: Span(now, now, 1)}
 
     def switch(self, cause: str, now: float) -> None:
-        """The time since the last switch goes to the cause that held until now."""
+        """Begin a new cause. The time since the last switch counts for the old one."""
         if span := self._spans.get(self._cause):
             span.ended = now
             span.amount += now - self._since
@@ -43,7 +43,7 @@ class UsageCounter:
         self._spans[measure] = Span(now, now, 1)
 
     def drain(self, now: float) -> Iterator[tuple[str, Span]]:
-        """All that has been used since the last time."""
+        """Take out all that has been counted since the last call."""
         self.switch(self._cause, now)
         spans, self._spans = self._spans, {}
         spans[REQUESTS] = Span(self._drained, now, self.requests)

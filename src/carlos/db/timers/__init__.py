@@ -1,1 +1,1 @@
-"""Timer rows, their status objects, and the control socket on which apps set one-shots."""
+"""Instances' timers: their rows on this box, and their status in the catalog."""

@@ -1,4 +1,4 @@
-"""The registry's tables and queries."""
+"""The registry: this box's database of timers and next-due times."""
 
 import json
 import logging
@@ -124,7 +124,10 @@ class Registry:
     async def change(
         self, changes: Mapping[TimerKey, TimerChange]
     ) -> dict[TimerKey, tuple[Timer | None, Timer | None]]:
-        """Each row before and after its change. None, or a spent timer, removes the row."""
+        """Apply changes, and return each row before and after.
+
+        A change that gives None, or a timer that will not fire again, removes the row.
+        """
 
         def apply(db: sqlite3.Connection, key: TimerKey) -> tuple[Timer | None, Timer | None]:
             before = _read(db, key)

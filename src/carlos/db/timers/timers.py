@@ -1,7 +1,4 @@
-"""Writes timers' status to the catalog. In a fleet, that of routine fires can wait a minute.
-
-Every change to a timer: made in the registry, then published as status in the catalog.
-"""
+"""Makes every change to a timer: first in the registry, and then as status in the catalog."""
 
 import asyncio
 import logging
@@ -24,6 +21,8 @@ from carlos.model.times import MINUTE
 
 
 class Publisher:
+    """Writes timers' status to the catalog. In a fleet, that of routine ticks can wait a minute."""
+
     def __init__(self, catalog: Catalog, clock: Clock, least_gap: float) -> None:
         self._catalog = catalog
         self._clock = clock
@@ -35,7 +34,7 @@ class Publisher:
         await commit_all(self._catalog, {keys.timer_status(k): t for k, t in statuses.items()})
 
     def puts_off(self, instance_id: str) -> bool:
-        """Asked for each routine fire."""
+        """Whether the status of a routine tick can wait. If so, the instance is noted as behind."""
         if not self._least_gap:
             return False
         if instance_id in self.behind or self.wait_for(instance_id) > 0:
@@ -78,8 +77,8 @@ class Timers:
         self._window = window
         self._in_fleet = in_fleet
         self._publisher = Publisher(catalog, clock, MINUTE if in_fleet else 0)
-        # A change spans the registry and the catalog, so an instance's changes take turns.
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # A change spans the registry and the catalog, so each instance has a lock.
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.listeners: list[Callable[[], None]] = []
 
     async def restore(self, instance: InstanceRecord) -> None:
@@ -125,9 +124,9 @@ class Timers:
             return timer.declared(schedule, self._window, self._clock.utc())
 
         by_id = {spec.instance.id: spec for spec in specs}
-        async with AsyncExitStack() as turns:  # nothing else takes more than one
+        async with AsyncExitStack() as locks:  # nothing else takes more than one
             for instance_id in by_id:
-                await turns.enter_async_context(self._lock(instance_id))
+                await locks.enter_async_context(self._lock(instance_id))
             wanted = await self._registry.schedule_keys(by_id)
             wanted |= {TimerKey(id, "schedule", n) for id in by_id for n in by_id[id].app.schedules}
             changes = {key: partial(declared, by_id[key.instance_id], key.name) for key in wanted}
@@ -162,7 +161,7 @@ class Timers:
             await self._change({TimerKey(instance_id, "schedule", name): requested})
 
     async def re_anchor(self) -> None:
-        """After the wall clock has been set far back."""
+        """Correct the timers after the wall clock has been set far back."""
         now = self._clock.utc()
         for key in await self._registry.keys_due_after(now + CLOCK_CORRECTION):
             async with self._lock(key.instance_id):
@@ -187,7 +186,7 @@ class Timers:
             if claimed.once:
                 left = delivered(await self._registry.timer(claimed.key))
                 if left is None or left.due_at is None:
-                    await self._strike_off(claimed)
+                    await self._delete_one_shot(claimed)
             await self._change({claimed.key: delivered}, publish=not later)
 
     async def record_next_due(self, instance_id: str, due_at: float) -> None:
@@ -206,13 +205,16 @@ class Timers:
         return _LATE_LOOKED_FOR_EVERY
 
     async def publish_all(self, instance_id: str) -> None:
-        """Leave in the catalog all that the next owner needs."""
+        """Write to the catalog all that the instance's next owner needs of its timers."""
         async with self._lock(instance_id):
             await self._publish_rows(instance_id)
             await self._publish_next_due(instance_id)
 
     async def expect(self, instance_id: str, next_due: float) -> None:
-        """Forget all else of an instance that is, or was, elsewhere. `restore` brings it back."""
+        """Reset the rows of an instance that is moving to or from this box.
+
+        Only its next-due time is kept, and `restore` brings back the rest.
+        """
         self._publisher.forget(instance_id)
         await self._registry.forget(instance_id)
         if next_due:
@@ -245,10 +247,11 @@ class Timers:
         if publish:
             await self._publisher.publish(statuses)
 
-    async def _strike_off(self, spent: Timer) -> None:
-        """Before its row goes, or `restore` would bring it back after a crash.
+    async def _delete_one_shot(self, spent: Timer) -> None:
+        """Delete a one-shot that has fired from the catalog.
 
-        A failure is only logged, since a row that stayed would fire again each second.
+        This comes before its row is deleted, or `restore` would bring it back after a crash. A
+        failure is only logged, because a row that stayed would fire again each second.
         """
         try:
             await self._catalog.commit(deletes=[keys.one_shot(spent.instance_id, spent.name)])
@@ -268,7 +271,7 @@ class Timers:
             raise Conflict(f"{key.name!r} is a declared schedule", "give the timer another name")
 
     def _lock(self, instance_id: str) -> asyncio.Lock:
-        return self._turns.setdefault(instance_id, asyncio.Lock())
+        return self._locks.setdefault(instance_id, asyncio.Lock())
 
 
 def _blank(instance: InstanceRecord, name: str) -> Timer:

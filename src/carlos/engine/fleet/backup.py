@@ -1,4 +1,7 @@
-"""What a box of a fleet keeps in the store besides data. The catalog is etcd's to keep."""
+"""Saves a fleet box's meter, and erases from the store what was purged or pruned.
+
+The catalog is not saved, because etcd keeps it.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -45,7 +48,10 @@ class FleetBackup(Backup):
             await self._erase_old_releases()
 
     async def _erase_old_releases(self) -> None:
-        """A release is in the store before it is in the catalog, so one look does not settle it."""
+        """Erase the releases that the catalog lacked twice in a row.
+
+        Once is not enough, because a new release reaches the store before the catalog.
+        """
         store, run = self._services.store, self._services.jobs.run
         stored = await run(Priority.TRANSFER, series_below, store, RELEASES)
         declared = (await list_all(self._services.catalog, keys.RELEASES)).entries

@@ -37,7 +37,7 @@ class Calls:
         import httpx  # here, so that a single box never pays for it
 
         self._no_answer = httpx.TransportError, OSError
-        self._roster = view
+        self._view = view
         self._own_headers = [
             (b"host", BOX_ITSELF.encode()),
             (PEER_HEADER.encode(), link.password.encode()),
@@ -58,8 +58,11 @@ class Calls:
         content: bytes | AsyncIterable[bytes],
         read: Callable[["httpx.Response"], Awaitable[T]],
     ) -> T:
-        """Raises Gone, or Unreachable for a box that keeps its lease."""
-        address = self._roster.members[peer.name].address
+        """Send a request to another box, and return what `read` makes of the response.
+
+        Raises Gone if that box leaves the fleet, and Unreachable if it stays but does not answer.
+        """
+        address = self._view.boxes[peer.name].address
 
         async def exchange() -> T:
             url, sent = f"https://{address}", [*headers, *self._own_headers]

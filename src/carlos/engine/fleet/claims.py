@@ -1,4 +1,4 @@
-"""Taking instances that have no owner."""
+"""Claims instances that have no owner, many in one transaction."""
 
 import logging
 from dataclasses import dataclass
@@ -41,9 +41,9 @@ class Claims:
     instances: Instances
 
     async def take(self, instance_ids: list[str]) -> bool:
-        """All of them, or none if another box got in first."""
+        """Claim all these instances, or none if another box was first. Returns whether it did."""
         records = [self.reconciler.mirror.instances[id] for id in instance_ids]
-        # What the roster shows is noted first: the reads must come after the old owner's end.
+        # Note the former owners first, so that the reads below come after their last writes.
         former = [self._former(id) for id in instance_ids]
         wanted = [key for record in records for key in _keys_of(record)]
         found = iter(await self.fleet.catalog.get_many(wanted))
@@ -54,7 +54,7 @@ class Claims:
                 conditions[declared.key] = declared.revision
                 claims.append(self._as_claim(record, owner, conditions, *statuses))
 
-        # Before the commit, after which a restart would trust whatever is here.
+        # Set old files aside first. After the commit, a restart would trust whatever is here.
         for claim in claims:
             await set_aside(Data(self.instances.services, claim.record, claim.data))
             await self.timers.expect(claim.record.id, claim.next_due)
@@ -72,14 +72,14 @@ class Claims:
         return True
 
     async def _revision_of(self, claim: _Claim) -> int:
-        """The revision at which a claim was committed. The roster hears of it in a moment."""
+        """The revision at which a claim was committed, once the fleet view shows it."""
         view = self.fleet.view
         while not ((now := view.owners.get(claim.record.id)) and now.record == claim.owner):
             await view.changed.wait()
         return now.revision
 
     def _former(self, instance_id: str) -> tuple[Owner | None, dict[str, int]]:
-        """Its last owner, and the conditions on which that has it no longer."""
+        """An instance's last owner, and the commit conditions that prove it has let go."""
         if (stored := self.fleet.view.owners.get(instance_id)) is None:
             return None, {keys.owner(instance_id): ABSENT}
         if stored.record.released:
@@ -101,7 +101,7 @@ class Claims:
         me, status = self.fleet.me, _record(data, DataStatus())
         if former:
             now = self.instances.services.clock.utc()
-            status = taken_over(status, now, lost_box(former, self.fleet.view.members))
+            status = taken_over(status, now, lost_box(former, self.fleet.view.boxes))
         return _Claim(
             record,
             Owner(box=me.name, disk=me.disk, epoch=former.epoch + 1 if former else 1),

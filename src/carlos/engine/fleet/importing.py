@@ -1,7 +1,7 @@
-"""`fleet import`: a stopped box's accounts, apps and data, into the fleet.
+"""`fleet import`: copies a stopped box's accounts, apps and data into the fleet.
 
 Every name is checked before anything is written. An instance is declared last, once its data is
-in the store, and a repeat passes over those that are, or were and have been deleted.
+in the store, and a repeat skips the instances that an earlier import declared.
 """
 
 from contextlib import ExitStack, closing
@@ -120,7 +120,7 @@ class _Import:
         )
 
     async def _accounts(self) -> dict[str, Account]:
-        """By their old ids. Only the operator's joins one that the fleet has."""
+        """The accounts to import, by old id. Only the operator's merges with an existing one."""
         ours = {
             a.record.name: a.record
             for a in await load_all(self.new.catalog, keys.account(), Account)
@@ -152,7 +152,10 @@ class _Import:
         ]
 
     async def _lives(self, declared: Stored[App] | Stored[InstanceRecord]) -> bool:
-        """It has been deleted neither on the old box nor, after an earlier import, in the fleet."""
+        """Whether a declaration is still wanted.
+
+        It is not if it was deleted on the old box, or in the fleet after an earlier import.
+        """
         get, record = self.new.catalog.get, declared.record
         is_gone = await get(keys.imported(record.id)) and not await get(declared.key)
         return not (record.deletion or is_gone)

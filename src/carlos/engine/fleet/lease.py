@@ -21,7 +21,7 @@ class Lease:
         self.id = 0
 
     def holds(self) -> bool:
-        """Once false, it stays so."""
+        """Whether the lease is certainly still valid. Once this is false, it stays false."""
         return since_boot() < self._deadline
 
     async def take(self) -> None:
@@ -30,7 +30,7 @@ class Lease:
         self._allow_until(asked_at + LEASE - LEASE_MARGIN)
 
     async def keep(self) -> None:
-        """Returns once it is lost."""
+        """Keep renewing the lease, and return once it is lost."""
         await first_of(self._renew(), self._run_out())
         self._allow_until(0)
 
@@ -54,7 +54,7 @@ class Lease:
 
 
 async def revoke(gateway: Gateway, lease_id: int) -> None:
-    with suppress(CarlosError):  # then it runs out, or has
+    with suppress(CarlosError):  # the lease then runs out by itself
         await gateway.call("lease/revoke", {"ID": lease_id})
 
 

@@ -1,4 +1,7 @@
-"""The link's keys. All come from the fleet's secret key, so whoever has that is a box."""
+"""The keys for the link between boxes.
+
+All are derived from the fleet's secret key, so whoever has that key counts as a box.
+"""
 
 import ssl
 from datetime import UTC, datetime
@@ -18,7 +21,10 @@ class LinkKeys:
         self.password = vault.derive("calls").hex()
 
         def only_if_meant(_socket: object, name: str | None, _context: object) -> int | None:
-            """Or a wrong --advertise could have a box forward to itself for ever."""
+            """Refuse a connection that was meant for another box.
+
+            Otherwise a wrong --advertise could make a box forward to itself for ever.
+            """
             return None if name == link_name(disk) else ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
 
         self.server.sni_callback = only_if_meant

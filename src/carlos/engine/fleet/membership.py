@@ -38,6 +38,8 @@ _RETRY_AFTER = 0.5
 
 @dataclass(frozen=True)
 class Joining:
+    """The options with which a box joins a fleet."""
+
     etcd: Etcd
     name: str
     address: Address
@@ -66,6 +68,8 @@ class Joining:
 
 @dataclass
 class Fleet:
+    """This box's place in a fleet, for as long as one lease lasts."""
+
     me: BoxRecord
     catalog: EtcdCatalog
     view: FleetView
@@ -77,14 +81,14 @@ class Fleet:
     _has_started: bool = False
 
     def owns(self, instance_id: str) -> bool:
-        """Whether the roster shows this box as the instance's owner."""
+        """Whether the fleet view shows this box as the instance's owner."""
         peer = self.view.owner_of(instance_id)
         return peer is not None and peer.name == self.me.name
 
     async def commit_surely(self, conditions: dict[str, int], puts: dict[str, Record]) -> bool:
-        """For a change of owner, whose outcome must be known: tries for as long as the lease.
+        """Commit a change of owner, and retry until its outcome is known or the lease is lost.
 
-        False if it did not apply, or another box has written over it since.
+        Returns False if the commit did not apply, or another box has written over it since.
         """
         is_repeat = False
         while True:
@@ -110,17 +114,20 @@ class Fleet:
             )
 
     async def note_start(self) -> None:
-        """Until now its last stop stands, so a start that fails gives nothing away."""
+        """Record that this box has started.
+
+        Until then the record of its last stop stands, so a start that fails gives no instance away.
+        """
         self._has_started = True
-        stored = await load(self.catalog, key := keys.member(self.me.name), BoxRecord)
-        member = self.me.but(draining=bool(stored and stored.record.draining))
-        await self.catalog.commit(puts={key: member})
+        stored = await load(self.catalog, key := keys.box_record(self.me.name), BoxRecord)
+        box = self.me.but(draining=bool(stored and stored.record.draining))
+        await self.catalog.commit(puts={key: box})
 
     async def note_stop(self, unsaved: list[str]) -> None:
         if self._has_started:
             with suppress(CarlosError):
-                member = self.me.but(stopped=True, unsaved=frozenset(unsaved))
-                await self.catalog.commit(puts={keys.member(member.name): member})
+                box = self.me.but(stopped=True, unsaved=frozenset(unsaved))
+                await self.catalog.commit(puts={keys.box_record(box.name): box})
 
 
 @asynccontextmanager
@@ -131,7 +138,10 @@ async def joined(
     window: float,
     recovery: Callable[[Catalog], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Fleet]:
-    """Leave the block only once no instance has a process: others then take over at once."""
+    """Be part of the fleet inside this block.
+
+    Leave it only once no instance has a process, because other boxes then take over at once.
+    """
     async with AsyncExitStack() as stack:
         catalog = await stack.enter_async_context(EtcdCatalog.open(joining.etcd))
         progress = Progress(catalog, layout.progress)
@@ -151,7 +161,7 @@ async def joined(
             capacity=joining.capacity,
             version=__version__,
         )
-        await _outwait_the_dead(catalog, me, place_of(layout.box))
+        await _wait_for_old_leases(catalog, me, place_of(layout.box))
         lease = Lease(catalog.gateway, stack.enter_context(closing(Watchdog(layout.running))))
         await lease.take()
         stack.push_async_callback(revoke, catalog.gateway, lease.id)
@@ -165,13 +175,13 @@ async def joined(
         stack.callback(progress.note)
         stack.push_async_callback(tasks.cancel)
         tasks.spawn(progress.keep_noting(), "noting the catalog's revision")
-        tasks.spawn(_hold_on(fleet), "the lease")
-        tasks.spawn(view.run(), "the roster")
+        tasks.spawn(_keep_lease(fleet), "the lease")
+        tasks.spawn(view.run(), "the fleet view")
         await first_of(view.loaded.wait(), fleet.lost.wait())
         yield fleet
 
 
-async def _hold_on(fleet: Fleet) -> None:
+async def _keep_lease(fleet: Fleet) -> None:
     await fleet.lease.keep()
     fleet.catalog.gateway.barred = Fenced()
     fleet.lost.set()
@@ -182,7 +192,7 @@ async def _hold_on(fleet: Fleet) -> None:
 async def _agree_with_settings(
     catalog: EtcdCatalog, layout: Layout, store: Store, key: Path | None
 ) -> Vault:
-    """The first box writes it."""
+    """Check this box's key and store against the fleet's settings, which the first box writes."""
     path, hint = key or layout.secret_key, "pass --key with a copy of another box's box/secret.key"
     if key and not key.exists():
         raise BadInput(f"{key} does not exist", hint)
@@ -203,14 +213,14 @@ async def _agree_with_settings(
         raise BadInput(f"the fleet's store is {stored.record.store}, not {store}", "see --store")
     if key:
         files.write(layout.secret_key, key.read_bytes())
-    if stored.record.store:  # so that one which has been emptied is not taken for a new one
+    if stored.record.store:  # so that an emptied store is not mistaken for a new one
         files.write(layout.attachment, stored.record.store.encode())
     return vault
 
 
-async def _as_last(catalog: EtcdCatalog, me: BoxRecord) -> BoxRecord:
-    """With what its last stop has left."""
-    stored = await load(catalog, keys.member(me.name), BoxRecord)
+async def _with_last_stop(catalog: EtcdCatalog, me: BoxRecord) -> BoxRecord:
+    """This box's record, with the outcome of its last stop carried over."""
+    stored = await load(catalog, keys.box_record(me.name), BoxRecord)
     if stored and stored.record.disk == me.disk:
         return me.but(stopped=stored.record.stopped, unsaved=stored.record.unsaved)
     if stored and stored.record.unsaved:
@@ -222,9 +232,9 @@ async def _as_last(catalog: EtcdCatalog, me: BoxRecord) -> BoxRecord:
     return me.but(stopped=True)
 
 
-async def _outwait_the_dead(catalog: EtcdCatalog, me: BoxRecord, place: str) -> None:
-    """After a reboot, the lease that holds this box's name or address is still running out."""
-    for stored in await load_all(catalog, keys.member(), BoxRecord):
+async def _wait_for_old_leases(catalog: EtcdCatalog, me: BoxRecord, place: str) -> None:
+    """Wait for any lease that holds this box's name or address, as one does after a reboot."""
+    for stored in await load_all(catalog, keys.box_record(), BoxRecord):
         name = stored.record.name
         if name != me.name and stored.record.address != me.address:
             continue
@@ -235,9 +245,13 @@ async def _outwait_the_dead(catalog: EtcdCatalog, me: BoxRecord, place: str) -> 
 
 
 async def _take_name(catalog: EtcdCatalog, me: BoxRecord, presence: Presence) -> None:
-    """The lock on its directory proves that whoever had the same place has died."""
+    """Record this box as present under its name.
+
+    An earlier presence from the same directory is replaced, because the lock on that directory
+    proves that its box has died.
+    """
     key = keys.presence(me.name)
-    for other in await load_all(catalog, keys.member(), BoxRecord):
+    for other in await load_all(catalog, keys.box_record(), BoxRecord):
         name = other.record.name
         if (
             name != me.name
@@ -245,7 +259,10 @@ async def _take_name(catalog: EtcdCatalog, me: BoxRecord, presence: Presence) ->
             and await catalog.get(keys.presence(name))
         ):
             raise Conflict(f"box {name} already has the address {me.address}", "see --advertise")
-    puts: dict[str, Record] = {key: presence, keys.member(me.name): await _as_last(catalog, me)}
+    puts: dict[str, Record] = {
+        key: presence,
+        keys.box_record(me.name): await _with_last_stop(catalog, me),
+    }
     while True:
         earlier = await load(catalog, key, Presence)
         if earlier and earlier.record.place != presence.place:

@@ -1,4 +1,7 @@
-"""Each box saves its meter and audit log, so that both include boxes that are down or gone."""
+"""Shares each box's meter and audit log through the store.
+
+Bills and audits then include boxes that are down or gone.
+"""
 
 import asyncio
 from collections.abc import Collection
@@ -44,7 +47,7 @@ class Meters:
         until: float,
         only: str | None,
     ) -> list[dict[str, Usage]]:
-        """Of each disk that has not been `heard` from, up to when its meter was saved."""
+        """The usage on each disk that is not in `heard`, up to when its meter was saved."""
         found = []
         async with self._lock:
             for disk, saved in list(self._fleet.view.saved_meters.items()):
@@ -67,7 +70,7 @@ class Meters:
         return found
 
     async def fetch_ahead(self) -> None:
-        """So that bills do not wait for the store, or fail with it."""
+        """Fetch absent boxes' meters now, so that a bill neither waits for the store nor fails."""
         async with self._lock:
             for disk, saved in self._absent().items():
                 await self._fetched(disk, saved)

@@ -35,7 +35,9 @@ class Mover:
     wakeup: Wakeup = field(default_factory=Wakeup)
     _leaving: set[str] = field(default_factory=set)
     _handovers: Tasks = field(default_factory=Tasks)
-    _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_SAVED_AT_ONCE))
+    _save_slots: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_SAVED_AT_ONCE)
+    )
     _joined_at: float = 0
     _takers: set[str] = field(default_factory=set)
     _takers_since: float = 0
@@ -53,7 +55,7 @@ class Mover:
 
     async def _step(self) -> float | None:
         fleet, now = self.fleet, self.instances.monotonic()
-        if fleet.view.members[fleet.me.name].draining:
+        if fleet.view.boxes[fleet.me.name].draining:
             self._give_away(self._own(), only_if_asleep=False)
             return None
         grace = self._joined_at + LEASE - now
@@ -69,11 +71,11 @@ class Mover:
             id
             for id in self.mirror.instances
             if not view.owner_of(id)
-            and may_be_taken(id, view.owner_record(id), view.members, spares_lost=spares_lost)
+            and may_be_taken(id, view.owner_record(id), view.boxes, spares_lost=spares_lost)
         ]
 
     def _to_claim(self, orphans: list[str], now: float) -> list[str]:
-        """Its own part of the plan or, if the others do not get on with theirs, any."""
+        """The instances to claim next: this box's part of the placement, or any if others stall."""
         view, me = self.fleet.view, self.fleet.me
         if len(orphans) != self._orphans_seen:
             self._orphans_seen, self._orphans_since = len(orphans), now
@@ -82,7 +84,7 @@ class Mover:
         )
         plan = place(orphans, view.takers, view.shares(self.mirror.instances)) if orphans else ()
         own = (id for id, box in plan if self._steps_in or box == me.name)
-        # The roster can show a release before the handover that made it has heard so.
+        # The view can show an instance as released before its handover here has finished.
         still_here = self.instances.owned.keys() | self._leaving
         return list(islice((id for id in own if id not in still_here), CLAIMED_AT_ONCE))
 
@@ -126,8 +128,11 @@ class Mover:
             self.wakeup.set()
 
     async def _hand_over(self, instance: Instance, leave: Leave) -> None:
-        """Visitors wait only from the instance's stop until another box has claimed it."""
-        async with self._turns:  # most of the upload, while it still serves
+        """Save an instance and release it.
+
+        Visitors wait only from its stop until another box has claimed it.
+        """
+        async with self._save_slots:  # most of the upload, while it still serves
             await instance.ask(Save(Occasion.PARK, reads_back=True))
         if not any(box.name != self.fleet.me.name for box in self.fleet.view.takers):
             raise CarlosError("no other box could take it")

@@ -1,4 +1,4 @@
-"""Has each app's release built on this box ahead of need, so that no takeover waits for that."""
+"""Builds each app's release on this box ahead of need, so that no takeover waits for a build."""
 
 import logging
 from dataclasses import dataclass, field

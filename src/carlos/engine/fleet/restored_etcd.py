@@ -19,6 +19,8 @@ from carlos.model.records import Record
 
 
 class Position(Record):
+    """How far the catalog has advanced."""
+
     recovered_at: float = 0  # compared first, as a restore sets revisions back
     revision: int = 0
 

@@ -1,8 +1,7 @@
-"""A request's way to another box. To the edge it is a stay like any other.
+"""Routes a request in a fleet: to one of this box's instances, or on to the box that owns it.
 
-The doors of a box in a fleet: into its own instances, or on to their owners.
-
-A box hears of an owner only from that owner's own commit, so each hop leads to a newer view.
+A box learns of an owner only from that owner's own commit, so each hop leads to a newer view, and a
+request cannot go round in a circle.
 """
 
 import asyncio
@@ -22,8 +21,8 @@ from carlos.model.addresses import Address
 from carlos.model.errors import Closed, NotFound, Unavailable
 
 
-class Way:
-    """To one box, until `closed`."""
+class Route:
+    """The connections to one other box, and the requests that are open on them."""
 
     def __init__(self, upstream: Upstream, closed: asyncio.Event) -> None:
         self.upstream = upstream
@@ -38,23 +37,25 @@ class Way:
 
 
 class Hop:
-    __slots__ = ("_way", "on_cut", "sent", "upstream")
+    """A request that is passed to another box. The edge treats it like any open request."""
+
+    __slots__ = ("_route", "on_cut", "sent", "upstream")
     version = b""  # the owner has added its own
 
-    def __init__(self, way: Way) -> None:
-        self._way = way
-        self.upstream = way.upstream
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self.upstream = route.upstream
         self.on_cut: Callable[[], None] | None = None
         self.sent = 0
-        way.hops.add(self)
+        route.hops.add(self)
 
     def leave(self) -> None:
-        self._way.hops.discard(self)
+        self._route.hops.discard(self)
 
     async def process_died(self) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._way.closed.wait(), DEATH_SHOWS_WITHIN)
-        return self._way.closed.is_set()
+            await asyncio.wait_for(self._route.closed.wait(), DEATH_SHOWS_WITHIN)
+        return self._route.closed.is_set()
 
 
 OWNER_FOUND_WITHIN = 60
@@ -63,6 +64,8 @@ _LINKS_KEPT = 30
 
 
 class Stranded(Unavailable):
+    """An instance's latest data is on a box that has stopped, so no other box may take it."""
+
     code = "stranded"
 
 
@@ -71,7 +74,7 @@ class Router:
         self._fleet = fleet
         self._instances = instances
         self._mirror = mirror
-        self._ways: dict[Peer, Way] = {}
+        self._routes: dict[Peer, Route] = {}
         self._tasks = Tasks()
 
     async def visit(
@@ -81,22 +84,25 @@ class Router:
             if host not in self._instances.routes:
                 instance_id = self._id_at(host)
                 if peer := self._other_owner(instance_id) or await self.locate(instance_id):
-                    return Hop(self._way_to(peer))
+                    return Hop(self._route_to(peer))
             try:
                 return await self._instances.visit(host, target, user_agent, method)
             except Closed:
                 if host in self._instances.routes or host not in self._mirror.hosts:
-                    raise  # otherwise it is on its way to another box
+                    raise  # otherwise it is on its route to another box
 
     def sidecar(self, host: str) -> OpenRequest | Hop:
         if host in self._instances.routes:
             return self._instances.sidecar(host)
         if peer := self._other_owner(self._id_at(host)):
-            return Hop(self._way_to(peer))
+            return Hop(self._route_to(peer))
         raise Unavailable("it is between two boxes")
 
     async def locate(self, instance_id: str) -> Peer | None:
-        """Its owner, once it has one. None if that is this box, or if it is being deleted."""
+        """The box that owns an instance, once one does.
+
+        None if this box owns it, or if it is being deleted.
+        """
         try:
             async with asyncio.timeout(OWNER_FOUND_WITHIN):
                 while not self._is_here(instance_id) and self._mirror.is_living(instance_id):
@@ -114,13 +120,13 @@ class Router:
 
     @asynccontextmanager
     async def running(self, timeout: float) -> AsyncIterator[None]:
-        """Leaving gives the requests that are open on other boxes `patience` seconds."""
+        """On leaving this block, wait up to `timeout` for requests open on other boxes."""
         try:
             yield
         finally:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    while self._fleet.lease.holds() and any(w.hops for w in self._ways.values()):
+                    while self._fleet.lease.holds() and any(r.hops for r in self._routes.values()):
                         await asyncio.sleep(0.05)
             await self._tasks.cancel()
 
@@ -137,9 +143,9 @@ class Router:
         peer = self._fleet.view.owner_of(instance_id)
         return peer if peer and peer.name != self._fleet.me.name else None
 
-    def _way_to(self, peer: Peer) -> Way:
-        if (way := self._ways.get(peer)) is None:
-            address = Address.parse(self._fleet.view.members[peer.name].address)
+    def _route_to(self, peer: Peer) -> Route:
+        if (route := self._routes.get(peer)) is None:
+            address = Address.parse(self._fleet.view.boxes[peer.name].address)
             upstream = Upstream(
                 address,
                 tls=Tls(self._fleet.link.client, link_name(peer.presence.record.disk)),
@@ -148,17 +154,17 @@ class Router:
                 moment=_LINKS_KEPT,
                 idle_life=_LINKS_KEPT,
             )
-            way = self._ways[peer] = Way(upstream, peer.gone)
-            self._tasks.spawn(self._keep(peer, way), f"the way to box {peer.name}")
-        return way
+            route = self._routes[peer] = Route(upstream, peer.gone)
+            self._tasks.spawn(self._close_when_gone(peer, route), f"the link to box {peer.name}")
+        return route
 
-    async def _keep(self, peer: Peer, way: Way) -> None:
-        """A frozen box never closes a connection."""
+    async def _close_when_gone(self, peer: Peer, route: Route) -> None:
+        """Cut a route once its box has left the fleet. A frozen box never closes a connection."""
         try:
             await peer.gone.wait()
         finally:
-            del self._ways[peer]
-            way.cut()
+            del self._routes[peer]
+            route.cut()
 
 
 class LinkDoors:
@@ -166,7 +172,7 @@ class LinkDoors:
 
     def __init__(self, router: Router, api_socket: str) -> None:
         self._router = router
-        self._to_api = Way(Upstream(api_socket), asyncio.Event())
+        self._to_api = Route(Upstream(api_socket), asyncio.Event())
         self.sidecar = router.sidecar
 
     async def visit(

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Peer:
-    """A box, for the length of one lease."""
+    """A box that is present, for the length of one lease."""
 
     name: str
     presence: Stored[Presence]
@@ -28,7 +28,7 @@ class FleetView:
     def __init__(self, catalog: Catalog, me: BoxRecord) -> None:
         self._catalog = catalog
         self._me = me
-        self.members: dict[str, BoxRecord] = {}
+        self.boxes: dict[str, BoxRecord] = {}
         self.present: dict[str, Peer] = {}
         self.owners: dict[str, Stored[Owner]] = {}
         self.saved_meters: dict[str, SavedMeter] = {}  # by disk
@@ -43,8 +43,8 @@ class FleetView:
     @property
     def takers(self) -> list[BoxRecord]:
         """The boxes that an instance can go to."""
-        present = filter(None, map(self.members.get, self.present))
-        return [member for member in present if not member.draining]
+        present = filter(None, map(self.boxes.get, self.present))
+        return [box for box in present if not box.draining]
 
     def owner_of(self, instance_id: str) -> Peer | None:
         if (stored := self.owners.get(instance_id)) is None or stored.record.released:
@@ -58,11 +58,11 @@ class FleetView:
 
     def waits_for(self, instance_id: str) -> BoxRecord | None:
         """The stopped box that has data of this instance which the store lacks."""
-        member = last_box(self.owner_record(instance_id), self.members)
-        return member if member and instance_id in member.unsaved else None
+        box = last_box(self.owner_record(instance_id), self.boxes)
+        return box if box and instance_id in box.unsaved else None
 
     def shares(self, instance_ids: Iterable[str]) -> Counter[str]:
-        """How many of these each box owns."""
+        """How many of these instances each box owns."""
         return Counter(peer.name for peer in map(self.owner_of, instance_ids) if peer)
 
     async def run(self) -> None:
@@ -86,11 +86,11 @@ class FleetView:
                 peer.gone.set()
             if value:
                 self.present[name] = Peer(name, Stored.of(change, Presence))
-        elif kind == keys.member():
-            self.members.pop(name, None)
+        elif kind == keys.box_record():
+            self.boxes.pop(name, None)
             if value:
-                self.members[name] = BoxRecord.model_validate_json(value)
-                self._compare_windows(self.members[name])
+                self.boxes[name] = BoxRecord.model_validate_json(value)
+                self._compare_windows(self.boxes[name])
         elif kind == keys.saved_meter() and value:
             self.saved_meters[name] = SavedMeter.model_validate_json(value)
 
