@@ -1,4 +1,4 @@
-"""Who is asking, what an operation may use, and finding what they named."""
+"""What operations share: the caller, the box's parts, and finding and changing records."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -61,7 +61,7 @@ class Caller:
     account: Account
     token: Token
     remarks: list[str] = field(default_factory=list)  # for the audit log
-    # Whose thing the operator acts on from outside its account. The act is filed there.
+    # Other accounts that the operator has acted on. The audit log files the act under the first.
     owners: list[Account] = field(default_factory=list)
 
     @property
@@ -86,6 +86,8 @@ class Caller:
 
 @dataclass(frozen=True)
 class Context:
+    """The parts of a box that an operation may use. Operations call it `box`."""
+
     catalog: Catalog
     registry: Registry
     journal: Journal
@@ -123,6 +125,7 @@ class Listing(BaseModel, Generic[Row]):
 
 
 async def named(box: Context, name_key: str, shape: type[R]) -> Stored[R] | None:
+    """The record that a name's key leads to, if there is one."""
     name = await load(box.catalog, name_key, Name)
     return await load(box.catalog, name.record.key, shape) if name else None
 
@@ -137,7 +140,10 @@ async def create_named(
 
 
 async def caller_for(box: Context, token: Token, account_name: str) -> Caller:
-    """To any token but the operator's, another account looks absent."""
+    """The caller for a token in an account.
+
+    To all but the operator, another account looks absent.
+    """
     if token.scope == "metrics":
         raise Forbidden("this token opens only /metrics")
     if account_name == names.OWN_ACCOUNT and token.account_id:
@@ -151,12 +157,12 @@ async def caller_for(box: Context, token: Token, account_name: str) -> Caller:
 
 
 async def find_app(
-    box: Context, caller: Caller, name: str, *, doomed_too: bool = False
+    box: Context, caller: Caller, name: str, *, even_if_deleting: bool = False
 ) -> Stored[App]:
     stored = await named(box, keys.app_name(caller.account.id, names.app_name(name)), App)
     if stored is None or not caller.may_see(stored.record.account_id, stored.record.id):
         raise NotFound(f"no app named {name!r}", "see `carlos apps list`")
-    if stored.record.deletion and not doomed_too:
+    if stored.record.deletion and not even_if_deleting:
         raise Conflict(f"app {name!r} is being deleted", "try again in a moment")
     return stored
 
@@ -184,7 +190,7 @@ def ids_of(box: Context, app: App) -> list[str]:
 
 
 def here(box: Context, instance_ids: Iterable[str]) -> list[Instance]:
-    """Those of them that this box runs."""
+    """Those of these instances that run on this box."""
     found = map(box.instances.living.get, instance_ids)
     return [instance for instance in found if instance and not instance.is_closed]
 
@@ -192,7 +198,7 @@ def here(box: Context, instance_ids: Iterable[str]) -> list[Instance]:
 async def chosen_instances(
     box: Context, caller: Caller, app_name: str, host: str | None
 ) -> tuple[App, list[InstanceRecord]]:
-    """The one at `host`, or all of the app's."""
+    """An app and its instance at `host`, or all its instances if no host is given."""
     app = (await find_app(box, caller, app_name)).record
     if host is not None:
         return app, [(await find_instance(box, caller, host, app_name))[1].record]
@@ -200,7 +206,10 @@ async def chosen_instances(
 
 
 async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:
-    """Commit a change to a declaration, over again if another got in first, and see it act."""
+    """Commit a change to a declaration, and wait until the box has acted on it.
+
+    If another commit came first, `change` is applied again.
+    """
     while (changed := change(stored.record)) != stored.record:
         changed = changed.but(generation=changed.generation + 1)
         if await box.catalog.commit(conditions=stored.unchanged, puts={stored.key: changed}):
@@ -214,7 +223,10 @@ async def amend(box: Context, stored: Stored[D], change: Callable[[D], D]) -> D:
 
 
 async def mark_deleted(box: Context, stored: Stored[D], *, purge: bool) -> None:
-    """A repeat is a new generation, which has the box try again."""
+    """Mark a declaration for deletion, and wait until it is gone.
+
+    A repeat raises its generation, which makes the box try again.
+    """
     deletion = "purge" if purge else "keep"
     with using_reserve(box.layout):
         await amend(box, stored, lambda d: d.but(deletion=deletion, generation=d.generation + 1))
@@ -229,8 +241,8 @@ async def until_observed(box: Context, key: str, declared: Declaration) -> None:
     def is_reported(seen: Observed | None) -> bool:
         return seen is not None and seen.generation >= declared.generation
 
-    doomed = box.declared.living(declared.id) if declared.deletion else []
-    for each in (declared, *doomed):
+    deleted_too = box.declared.living(declared.id) if declared.deletion else []
+    for each in (declared, *deleted_too):
         if box.fleet and (stopped := box.fleet.view.waits_for(each.id)):
             message = f"recorded, but it waits for box {stopped.name}, which has stopped"
             raise Stranded(message, "see `carlos fleet list`")

@@ -1,7 +1,7 @@
-"""Work that must be done on a certain box. Without a fleet, an errand is a plain call.
+"""Remote calls: functions that run on a certain box. Without a fleet, each is a plain call.
 
-An errand's arguments and result cross the link as JSON, by their annotations. Boxes of two
-versions meet in an upgrade, so an errand keeps its name and its arguments, and the models in
+The arguments and the result cross the link as JSON, by their annotations. Boxes of two versions
+meet in an upgrade, so a remote call keeps its module, its name and its arguments, and the models in
 them only gain fields with defaults.
 """
 
@@ -46,7 +46,10 @@ class RemoteCall:
         return TypeAdapter(tuple[*arguments]), TypeAdapter(result)  # type: ignore[valid-type]
 
     async def send(self, box: "Context", peer: Peer, *arguments: object) -> Any:
-        """Raises Gone, or what the work raised there. Its news is passed on."""
+        """Make the call on another box, and pass its progress on.
+
+        Raises Gone, or what the call raised there.
+        """
 
         async def read(answer: "httpx.Response") -> Any:
             if not answer.is_success:
@@ -81,13 +84,17 @@ def find_call(name: str) -> RemoteCall:
 
 
 def on_every_box(work: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., Awaitable[list[T]]]:
-    """This box's result comes first. One that leaves the fleet meanwhile gives none."""
+    """Run a function on every box, and list the results with this box's first.
+
+    A box that leaves the fleet meanwhile gives none.
+    """
     return _on_boxes(work, Gone)
 
 
 def on_every_box_that_answers(
     work: Callable[..., Coroutine[Any, Any, T]],
 ) -> Callable[..., Awaitable[list[T]]]:
+    """Like `on_every_box`, but a box that cannot be reached gives no result either."""
     return _on_boxes(work, Gone, Unreachable)
 
 
@@ -112,9 +119,9 @@ def _on_boxes(
 
 
 def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManager[list[News]]]:
-    """For work that only tells news, until it is cancelled. Boxes that join later do it too.
+    """Keep a function that only reports news running on every box, including later ones.
 
-    Entering waits for each box's first news, and gives those. The rest goes to `hear`.
+    Entering the block waits for each box's first news, and gives those. The rest goes to `hear`.
     """
     call = _register(work)
 
@@ -155,7 +162,10 @@ def kept_up_on_every_box(work: Work) -> Callable[..., AbstractAsyncContextManage
 
 
 def at_its_owner(work: W) -> W:
-    """For work on the instance whose id follows `box`. It may be repeated on a new owner."""
+    """Run a function on the owner of the instance whose id follows `box`.
+
+    If that box is lost meanwhile, the function runs again on the new owner.
+    """
 
     @wraps(work)
     async def routed(box: "Context", instance_id: str, *arguments: object) -> Any:
@@ -169,7 +179,7 @@ def at_its_owner(work: W) -> W:
 
 
 def at_their_owners(work: W) -> W:
-    """Likewise for a list of ids. Each owner's list of results is joined to the others'."""
+    """Like `at_its_owner`, for a list of ids. The owners' lists of results are joined."""
 
     async def ask(box: "Context", peer: Peer | None, ids: list[str], *arguments: object) -> Any:
         if peer is None:
@@ -201,7 +211,7 @@ def _register(work: Work) -> RemoteCall:
 
 
 async def _all(works: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Raises the first failure, once all have ended."""
+    """Await all the work, and only then raise the first failure."""
     outcomes = await asyncio.gather(*works, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException):

@@ -1,9 +1,4 @@
-"""Which tokens open the box. Only their hashes are stored.
-
-Random keys that each stand for a value for a while. A restart forgets them.
-
-Slows the answers to a client that keeps failing. Its good requests are never held up.
-"""
+"""Signing in: API tokens, the console's short-lived keys, and slowing down repeated failures."""
 
 import asyncio
 import hashlib
@@ -24,6 +19,8 @@ BOXS_OWN = Token(id="box", created_at=0, name="box/operator-token", scope="opera
 
 
 class Keyring:
+    """The tokens that open the box. Only their hashes are stored."""
+
     def __init__(self, catalog: Catalog, operator_token: str) -> None:
         self._catalog = catalog
         self._operators = _digest(operator_token)
@@ -61,12 +58,12 @@ class Keyring:
                 task.cancel()
 
     def is_revoked(self, token: Token) -> bool:
-        """Of one that `find` has returned."""
+        """Whether a token that `find` returned has been revoked since."""
         return token.id in self._revoked
 
     @contextmanager
     def until_revoked(self, token: Token) -> Iterator[None]:
-        """Revoking it cancels this task, so that no stream outlasts its token."""
+        """Cancel this task if the token is revoked, so that no stream outlasts its token."""
         task = asyncio.current_task()
         assert task is not None
         self._requests[task] = token.id
@@ -77,17 +74,19 @@ class Keyring:
 
 
 def _digest(secret: str) -> str:
-    """A token has 256 random bits, so a fast hash will do."""
+    """Hash a token. It has 256 random bits, so a fast hash is enough."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
 T = TypeVar("T")
 
-_MOST = 100  # for each holder, so that none can push out another's
+_MOST_PASSES = 100  # for each holder, so that none can push out another's
 
 
 @dataclass
 class Passes(Generic[T]):
+    """Random keys that each stand for a value until they expire. A restart forgets them."""
+
     clock: Clock
     lifetime: float
     _held: dict[str, tuple[float, T]] = field(default_factory=dict)
@@ -95,7 +94,7 @@ class Passes(Generic[T]):
 
     def issue(self, value: T, holder: str) -> str:
         theirs = self._issued.setdefault(holder, [])
-        if len(theirs) >= _MOST:
+        if len(theirs) >= _MOST_PASSES:
             self._held.pop(theirs.pop(0), None)
         theirs.append(key := secrets.token_urlsafe(18))
         self._held[key] = self.clock.monotonic() + self.lifetime, value
@@ -118,6 +117,8 @@ _MOST_CLIENTS = 10_000
 
 
 class Throttle:
+    """Slows the answers to a client that keeps failing. Its good requests are never held up."""
+
     def __init__(self) -> None:
         self._failures: dict[str, tuple[int, float]] = {}  # the least recent first
 

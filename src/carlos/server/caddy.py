@@ -61,7 +61,7 @@ class Caddy:
 
     @asynccontextmanager
     async def running(self, launcher: Launcher) -> AsyncIterator[None]:
-        """It is listening inside the block, and is started again if it exits."""
+        """Keep Caddy listening inside this block, and start it again if it exits."""
         first = self._launch(launcher)
         try:
             await self._until_listening(first)
@@ -80,7 +80,10 @@ class Caddy:
             await first.stop()
 
     async def check(self) -> Check:
-        """The console's name stands for all: it needs the same DNS, ports and authority."""
+        """Check that the console has a certificate.
+
+        Every other name needs the same DNS, ports and authority.
+        """
         name, roots = self._site.console_host, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         roots.check_hostname, roots.verify_mode = False, ssl.CERT_NONE  # it is our own Caddy
         try:
@@ -94,7 +97,7 @@ class Caddy:
         return Check("https", "ok", f"{name} has a certificate")
 
     def _launch(self, launcher: Launcher) -> Process:
-        """The settings are written each time, as Caddy may have been upgraded since the last."""
+        """Start Caddy. Its settings are written each time, because it may have been upgraded."""
         program, config = find_caddy(), self._home / "config.json"
         settings = self._config(output_of(program, "list-modules").split())
         files.write(config, json.dumps(settings, indent=2).encode())
@@ -170,14 +173,14 @@ class Caddy:
             "email": tls.email,
             "challenges": challenges,
         }
-        if tls.directory != LETS_ENCRYPT:  # or a retry would go to Let's Encrypt's staging
+        if tls.directory != LETS_ENCRYPT:  # otherwise a retry would go to Let's Encrypt's staging
             issuer["test_ca"] = tls.directory
         roots = [str(tls.authority_roots.absolute())] if tls.authority_roots else []
         return issuer | {"trusted_roots_pem_files": roots}
 
 
 class AnsweringCaddy:
-    """Says whether a name may have a certificate."""
+    """Middleware that tells Caddy whether a name may have a certificate."""
 
     def __init__(self, app: ASGIApp, path: str, console_host: str, routes: Container[str]) -> None:
         self._app = app
@@ -196,7 +199,10 @@ class AnsweringCaddy:
 
 
 def _proxy(socket: Path) -> dict[str, Any]:
-    """The edge believes whatever forwarding headers arrive this way."""
+    """A Caddy route to a socket.
+
+    It removes forwarding headers, because the edge trusts all that arrive this way.
+    """
     unforged = {"handler": "headers", "request": {"delete": ["Forwarded", "X-Forwarded-*"]}}
     # Shorter than the time after which either server closes an idle connection.
     transport = {"protocol": "http", "compression": False, "keep_alive": {"idle_timeout": "30s"}}

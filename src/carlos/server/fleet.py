@@ -1,4 +1,4 @@
-"""What a box needs before it may join a fleet, and the parts that it then has besides."""
+"""Checks a box's options for a fleet, and runs the loops that only a fleet's boxes have."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,7 +17,7 @@ from carlos.storage.store import S3Store, Store
 
 
 def check_fleet_options(options: Options, store: Store) -> None:
-    """That the directory, the store and the options are all for one box or all for a fleet."""
+    """Refuse a directory or a store that does not suit the choice of single box or fleet."""
     layout = options.layout
     if layout.imported.exists():
         raise Conflict(
@@ -52,7 +52,7 @@ async def taking_part(box: Context, fleet: Fleet) -> AsyncIterator[None]:
     box.more_checks.append(partial(fleet_operations.check_etcd, box))
     await fleet.note_store(box.services.store)
     loops.spawn(mover.run(), "the mover")
-    loops.spawn(prebuilder.run(), "the stock of releases")
+    loops.spawn(prebuilder.run(), "the prebuilder")
     loops.spawn(box.keyring.heed_other_boxes(), "watching tokens")
     loops.spawn(repeat(box.timers.publish_late, Wakeup(), "timers' status"), "timers' status")
     try:

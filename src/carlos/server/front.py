@@ -53,7 +53,10 @@ class Front:
         link: socket.socket | None,
         launcher: Launcher,
     ) -> AsyncIterator[None]:
-        """Leave it after the instances have stopped, so that their last responses arrive."""
+        """Set up the listeners and Caddy.
+
+        Leave this block after the instances have stopped, so that their last responses arrive.
+        """
         box = self._box
         self._of_edges.append((self._edge, edge, None))
         self._of_api.append(console)

@@ -1,4 +1,7 @@
-"""A box from its first request to its stop. In a fleet it starts anew after each lost lease."""
+"""Runs a box from its first request to its stop.
+
+In a fleet, the box starts again after each lost lease.
+"""
 
 import asyncio
 import gc
@@ -80,7 +83,10 @@ class Life:
                 await self._rejoin(joining)
 
     async def _rejoin(self, joining: Joining) -> None:
-        """As after a crash: it keeps nothing in memory that another box may have overtaken."""
+        """Join the fleet again, as after a crash.
+
+        Nothing is kept in memory, because other boxes may have changed it.
+        """
         try:
             with ExitStack() as stack:
                 await self._serve_in_fleet(joining, open_sockets(self.options, stack))
@@ -100,7 +106,7 @@ class Life:
             await self._serve(sockets, fleet)
 
     async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> None:
-        """Until it is stopped, or has lost its lease."""
+        """Serve until the box is told to stop, or loses its lease."""
         options, layout = self.options, self.settings.layout
         gc.disable()  # it would scan the instances over and over as they are loaded
         engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
@@ -121,7 +127,7 @@ class Life:
                 tell_systemd_ready()
                 upkeep = Tasks()
                 upkeep.spawn(_watch_descriptors(), "watching descriptors")
-                upkeep.spawn(_slim_down(engine), "returning memory")
+                upkeep.spawn(_keep_returning_memory(engine), "returning memory")
                 await first_of(self.stop.wait(), *([fleet.lost.wait()] if fleet else []))
                 await upkeep.cancel()
                 if self.stop.is_set():
@@ -145,7 +151,7 @@ class Life:
         )
 
 
-async def _slim_down(engine: Engine) -> None:
+async def _keep_returning_memory(engine: Engine) -> None:
     await engine.reconciler.caught_up.wait()
     while True:
         return_free_memory()
@@ -153,7 +159,7 @@ async def _slim_down(engine: Engine) -> None:
 
 
 async def _watch_descriptors() -> None:
-    """Without one to spare, the loop turns connections away and says nothing."""
+    """Log when descriptors run out, because the loop then refuses connections silently."""
     had_spare = True
     while True:
         if (has_spare := has_spare_descriptor()) != had_spare:

@@ -1,4 +1,4 @@
-"""Takes a data directory, and makes what a box needs for as long as its process lives."""
+"""`carlos serve`: takes the data directory, and builds what lasts as long as the process."""
 
 import asyncio
 import logging

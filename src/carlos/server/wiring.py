@@ -1,4 +1,7 @@
-"""The box without its sockets: all that decides, on whatever clock and runtime it is given."""
+"""Builds the engine and runs its loops.
+
+It has no sockets, so tests can give it any clock and runtime.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -113,8 +116,8 @@ class Engine:
             effects, Settings(timeouts.drain, isinstance(settings.store, S3Store))
         )
         self._settings = settings
-        self.unsaved: list[InstanceRecord] = []  # as of its stop
-        self._are_records_saved = False  # the box's own, by its stop
+        self.unsaved: list[InstanceRecord] = []  # known once it has stopped
+        self._are_records_saved = False  # whether the stop saved the box's own records
         sweeper = Sweeper(instances, registry, timeouts, settings.window)
         holds_lease = fleet.lease.holds if fleet else lambda: True
         self.runner = Runner(timers, instances, journal, clock, timeouts, holds_lease)
@@ -195,19 +198,19 @@ class Engine:
 
     @asynccontextmanager
     async def _journalling(self, own: list[InstanceRecord]) -> AsyncIterator[None]:
-        journal, meter, scribe = self.context.journal, self.context.meter, Tasks()
+        journal, meter, loops = self.context.journal, self.context.meter, Tasks()
         await journal.close_lost_periods()
         await meter.resume([record.id for record in own])
         await self.context.webhooks.resume()
-        scribe.spawn(journal.run(), "the journal")
-        scribe.spawn(meter.run(self._price_changes), "the meter")
-        scribe.spawn(self.context.runtime.run(), "the runtime")
-        scribe.spawn(self._gauge.run(), "the memory gauge")
+        loops.spawn(journal.run(), "the journal")
+        loops.spawn(meter.run(self._price_changes), "the meter")
+        loops.spawn(self.context.runtime.run(), "the runtime")
+        loops.spawn(self._gauge.run(), "the memory gauge")
         try:
             yield
         finally:
             await self.context.webhooks.deliveries.cancel()
-            await scribe.cancel()
+            await loops.cancel()
             await meter.flush()
             await journal.flush()
 
@@ -245,7 +248,10 @@ class Engine:
     async def _owning(
         self, own: list[InstanceRecord], kept: list[InstanceRecord]
     ) -> AsyncIterator[None]:
-        """Leaving saves all data, unless that stalls. The fleet is told whose is not saved."""
+        """Load this box's instances, and on leaving save all their data, unless that stalls.
+
+        The fleet is told which were not saved.
+        """
         instances, fleet, surveying = self.context.instances, self.context.fleet, Tasks()
         await instances.load(own, kept)
         surveying.spawn(repeat(instances.survey, Wakeup(), "the survey"), "the survey")
@@ -288,6 +294,6 @@ class Engine:
             await self._remover.tasks.join()
 
     async def _run_ticks(self) -> None:
-        # Or a schedule that was removed just before a crash could fire once more.
+        # Otherwise a schedule that was removed just before a crash could fire once more.
         await self.reconciler.caught_up.wait()
         await self.runner.run()

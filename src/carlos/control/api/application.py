@@ -1,4 +1,4 @@
-"""Puts the routes, the guard and the error shape together."""
+"""Builds the API from its routes, its middleware and its error handlers."""
 
 from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer

@@ -1,4 +1,4 @@
-"""Every request that changes something, or takes data away, goes to the audit log."""
+"""Writes to the audit log every request that changes something or downloads data."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -23,7 +23,7 @@ class Audited:
     caller: Caller
     act: Act
     number: int | None
-    outlives_its_request: bool = False  # so whoever set this calls `end`
+    outlives_its_request: bool = False  # if set, the background work calls `end`
 
     async def end(self, error: BaseException | None) -> None:
         detail = _joined(self.caller.remarks, after=self.act.detail)
@@ -58,6 +58,9 @@ async def audited(box: Context, caller: Caller, request: Request) -> AsyncIterat
 
 
 def _joined(parts: Iterable[str], after: str = "") -> str:
-    """Each part is cut, so that a long one cannot push the others out."""
+    """Join the parts of an act's detail.
+
+    Each is cut short, so that a long one cannot push the others out.
+    """
     cut = (printable(part[:_LONGEST_PART])[:_LONGEST_PART] for part in parts)
     return " ".join([after, *cut]).strip()[:_LONGEST_DETAIL]

@@ -1,4 +1,4 @@
-"""Every failure leaves the API as {code, message, hint}."""
+"""Turns every failure into the API's error body: {code, message, hint}."""
 
 import asyncio
 import errno

@@ -1,4 +1,4 @@
-"""Checks the token before anything is read, so that a new route cannot go unguarded."""
+"""Checks a request's token before its body is read, so that no route can go unguarded."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from carlos.model.errors import CarlosError, Unauthorized
 
 MAX_JSON_BYTES = 1024 * 1024
 MAX_JSON_VALUES = 4000
-# It takes in the padding too, because searching past 1 MB of that would hold up every visitor.
+# The pattern consumes padding too, because searching past 1 MB of it would hold up every visitor.
 _JSON_TOKEN = re.compile(
     r"""[\s,:\]}]*+(?:("(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:\[\]{}"]++)|\Z)""", re.DOTALL
 )
@@ -50,7 +50,7 @@ class Guard:
             return await respond(refusal)(scope, receive, send)
 
         scope["state"]["token"] = token
-        # It is what `curl -d` calls JSON, and no route takes a form.
+        # `curl -d` labels JSON as a form, and no route takes a real form.
         scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
         try:
             with keyring.until_revoked(token):
@@ -79,7 +79,10 @@ def _bounded(scope: Scope, receive: Receive) -> Receive:
 
 
 def _require_few_values(body: bytes) -> None:
-    """Count before parsing, because validation spends time and memory on every wrong item."""
+    """Refuse JSON with too many values.
+
+    They are counted before parsing, because validation spends time and memory on every wrong item.
+    """
     tokens = _JSON_TOKEN.finditer(body.decode(json.detect_encoding(body), "replace"))
     if next(islice((token for token in tokens if token[1]), MAX_JSON_VALUES, None), None):
         raise HTTPException(

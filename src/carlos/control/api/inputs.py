@@ -1,4 +1,4 @@
-"""What every route needs from its request."""
+"""The arguments that routes share: the box, the caller, uploads and page sizes."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -33,7 +33,7 @@ AnyCaller = Annotated[Caller, Depends(_any_caller, scope="function")]
 
 
 async def _caller(request: Request, box: Box, caller: AnyCaller) -> Caller:
-    """An app's token opens only a route that names its app or a host."""
+    """The caller of a route. An app's token opens only routes that name its app or a host."""
     if caller.token.app_id and "app" in request.path_params:
         await find_app(box, caller, request.path_params["app"])
     elif "host" not in request.path_params:

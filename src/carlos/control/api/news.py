@@ -22,7 +22,10 @@ _MOST_UNREAD = 10_000  # past this a slow reader misses news, but never the outc
 
 
 class Narrator:
-    """The work outlives a client that leaves, and so does whatever is put in `held`."""
+    """Runs a long operation, and streams its progress.
+
+    The work outlives a client that leaves, and so does whatever is put in `held`.
+    """
 
     def __init__(self, request: Request) -> None:
         self._streams = NDJSON in request.headers.get("accept", "")

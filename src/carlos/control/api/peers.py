@@ -1,4 +1,4 @@
-"""Between the APIs of a fleet's boxes: errands, and requests about another box's instance."""
+"""Middleware for a fleet: answers remote calls, and forwards requests to an instance's owner."""
 
 import asyncio
 import json
@@ -39,6 +39,8 @@ _MOST_UNSENT = 1000  # past this a slow box misses news, but never the outcome
 
 
 class FromPeers:
+    """Accepts what another box sends: a remote call, or a request whose token it has checked."""
+
     def __init__(self, app: ASGIApp, box: Context, fleet: Fleet) -> None:
         self._app = app
         self._box = box
@@ -47,14 +49,14 @@ class FromPeers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         if compare_digest(headers.get(PEER_HEADER, "").encode(), self._password):
-            if _TOKEN_HEADER not in headers:  # so that no member's request can be an errand
+            if _TOKEN_HEADER not in headers:  # so no member's request can be a remote call
                 with suppress(ClientDisconnect):
-                    await self._run_errand(scope, receive, send)
+                    await self._run_remote_call(scope, receive, send)
                 return
             scope["state"]["token"] = Token.model_validate_json(b64decode(headers[_TOKEN_HEADER]))
         await self._app(scope, receive, send)
 
-    async def _run_errand(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_remote_call(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await Request(scope, receive).body()
         unsent: asyncio.Queue[progress.News] = asyncio.Queue()
 
@@ -77,7 +79,7 @@ class FromPeers:
                 await say({"result": await call.do(self._box, content)})
             except Exception as failure:
                 if not isinstance(failure, CarlosError | OSError):
-                    log.exception("an errand failed")
+                    log.exception("a remote call failed")
                 error = explained(failure)
                 await say({"error": {**as_body(error), "status": error.http_status}})
 
@@ -88,7 +90,11 @@ class FromPeers:
 
 
 class ToOwners:
-    """Inside the guard. The owner checks in full what the token may do, and keeps the audit."""
+    """Forwards a request about another box's instance to that box.
+
+    This runs after the token has been found. The owner checks what the token may do, and writes the
+    audit log.
+    """
 
     def __init__(self, app: ASGIApp, box: Context, fleet: Fleet, router: Router) -> None:
         self._app = app
@@ -113,7 +119,7 @@ class ToOwners:
         return await self._app(scope, receive, send)
 
     def _may_see(self, token: Token, record: InstanceRecord) -> bool:
-        """To any other, this box says itself that there is no such instance."""
+        """Whether a token may know of an instance. If not, this box answers 404 itself."""
         app = self._declared.apps.get(record.app_id)
         is_theirs = app and token.account_id == app.account_id and token.app_id in (None, app.id)
         return token.scope == "operator" or bool(is_theirs)

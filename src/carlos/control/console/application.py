@@ -1,4 +1,4 @@
-"""Puts the pages together, and serves them on the API's address."""
+"""Builds the console from its pages and forms, and serves it on the API's address."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from carlos.model.errors import BadInput, CarlosError, NotFound
 
 
 class WithConsole:
-    """The console has a sign-in of its own, so its requests never reach the API."""
+    """Sends the console's paths past the API, because the console has its own sign-in."""
 
     def __init__(self, app: ASGIApp, box: Context) -> None:
         self._api = app

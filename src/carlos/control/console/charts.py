@@ -1,4 +1,4 @@
-"""SVG paths, in a picture that is WIDTH by 1 and is stretched to fit."""
+"""Draws the console's charts as SVG paths. Each picture is WIDTH by 1, and is stretched to fit."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -18,13 +18,13 @@ def strokes(places: Iterable[float]) -> str:
 
 
 def steps(values: Sequence[int], top: int) -> str:
-    """It begins and ends at the foot, so that it can be filled."""
+    """A step chart. Its path begins and ends at the bottom, so that it can be filled."""
     across = (f"V{1 - value / top:.3f}h{WIDTH / len(values):.3f}" for value in values)
     return f"M0 1{''.join(across)}V1"
 
 
 def shares(amounts: Mapping[str, float], whole: float) -> Iterator[tuple[str, str]]:
-    """A block for each, side by side."""
+    """A block for each amount, side by side, as wide as its share of the whole."""
     left = 0.0
     for name, amount in amounts.items():
         yield name, blocks([(left, left := left + amount / whole)])

@@ -1,4 +1,4 @@
-"""The forms. Each acts on the app of the instance whose page it is on."""
+"""The console's forms. Each acts on the app of the instance whose page it is on."""
 
 from collections.abc import Mapping
 

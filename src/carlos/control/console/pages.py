@@ -1,4 +1,4 @@
-"""The pages that only look. None of them wakes an instance."""
+"""The console's read-only pages. None of them wakes an instance."""
 
 from collections import Counter
 from typing import Annotated, Any, Literal
@@ -118,7 +118,7 @@ def _paged(rows: list[Any], start: int) -> dict[str, Any]:
 
 
 async def _snapshots(box: Context, who: Caller, host: str) -> list[data.SnapshotRow] | str:
-    """Or why not: a store that is down must not hide the rest of the page."""
+    """An instance's snapshots, or the error. A store that is down must not hide the whole page."""
     try:
         return (await data.list_snapshots(box, who, host)).items[:_SNAPSHOTS]
     except CarlosError as error:

@@ -1,4 +1,7 @@
-"""From a template to a response. Every value is escaped, and a page may load only our own files."""
+"""Renders the console's templates.
+
+Every value is escaped, and a page may load only the box's own files.
+"""
 
 import re
 import time

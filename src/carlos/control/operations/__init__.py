@@ -1,1 +1,4 @@
-"""The verbs. Each takes the box and its caller, checks its input, and only then changes things."""
+"""The operations behind the API.
+
+Each takes the box and its caller, and checks its input before it changes anything.
+"""

@@ -66,7 +66,7 @@ class AuditRow(BaseModel):
 
 
 async def add_account(box: Context, name: str) -> Account | None:
-    """None if the name is taken."""
+    """Create an account. Returns None if its name is taken."""
     account = Account(id=new_id(), created_at=box.clock.utc(), name=names.account_name(name))
     is_new = await create_named(box, keys.account_name(name), keys.account(account.id), account)
     return account if is_new else None
@@ -143,7 +143,7 @@ async def revoke_token(box: Context, caller: Caller, token_id: str) -> None:
 async def list_audit(
     box: Context, caller: Caller, since: str | None, limit: int
 ) -> Listing[AuditRow]:
-    """The newest `limit`, oldest first."""
+    """The newest `limit` entries of the audit log, oldest first."""
     start = 0 if since is None else parse_moment(since, box.clock.utc())
     asked = None if caller.oversees_all else caller.account.id, start, limit
     of_each_box = await _acts(box, *asked)

@@ -57,7 +57,10 @@ async def bill(box: Context, caller: Caller, since: str | None, until: str | Non
 async def lines_for(
     box: Context, caller: Caller, start: float, end: float, rows: list[UsageRow]
 ) -> list[BillLine]:
-    """Of a period within one month, which `rows` cover. An item has a line for each rate."""
+    """The bill's lines for a period within one month, whose usage is `rows`.
+
+    An item has a line for each rate that applied.
+    """
     month = Month.of(start)
     apps = [Tenure.of(app, end) for app in await living_apps(box, caller)]
     apps += await deleted_apps(box, caller)
@@ -93,7 +96,7 @@ def _used(rows: list[UsageRow], apps: list[Tenure], start: float, end: float) ->
 
 
 def _lines(month: Month, item: str, parts: list[_Part]) -> Iterator[BillLine]:
-    """A new rate does not renew the month's allowance."""
+    """One item's lines for a month. A new rate does not renew the month's allowance."""
     had_free = Decimal(0)
     for part in parts:
         rate = Rate(part.rate.price, max(part.rate.free - had_free, Decimal(0)))

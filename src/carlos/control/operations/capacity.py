@@ -1,4 +1,4 @@
-"""What another window would have made of the box's recent history."""
+"""Replays the box's recent history under another window, and draws an instance's timeline."""
 
 from decimal import Decimal
 from typing import Literal
@@ -61,7 +61,7 @@ class Capacity(BaseModel):
 
 
 async def capacity(box: Context, caller: Caller, idle: str | None, since: str | None) -> Capacity:
-    """Of the whole box."""
+    """Replay every instance of this box under the present window, and under `idle`."""
     caller.require_operator()
     now, present = box.clock.utc(), box.sweeper.window
     windows = [present, present if idle is None else parse_duration(idle)]

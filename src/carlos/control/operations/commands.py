@@ -21,7 +21,10 @@ class Exit(BaseModel):
 
 
 async def run(box: Context, caller: Caller, host: str, command: Command, relay: Relay) -> Exit:
-    """Holds the instance awake as a tick does. Cancelling this stops the command."""
+    """Run a command, which holds the instance awake as a tick does.
+
+    Cancelling this stops the command.
+    """
     if any("\0" in argument for argument in command.args):
         raise BadInput("an argument holds a NUL")
     record = (await find_instance(box, caller, host))[1].record

@@ -40,7 +40,7 @@ class Variables(BaseModel):
         secrets: Mapping[str, str],
         unset: Collection[str] = (),
     ) -> "Variables":
-        """Raises BadInput if the scope cannot take it."""
+        """Build a change, with its secrets sealed. Raises BadInput if the scope cannot take it."""
         names.environment(secrets, secret=True)
         sealed = {
             name: box.vault.reseal(secrets[name], scope.secrets.get(name)) for name in secrets
@@ -58,7 +58,7 @@ class Variables(BaseModel):
         return {*self.env, *self.secrets, *self.unset}
 
     def applied_to(self, scope: C) -> C:
-        """A name is a variable or a secret, never both."""
+        """The scope with this change. A name is a variable or a secret, and never both."""
         leaving = self.names
         env = {name: value for name, value in scope.env.items() if name not in leaving}
         secrets = {name: sealed for name, sealed in scope.secrets.items() if name not in leaving}

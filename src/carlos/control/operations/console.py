@@ -1,4 +1,4 @@
-"""What only the console asks for: a way in, and every instance at a glance."""
+"""The operations that only the console needs: a sign-in link, and an overview of instances."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ def new_link(box: Context, caller: Caller) -> SignInLink:
 
 
 async def at_a_glance(box: Context, caller: Caller) -> tuple[list[Glance], list[BillLine]]:
-    """This month's dearest first, and its bill."""
+    """The account's instances, with this month's most awake first, and the month's bill."""
     now = box.clock.utc()
     rows = await usage_rows(box, caller, start := Month.of(now).start, now)
     looks = dict(await _looks(box, [row.id for row in rows]))

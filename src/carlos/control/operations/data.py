@@ -59,7 +59,7 @@ class DrillRow(BaseModel):
 
 
 async def list_snapshots(box: Context, caller: Caller, host: str) -> Listing[SnapshotRow]:
-    """Newest first."""
+    """An instance's snapshots, newest first."""
     _, stored = await find_instance(box, caller, host)
     return Listing(items=await _snapshot_rows(box, stored.record.id))
 
@@ -102,7 +102,10 @@ async def restore_snapshot(
 async def import_data(
     box: Context, caller: Caller, host: str, upload: Path, *, is_archive: bool
 ) -> Replacement:
-    """A lone database takes the place of the instance's own, and its other files stay."""
+    """Replace an instance's data with an upload.
+
+    A single database replaces only the instance's own, and its other files stay.
+    """
     instance = await _instance(box, caller, host)
     had_database = DATABASE_NAME in instance.state.status.databases
     # Nothing says how old the data is, so it gets only the current release's migration.
@@ -151,7 +154,10 @@ async def _replace(
 
 
 async def _discard_if_saved(instance: Instance, aside: Path, before: Snapshot) -> Snapshot | None:
-    """Remove the replaced files if their snapshot verifies. It builds on chunks from long ago."""
+    """Remove the replaced files if their snapshot verifies.
+
+    It must be read back, because it builds on chunks that were stored long ago.
+    """
     try:
         await read_back(instance.data, before)
     except CarlosError as error:
@@ -168,7 +174,7 @@ async def _discard_if_saved(instance: Instance, aside: Path, before: Snapshot) -
 async def pulled(
     box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
 ) -> AsyncIterator[Path]:
-    """The data as it is now, or as a snapshot holds it. Wakes nothing."""
+    """Yield a file of the data as it is now, or as a snapshot holds it. This wakes nothing."""
     instance = await _instance(box, caller, host)
     async with exported(box, instance, number, as_archive=as_archive) as out:
         yield out
@@ -223,7 +229,7 @@ async def _instance(box: Context, caller: Caller, host: str) -> Instance:
 
 
 async def _snapshots(data: Data) -> dict[Snapshot, bool]:
-    """Whether each has been uploaded, newest first."""
+    """An instance's snapshots, newest first, and whether each has been uploaded."""
     waiting = await in_thread(data.series.waiting)
     stored = await data.services.jobs.run(Priority.URGENT, data.series.stored)
     return {one: one in stored for one in sorted({*waiting[:1], *stored}, reverse=True)}
@@ -243,7 +249,7 @@ def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> S
 
 
 async def _refuse_if_unchanged(instance: Instance, newest: Snapshot) -> None:
-    """Whoever restores wants other data than the present, so they must choose a snapshot."""
+    """Refuse to restore the newest snapshot by default if that would change nothing."""
     data, state = instance.data, instance.state
     if data.status.dropped:
         is_same = data.stored == newest and not data.status.replica

@@ -66,7 +66,10 @@ class _Kept(NamedTuple):
 async def delete_instance(
     box: Context, caller: Caller, app_name: str, host: str, *, purge: bool
 ) -> Deleted:
-    """A purge also destroys what the account has kept of earlier instances at this host."""
+    """Delete an instance.
+
+    A purge also destroys what the account has kept of earlier instances at its host.
+    """
     _, stored = await find_instance(box, caller, host, app_name)
     record = stored.record
     if record.host != names.host_name(host):
@@ -78,11 +81,14 @@ async def delete_instance(
 
 
 async def delete_app(box: Context, caller: Caller, name: str, *, purge: bool) -> Listing[Deleted]:
-    """A purge also destroys what is kept under the app's name, and at its instances' hosts."""
+    """Delete an app.
+
+    A purge also destroys what is kept under its name, and at its instances' hosts.
+    """
     caller.require_whole_account()
     kept = await _kept(box, caller) if purge else []
     try:
-        stored = await find_app(box, caller, name, doomed_too=True)
+        stored = await find_app(box, caller, name, even_if_deleting=True)
     except NotFound:
         if earlier := [one for one in kept if one.app_name == name]:
             return Listing(items=await _purge(box, earlier))
@@ -197,7 +203,7 @@ async def _upload_kept(box: Context, instance_id: str) -> None:
 
 @on_every_box
 async def _move_to_app(box: Context, record: InstanceRecord, old_app_id: str) -> None:
-    """An instance's directory lies in its app's."""
+    """Move a kept instance's directory into that of its new app."""
     old, new = (box.layout.instance(app, record.id).root for app in (old_app_id, record.app_id))
     if instance := box.instances.owned.get(record.id):
         instance.post(Fenced())  # ends all work on the old directory

@@ -35,7 +35,7 @@ async def list_domains(box: Context, caller: Caller, app_name: str) -> Listing[D
 
 
 async def attach(box: Context, caller: Caller, host: str, domain: str) -> DomainRow:
-    """Safe to repeat."""
+    """Give an instance another name. This is safe to repeat."""
     domain = names.host_name(domain)
     key = keys.host_name(domain)
     while True:
@@ -80,7 +80,10 @@ async def take_name(
     conditions: dict[str, int],
     deletes: Sequence[str] = (),
 ) -> bool:
-    """Store the instance with this name of its. False if somebody else got in first."""
+    """Store an instance, and reserve this host name for it.
+
+    Returns False if another commit came first.
+    """
     key = keys.instance(instance.app_id, instance.id)
     zone_conditions, zone_keys = await require_right_to(box, caller, host)
     leading_there = dict.fromkeys([keys.host_name(host), *zone_keys], Name(key=key))
@@ -94,9 +97,11 @@ async def take_name(
 async def require_right_to(
     box: Context, caller: Caller, host: str
 ) -> tuple[dict[str, int], list[str]]:
-    """All names below the box's domain lead here, so LABEL.DOMAIN comes with those below it.
+    """Raise Conflict unless the caller's account may take this host name.
 
-    Returns the condition on which the right holds, and the key to write if the zone was free.
+    Every name below the box's domain leads to the box, so an account that has LABEL.DOMAIN has all
+    names below it. Returns the commit condition on which the right holds, and the key to write if
+    that zone was free.
     """
     site, is_member = box.site, caller.account.name != names.OPERATOR
     zone = site.zone_of(host)

@@ -77,7 +77,10 @@ async def list_boxes(box: Context, caller: Caller) -> Listing[BoxRow]:
 
 
 async def drain(box: Context, caller: Caller, name: str) -> Drained:
-    """Returns once another box has each of its instances. It takes none until it is restarted."""
+    """Move a box's instances to the others, and return once they are there.
+
+    The box takes none until it is restarted.
+    """
     view, stored = _fleet(box, caller).view, await _find(box, name)
     if (peer := view.present.get(name)) is None:
         raise Conflict(f"box {name} is down", "the others take its instances by themselves")
@@ -148,7 +151,7 @@ async def import_from(box: Context, caller: Caller, directory: str) -> Imported:
 
 
 async def check(box: Context) -> Check:
-    """For `doctor`."""
+    """The check of the fleet for `carlos doctor`."""
     assert box.fleet is not None
     view, etcd = box.fleet.view, box.fleet.catalog.gateway.etcd
     lost = [n for n, m in view.boxes.items() if not (n in view.present or m.stopped)]
@@ -163,7 +166,7 @@ async def check(box: Context) -> Check:
 
 
 async def check_etcd(box: Context) -> Check:
-    """For `doctor`."""
+    """The check of etcd for `carlos doctor`."""
     assert box.fleet is not None
     catalog = box.fleet.catalog
     if catalog.compaction_refused:

@@ -1,4 +1,4 @@
-"""An app's forecast, with the measured times and the surprises that its journal has."""
+"""Forecasts an app's cost, with the times that its journal has measured."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ async def forecast_app(
     host: str | None,
     unsaved: Mapping[str, Schedule] = {},
 ) -> Outlook:
-    """An app with no instance is forecast as if it had one."""
+    """Forecast an app or one instance. An app with no instance is forecast as if it had one."""
     app, records = await chosen_instances(box, caller, app_name, host)
     app = app.but(schedules={**app.schedules, **unsaved})
     sleepers = [record.host for record in records if record.hibernate]
@@ -68,7 +68,7 @@ async def forecast_app(
 async def _measured(
     box: Context, instance_ids: list[str], schedules: list[str]
 ) -> list[tuple[dict[str, float], list[str]]]:
-    """The times of handlers, starts and stops, and advice on the surprises."""
+    """The measured times of handlers, starts and stops, and advice on unplanned wakes."""
     kinds, since = [EventKind.TICK, EventKind.WOKE], box.clock.utc() - DAY
     unplanned = await box.journal.search(
         instance_ids, kinds, _EVENTS_READ, lambda event: bool(_surprise(event)), since
@@ -86,7 +86,10 @@ def _jobs(app: App, host: str, takes: dict[str, float]) -> list[Job]:
 async def _handler_times(
     box: Context, schedules: list[str], instance_ids: list[str]
 ) -> dict[str, float]:
-    """Each schedule has its own quota, or a frequent one would hide a slow one."""
+    """The mean time of each schedule's handler.
+
+    Each schedule has its own quota of ticks, or a frequent one would hide a slow one.
+    """
     seconds: dict[str, list[float]] = defaultdict(list)
 
     def take(tick: Event) -> bool:
@@ -101,13 +104,17 @@ async def _handler_times(
 
 
 async def _start_and_stop_times(box: Context, instance_ids: list[str]) -> dict[str, float]:
-    """A deploy's start may migrate, so those for commands count only until there are others."""
+    """The mean times of a start and a stop.
+
+    Those for commands count only if there are no others, because a deploy's start may include a
+    migration.
+    """
     ready: dict[str, float] = {}
     usual: dict[str, list[float]] = defaultdict(list)
     other: dict[str, list[float]] = defaultdict(list)
 
     def take(event: Event) -> bool:
-        """Events come newest first, so a start's length comes before its cause."""
+        """Note one event. Events come newest first, so a start's length comes before its cause."""
         data = event.data
         if event.kind == EventKind.READY:
             ready[event.instance_id] = data["seconds"]
@@ -124,7 +131,7 @@ async def _start_and_stop_times(box: Context, instance_ids: list[str]) -> dict[s
 
 
 def _surprise(event: Event) -> str | None:
-    """What no schedule foretells."""
+    """What kind of unplanned wake or tick this event is. None if a schedule predicts it."""
     if event.kind == EventKind.WOKE:
         return "next-due wakes" if event.data["cause"] == "next-due" else None
     if event.data["attempt"] > 1:

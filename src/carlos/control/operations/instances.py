@@ -114,7 +114,7 @@ async def _one_row(box: Context, instance_id: str) -> InstanceRow:
 
 
 async def _fresh_row(box: Context, instance: Instance) -> InstanceRow:
-    """It counts a write made just now too, so that a lag of none can be relied on."""
+    """An instance's row, after a look for new writes, so that a lag of none can be relied on."""
     if instance.watcher:
         await instance.watcher.look()
     return row(box, instance)
@@ -153,7 +153,7 @@ async def create_instance(
         if existing := await own_instance_at(box, caller, app.record, host):
             if only_if_new:
                 raise AlreadyExists(f"there is already an instance at {host!r}")
-            # Or a second customer who picks this name would get the first one's data.
+            # Otherwise a second customer who picks this name would get the first one's data.
             if variables_for(existing.record).applied_to(existing.record) != existing.record:
                 raise Conflict(
                     f"there is already an instance at {host!r}, with other variables or secrets",
@@ -174,7 +174,10 @@ async def create_instance(
 async def own_instance_at(
     box: Context, caller: Caller, app: App | None, host: str
 ) -> Stored[InstanceRecord] | None:
-    """None if the host is free. One that this app cannot have is refused."""
+    """This app's instance at a host, or None if the host is free.
+
+    Raises Conflict if the app cannot have that host.
+    """
     stored = await named(box, keys.host_name(host), InstanceRecord)
     if stored is None:
         await require_right_to(box, caller, host)
@@ -217,7 +220,10 @@ def row(box: Context, instance: Instance) -> InstanceRow:
 
 
 async def left_of(box: Context, deleted: list[InstanceRecord], *, purge: bool) -> list[Deleted]:
-    """Any box that has had an instance may still have its logs."""
+    """What remains of deleted instances.
+
+    Every box is asked, because any that has had an instance may still have its logs.
+    """
     of_each_box = await _left_here(box, deleted, purge)
     return [
         max(reports, key=lambda report: (report.kept_in_store, report.kept_at is not None))

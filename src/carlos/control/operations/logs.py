@@ -119,7 +119,10 @@ async def _whose(box: Context, caller: Caller, app_name: str, host: str | None) 
 async def _so_far(
     box: Context, whose: _Whose, selection: Selection, ends: dict[str, float]
 ) -> list[Entry]:
-    """From every box, as an instance leaves its lines on each that has had it."""
+    """The log's entries so far, from every box.
+
+    An instance leaves lines on each box that has had it.
+    """
     entries = [entry for some in await _entries(box, whose, selection, ends) for entry in some]
     return sorted(entries, key=lambda entry: entry.at)[max(0, len(entries) - selection.limit) :]
 
@@ -128,7 +131,7 @@ async def _so_far(
 async def _entries(
     box: Context, whose: _Whose, selection: Selection, ends: dict[str, float]
 ) -> list[Entry]:
-    """Up to now, or to this box's time in `ends`."""
+    """This box's entries up to now, or up to its time in `ends`."""
     since, grep, limit = selection.since, selection.grep, selection.limit
     until = ends.get(_name_of(box), box.clock.utc())
 

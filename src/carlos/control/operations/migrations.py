@@ -38,7 +38,10 @@ async def _last_goods(box: Context, app: App) -> list[tuple[InstanceRecord, Last
 
 
 def _has_only_failed(release: Release, last_goods: list[LastGood]) -> bool:
-    """Such a line is not owed: it would stand in the way of the release that corrects it."""
+    """Whether a release never worked on any instance.
+
+    Its `release:` line is then not owed, because it would block the release that corrects it.
+    """
     ran = {last_good.release.id for last_good in last_goods if last_good.release}
     return release.id not in ran and (not ran or any(last_good.setback for last_good in last_goods))
 

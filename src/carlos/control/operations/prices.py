@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 async def record_prices(box: Context, rates: Rates | None) -> None:
-    """With no `rates`, the last prices hold."""
+    """Record the rates with which this box starts. Without any, the last prices hold."""
     name = box.fleet.me.name if box.fleet else ""
     first = PriceHistory(sheets=[Sheet(since=0, rates=dict(rates or DEFAULT_RATES))])
     while True:

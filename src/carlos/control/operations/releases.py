@@ -60,7 +60,7 @@ async def checked(app_name: str, path: Path, version: str | None) -> Upload:
 
 
 async def store_release(box: Context, app: App, upload: Upload, version: str | None) -> Release:
-    """The caller has the app's turn, and prunes afterwards."""
+    """Store and build an upload. The caller holds the app's lock, and prunes afterwards."""
     version = version or upload.sha256[:12]
     name_key = keys.version_name(app.id, version)
     existing = await named(box, name_key, Release)
@@ -90,7 +90,7 @@ async def store_release(box: Context, app: App, upload: Upload, version: str | N
 
 
 async def list_releases(box: Context, caller: Caller, app_name: str) -> Listing[ReleaseRow]:
-    """Newest first."""
+    """An app's releases, newest first."""
     app = (await find_app(box, caller, app_name)).record
     return Listing(items=[row(app, release) for release in await newest_first(box, app)])
 
@@ -114,7 +114,7 @@ async def promotion(
 ) -> Callable[[App], App]:
     """The change that points an app at a release.
 
-    Going back leaves no trail, so a second rollback goes further back.
+    A rollback does not remember the release that it leaves, so a second rollback goes further back.
     """
     past = await past_migrations(box, app, release, going_back=going_back)
 
@@ -129,8 +129,8 @@ async def promotion(
 
 
 async def prune(box: Context, caller: Caller, app: App) -> None:
-    """Remove the releases that no instance could need. The caller has the app's turn."""
-    app = (await find_app(box, caller, app.name, doomed_too=True)).record
+    """Remove the releases that no instance could need. The caller holds the app's lock."""
+    app = (await find_app(box, caller, app.name, even_if_deleting=True)).record
     releases = await newest_first(box, app)
     needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
     needed.update(past.release.id for past in app.past_migrations)

@@ -1,4 +1,4 @@
-"""Changes that are seen through on running instances: deploy, rollback and restart."""
+"""Deploy, rollback and restart: changes that wait until running instances have taken them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -68,7 +68,7 @@ async def deploy(
 
 
 def _require_sole_host(host: str, existing: list[InstanceRecord], create_instance: bool) -> None:
-    """A release goes to every instance, so --host must not seem to choose among them."""
+    """Refuse a --host that seems to choose among instances, since a release goes to all."""
     if others := [record.host for record in existing if host not in record.hosts]:
         more = f" and {len(others) - 1:,} more" * (len(others) > 1)
         raise Conflict(
@@ -96,7 +96,7 @@ async def roll_back(box: Context, caller: Caller, app_name: str, version: str | 
 async def restart(
     box: Context, caller: Caller, app_name: str, host: str | None
 ) -> Listing[instances.InstanceRow]:
-    """Returns those that have a new process. A sleeper has none to replace."""
+    """Replace the processes of awake instances, and return those. A sleeper has none."""
     scope, chosen = await find_scope(box, caller, app_name, host)
     chosen = await running_or_failed(box, chosen)
     await amend(box, scope, lambda old: old.but(restarts=old.restarts + 1))
@@ -118,7 +118,10 @@ async def running_or_failed(box: Context, ids: list[str]) -> list[str]:
 async def see_through(
     box: Context, instance_ids: list[str], command: str
 ) -> list[instances.InstanceRow]:
-    """Wait until each has answered as it is now declared. Raises the first failure, at the end."""
+    """Wait until each instance has answered as it is now declared.
+
+    The first failure is raised once all have ended.
+    """
 
     async def confirm(instance: Instance) -> WakeFailed | None:
         try:
@@ -140,7 +143,10 @@ async def see_through(
 async def _roll_out(
     box: Context, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
-    """An app's rollouts take turns on one box: the owner of its first instance, if it has one."""
+    """Roll a release out from the owner of the app's first instance.
+
+    All of an app's rollouts go through that box, so that they happen one at a time.
+    """
     caller.remarks.append(f"to {release.version}")
     return await _in_turn(box, min(ids_of(box, app), default=_NONE), caller, app, release, command)
 
@@ -149,6 +155,7 @@ async def _roll_out(
 async def _in_turn(
     box: Context, _: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
+    """Take the app's rollout lock, and choose the instance that goes first."""
     async with box.local_releases.lock(f"rollouts of {app.id}"):
         _rank, first = min(await _best_to_go_first(box, ids_of(box, app)), default=((), _NONE))
         return await _one_and_then_all(box, first, caller, app, release, command)
@@ -163,7 +170,7 @@ async def _best_to_go_first(box: Context, ids: list[str]) -> list[tuple[tuple[bo
 async def _one_and_then_all(
     box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
-    """One instance goes first, and the release is promoted only once it has answered there."""
+    """Start a release on one instance, promote it once it has answered, then change the rest."""
     everyone = ids_of(box, app)
     first = None if first_id == _NONE else box.instances.find(first_id)
     if first:
@@ -208,7 +215,7 @@ async def _try_and_promote(
         await amend(box, await find_app(box, caller, app.name), pointed)
 
     if first.state.is_down and not (first.state.current_failure or _has_yet_to_migrate(first)):
-        # So that its visitors are served meanwhile, and do not wait on an unproven release.
+        # Wake it first, so that its visitors do not wait for an unproven release.
         with suppress(WakeFailed):
             (await first.enter(COMMAND, command)).leave()
     try:
@@ -226,7 +233,7 @@ async def try_on(
 ) -> None:
     """Run a change on one instance, and commit it if that answers. Raises WakeFailed.
 
-    Nothing is stored before that, so a crash of the box ends the trial.
+    Nothing is stored before that, so a crash of the box undoes the change.
     """
     async with instance.holding(Try(change, command)):
         await commit()
@@ -242,7 +249,7 @@ def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
 
 
 def _has_yet_to_migrate(instance: Instance) -> bool:
-    """To the version that is being replaced, perhaps because its migration is bad."""
+    """Whether an instance has not yet migrated to the current release, which may be a bad one."""
     declared = instance.declared
     has_line = bool(declared.release and declared.release.migration)
     return has_line and not declared.has_release(instance.state.last_good.release)

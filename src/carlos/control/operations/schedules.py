@@ -78,7 +78,7 @@ async def remove_schedule(box: Context, caller: Caller, app_name: str, name: str
 async def request_run(
     box: Context, caller: Caller, app_name: str, name: str, host: str | None
 ) -> Listing[str]:
-    """Returns the hosts on which the timer is now due."""
+    """Make a schedule due now. Returns the hosts on which it is due."""
     app = (await _app_with_schedule(box, caller, app_name, name)).record
     if host is None:
         instances = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
@@ -94,7 +94,7 @@ async def request_run(
 async def list_timers(
     box: Context, caller: Caller, app_name: str, after: str, limit: int
 ) -> Listing[TimerRow]:
-    """A page holds the timers of `limit` instances."""
+    """One page of an app's timers, which holds those of `limit` instances."""
     app = (await find_app(box, caller, app_name)).record
     prefix = keys.instance(app.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
@@ -103,7 +103,7 @@ async def list_timers(
 
 
 async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
-    """Its schedules, and the first of its one-shots."""
+    """An instance's schedules, followed by its earliest one-shots."""
     app, instance = await find_instance(box, caller, host)
     rows = await _rows(box, [instance.record.id], app.name, None)
     rows.sort(key=lambda row: (row.kind == "once", row.kind == "once" and row.next_at))
@@ -140,7 +140,7 @@ async def _request_runs(box: Context, instance_ids: list[str], name: str) -> lis
 async def _rows(
     box: Context, instance_ids: list[str], app: str, schedule: str | None
 ) -> list[TimerRow]:
-    """From the owner, as in a fleet the catalog's status may be a minute old."""
+    """The timers' rows from their owners, because in a fleet the catalog's may be a minute old."""
     timers = await box.registry.timers_of(*instance_ids)
     wanted = (t for t in timers if schedule is None or (t.kind, t.name) == ("schedule", schedule))
     return [_row(box, app, timer) for timer in wanted]

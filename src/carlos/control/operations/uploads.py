@@ -26,9 +26,10 @@ class Content(NamedTuple):
 async def received(
     box: Context, content: Content, check: Callable[[bytes], None], most_bytes: int | None = None
 ) -> AsyncIterator[Path]:
-    """A file that is thrown away unless the block moves it. By default it may fill the disk.
+    """Yield a file that holds the upload, and remove it afterwards unless the block moves it.
 
-    `check` sees the first bytes as soon as they have come, and raises to refuse the rest.
+    Without `most_bytes` it may fill the disk. `check` sees the first bytes as soon as they have
+    come, and raises to refuse the rest.
     """
     limit = most_bytes or shutil.disk_usage(box.layout.incoming).free
     expected = f"{limit / 2**30:g} GiB" if most_bytes else f"the {format_size(limit)} that is free"

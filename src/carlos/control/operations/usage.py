@@ -54,7 +54,7 @@ async def usage_rows(
     app_name: str | None = None,
     host: str | None = None,
 ) -> list[UsageRow]:
-    """Of one instance, one app, or all that the account has had."""
+    """The usage of one instance, one app, or every instance that the account has had."""
     if app_name is None:
         apps = await living_apps(box, caller)
         names = {app.id: app.name for app in await deleted_apps(box, caller)}
@@ -87,7 +87,7 @@ async def _metered(
 
 
 def period(since: str | None, until: str | None, now: float) -> tuple[float, float]:
-    """This month so far, by default."""
+    """Parse --since and --until. The default is this month so far."""
     end = inf if until is None else parse_moment(until, now)
     start = Month.of(min(now, end - 1)).start if since is None else parse_moment(since, now)
     if start >= end:

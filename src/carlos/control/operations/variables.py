@@ -44,7 +44,7 @@ class Changed(BaseModel):
 async def list_variables(
     box: Context, caller: Caller, app_name: str, kind: Kind, host: str | None
 ) -> Listing[VariableRow]:
-    """The app's and, with a host, that instance's, which override them."""
+    """An app's variables and, with a host, that instance's, which override them."""
     scopes: dict[str | None, Configurable] = {None: (await find_app(box, caller, app_name)).record}
     if host is not None:
         instance = (await find_instance(box, caller, host, app_name))[1].record
@@ -66,7 +66,10 @@ async def change_variables(
     host: str | None,
     change: VariableChange,
 ) -> Changed:
-    """Creates a missing app, because its first build may already need them."""
+    """Set or unset variables.
+
+    A missing app is created, because its first build may already need them.
+    """
     env = names.environment(change.set) if kind == "env" else {}
     secrets = names.environment(
         change.secrets | (change.set if kind == "secrets" else {}), secret=True
@@ -96,10 +99,10 @@ async def change_variables(
 async def _roll_out(
     box: Context, caller: Caller, app_name: str, host: str | None, variables: Variables
 ) -> list[str]:
-    """Returns the hosts that now run with the change.
+    """Apply a change of variables, and return the hosts that now run with it.
 
-    A change that stops a working instance from starting is undone. One that is failing already
-    cannot tell, and the change may be a part of its cure.
+    A change that stops a working instance from starting is undone. An instance that is failing
+    already does not count, because the change may be part of its fix.
     """
     scope, chosen = await find_scope(box, caller, app_name, host)
     overridden = sorted(variables.names) if host is None else []
@@ -131,9 +134,10 @@ async def _roll_out(
 async def _working(
     box: Context, ids: list[str], changed: list[str]
 ) -> list[tuple[tuple[bool, bool], str]]:
-    """The instances that have started before and are not failing, each after its rank.
+    """The instances that have started before and are not failing, each with its rank.
 
-    One that overrides a changed name would prove less, and a sleeper would have to wake.
+    The lowest rank is tried first. One that overrides a changed name would prove less, and a
+    sleeper would have to wake.
     """
 
     def rank(instance: Instance) -> tuple[bool, bool]:
@@ -163,7 +167,7 @@ async def _try_first(
         return replace(declared, instance=variables.applied_to(declared.instance))
 
     first = box.instances.find(instance_id)
-    # Its visitors are then served meanwhile, and a failure is known to be the change's.
+    # Wake it first, so that visitors are served meanwhile and a failure is the change's fault.
     with suppress(WakeFailed):
         (await first.enter(COMMAND, _COMMAND)).leave()
     if not _works(first):

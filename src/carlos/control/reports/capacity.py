@@ -1,4 +1,4 @@
-"""Replays every instance's history under two windows. It runs in a helper."""
+"""Replays every instance's history under two windows. This runs in a job."""
 
 import gc
 from array import array
@@ -63,7 +63,7 @@ def replay(
 
 
 class _Crowd:
-    """The change in load at each second. An instance counts in those that it begins awake."""
+    """Counts how many instances are awake, and their memory, at the start of each second."""
 
     def __init__(self, start: float, end: float) -> None:
         self._start = start

@@ -34,7 +34,7 @@ async def examine(layout: Layout, store: Store, jobs: Jobs) -> list[Check]:
 
 
 def check_store(store: Store, data: Path) -> Check:
-    """Blocks."""
+    """Check that the store takes a write, a read and a delete. This blocks."""
     key, began = f"doctor-{new_id()}", time.monotonic()
     if not (isinstance(store, DirectoryStore) and not store.root.exists() and not data.exists()):
         try:

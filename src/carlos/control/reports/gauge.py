@@ -32,10 +32,10 @@ class Gauge:
 
     async def _measure(self) -> float | None:
         await asyncio.sleep(_AFTER_A_WAKE)
-        tallies = {counter.record.id: counter for counter in self._meter.open}
-        wanted, self._fresh = self._fresh & tallies.keys(), set()
+        counters = {counter.record.id: counter for counter in self._meter.open}
+        wanted, self._fresh = self._fresh & counters.keys(), set()
         if self._clock.monotonic() >= self._all_due:
-            wanted, self._all_due = set(tallies), self._clock.monotonic() + _EVERY - _AFTER_A_WAKE
+            wanted, self._all_due = set(counters), self._clock.monotonic() + _EVERY - _AFTER_A_WAKE
         for instance_id, size in (await self._runtime.memory(wanted)).items():
-            tallies[instance_id].memory = size
+            counters[instance_id].memory = size
         return self._all_due - self._clock.monotonic() if self._meter.open else None

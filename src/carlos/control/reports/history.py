@@ -1,7 +1,4 @@
-"""Turns the journal's events into the marks of an instance's history.
-
-One instance's history, reduced to what a picture of a period can show. It runs in a helper.
-"""
+"""Turns the journal's events into an instance's history, and a history into a timeline."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -64,7 +61,7 @@ _WORK: dict[int, str] = {
 
 @dataclass(frozen=True)
 class Timeline:
-    """Places in it run from 0 to 1."""
+    """What the console draws of a period. Positions in it run from 0 to 1."""
 
     start: float
     end: float
@@ -76,6 +73,7 @@ class Timeline:
 def timeline(
     meter: Path, instance_id: str, start: float, end: float, *, is_awake: bool, always_on: bool
 ) -> Timeline:
+    """Reduce an instance's history to what a picture can show. This runs in a job."""
     (marks,) = read_histories(meter, [instance_id])
     marks = since_a_wake(marks, start, is_awake=is_awake)
 

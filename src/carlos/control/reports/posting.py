@@ -14,7 +14,10 @@ _PUBLIC_IPV6 = ip_network("2000::/3")  # the rest has ways to spell a private IP
 
 
 def checked_url(url: str, allowed: Sequence[Network]) -> str:
-    """A name's addresses are checked at each delivery, as they can change."""
+    """Check a webhook's URL.
+
+    A host name's addresses can change, so those are checked at each delivery instead.
+    """
     try:
         parts = urlsplit(url)
         is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -31,8 +34,11 @@ def checked_url(url: str, allowed: Sequence[Network]) -> str:
 
 
 def post(url: str, message: object, allowed: Sequence[Network]) -> None:
-    """Raises Unavailable if another try may succeed. Blocks until it is answered."""
-    import httpx  # only a helper needs it
+    """POST a message, and block until it is answered.
+
+    Raises Unavailable if another try may succeed.
+    """
+    import httpx  # only a job needs it
 
     try:
         target = httpx.URL(url)

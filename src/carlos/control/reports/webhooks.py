@@ -52,9 +52,9 @@ class Webhooks:
         self._directory = instances.services.layout.webhooks
         self._told: set[tuple[str, str, str]] = set()
         self._waiting: dict[str, list[asyncio.Task[None]]] = {}
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
         # One at a time for each app, so that a dead receiver delays no other's.
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.deliveries = Tasks()
 
     async def resume(self) -> None:
@@ -103,7 +103,7 @@ class Webhooks:
     async def _deliver(self, instance: InstanceRecord, sealed_url: str, message: object) -> None:
         for wait in (*RETRY_WAITS, None):
             try:
-                async with self._turns.setdefault(instance.app_id, asyncio.Lock()):
+                async with self._locks.setdefault(instance.app_id, asyncio.Lock()):
                     return await self._post(self._vault.unseal(sealed_url), message)
             except CarlosError as error:
                 if wait is None or not isinstance(error, Unavailable):
@@ -114,7 +114,7 @@ class Webhooks:
 
     async def _post(self, url: str, message: object) -> None:
         try:
-            async with self._room, asyncio.timeout(_TIMEOUT):
+            async with self._slots, asyncio.timeout(_TIMEOUT):
                 await self._jobs.run(Priority.URGENT, post, url, message, self.allowed)
         except TimeoutError:
             raise Unavailable(f"it did not answer in {_TIMEOUT}s") from None
@@ -142,7 +142,7 @@ def _news_of(event: Event) -> str | None:
 
 
 def _as_chat_text(text: str) -> str:
-    """A chat service would take <...> in an app's output for a link or a mention."""
+    """Replace < and >, which a chat service would take for a link or a mention."""
     return text.replace("<", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}").replace(
         ">", "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
     )
