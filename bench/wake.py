@@ -127,7 +127,7 @@ def take_turns(box: Box, peer: Peer, apps: list[str]) -> list[float]:
 
 
 def pss(box: Box, app: str) -> float:
-    """Of every process that shares a view with one in the app's directory, as a thawer does."""
+    """Of every process that shares a view with one in the app's directory, like a mount helper."""
     routes = [f"/apps/{app}/instances/{number}.{app}.localhost" for number in range(AWAKE)]
     for route in routes:
         row = box.call("PUT", route, json={"hibernate": False, "wait": True})

@@ -52,7 +52,7 @@ def set_timer(name: str, at: datetime | timedelta, path: str) -> None:
 
 
 def cancel_timer(name: str) -> None:
-    """It is no error if there is none."""
+    """Remove a one-shot timer. It is no error if there is none."""
     _ask("DELETE", name, None)
 
 

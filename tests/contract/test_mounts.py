@@ -7,7 +7,7 @@ import pytest
 
 THAW = """
 import os, sys
-from carlos.sandbox import kernel, mounts
+from carlos.base.sandbox import kernel, mounts
 
 sockets, elsewhere, plant = sys.argv[1:]
 own, ids = f"{sockets}/own", (os.geteuid(), os.getegid())
@@ -28,7 +28,7 @@ if not (child := os.fork()):
 os.close(tell)
 assert os.read(ready, 1)
 try:
-    mounts.thaw_for(child, [own], [])
+    mounts.make_writable_for(child, [own], [])
 except OSError:
     print("refused")
 print(os.listdir(own), os.listdir(elsewhere))
@@ -38,7 +38,9 @@ print(os.listdir(own), os.listdir(elsewhere))
 @pytest.mark.parametrize(
     ("plant", "seen"), [("nothing", "['file'] []\n"), ("link", "refused\n[] []\n")]
 )
-def test_a_directory_is_thawed_at_its_own_name_and_never_at_a_links_target(tmp_path, plant, seen):
+def test_a_directory_is_made_writable_at_its_own_name_and_never_at_a_links_target(
+    tmp_path, plant, seen
+):
     sockets, elsewhere = tmp_path / "sockets", tmp_path / "elsewhere"
     (sockets / "own").mkdir(parents=True)
     (sockets / "own/file").touch()

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 class Database:
     def __init__(self, path: Path, migrations: Sequence[str], *, durable: bool = False) -> None:
-        """`durable` commits survive a power cut; the others survive a crash of the box."""
+        """Open and migrate a database.
+
+        `durable` commits survive a power cut, and the others only a crash of the box.
+        """
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=path.stem)
         try:

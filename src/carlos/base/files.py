@@ -1,7 +1,4 @@
-"""Writes that are whole or absent after a power cut.
-
-Every stored format carries a version, and a newer one is refused rather than misread.
-"""
+"""File writes that are whole or absent after a power cut, and the check of a format's version."""
 
 import ctypes
 import os
@@ -93,6 +90,7 @@ class NewerFormat(CarlosError):
 
 
 def require_known_format(what: object, found: int, known: int) -> None:
+    """Refuse a format that is newer than this version knows, so that it is not misread."""
     if found > known:
         raise NewerFormat(
             f"{what} has format {found}, and this carlos reads up to {known}", "upgrade carlos"

@@ -1,7 +1,7 @@
-"""The helpers' parent: imports their modules once, then forks for each socket that it is sent.
+"""The parent of job processes. It imports their modules once, and forks for each job.
 
-A helper reads one job from its socket and writes back its news and its outcome. It dies as soon
-as the other end closes, which is how a job is cancelled and why none outlives the box.
+A job's process reads the job from its socket, and writes back its progress and its outcome. It dies
+as soon as the other end closes, which is how a job is cancelled and why none outlives the box.
 """
 
 import gc
@@ -29,12 +29,12 @@ def frame(message: object) -> bytes:
 
 def main(descriptor: int, modules: list[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    # A service manager signals every process at once, and the box still needs us to park.
+    # A service manager signals every process at once, but the box still needs jobs to save data.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()
     for module in modules:
         importlib.import_module(module)
-    gc.freeze()  # or a helper's first collection would copy every page
+    gc.freeze()  # otherwise a job's first collection would copy every page
     gc.enable()
     orders = socket.socket(fileno=descriptor)
     while received := socket.recv_fds(orders, 1, 1)[1]:
@@ -42,7 +42,9 @@ def main(descriptor: int, modules: list[str]) -> None:
             if os.fork() == 0:
                 try:
                     orders.close()
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or every exit status reads 0
+                    signal.signal(
+                        signal.SIGCHLD, signal.SIG_DFL
+                    )  # otherwise every exit status is 0
                     _work(line)
                 finally:
                     os._exit(0)

@@ -37,7 +37,7 @@ def occupy(layout: Layout) -> Iterator[None]:
 
 
 def keep_reserve(layout: Layout) -> None:
-    """Space to give back on a full disk, so that a start or a purge can still be recorded."""
+    """Reserve some disk space, so that a start or a purge can be recorded on a full disk."""
     if shutil.disk_usage(layout.box).free > 2 * _RESERVE:
         with suppress(OSError), layout.reserve.open("ab") as file:
             os.posix_fallocate(file.fileno(), 0, _RESERVE)
@@ -58,7 +58,10 @@ def refuse_if_occupied(layout: Layout) -> None:
 
 
 def running_console(layout: Layout) -> str | None:
-    """The URL of the box on this directory. A dead box's port may be a stranger's by now."""
+    """The URL of the box that is running on this directory.
+
+    None if there is none, because a dead box's port may be another program's by now.
+    """
     return layout.address.read_text() if _is_occupied(layout) and layout.address.exists() else None
 
 

@@ -1,4 +1,7 @@
-"""Slow work, each job in a process of its own: it holds no GIL, and its memory goes with it."""
+"""Runs slow work as jobs, each in a forked process.
+
+A job holds no GIL of the box's, and its memory goes with it.
+"""
 
 import asyncio
 import pickle
@@ -29,13 +32,13 @@ class Jobs(Protocol):
     async def run(
         self, priority: Priority, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """A cancelled job has ended by the time this raises."""
+        """Run a job and return its result. If this is cancelled, the job ends before it raises."""
 
 
 class ForkedJobs:
     def __init__(self, cores: int, *modules: str) -> None:
         self._modules = modules
-        self._room = {
+        self._slots = {
             Priority.URGENT: asyncio.Semaphore(32),
             Priority.BACKGROUND: asyncio.Semaphore(max(2, cores // 2)),
             Priority.TRANSFER: asyncio.Semaphore(8),
@@ -48,7 +51,7 @@ class ForkedJobs:
         order = forker.frame(
             (partial(job, *args, **kwargs), 0 if priority is Priority.URGENT else 19)
         )
-        async with self._room[priority]:
+        async with self._slots[priority]:
             reader, writer = await asyncio.open_unix_connection(sock=self._fork())
             try:
                 writer.write(order)

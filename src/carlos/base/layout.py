@@ -93,10 +93,11 @@ class BuildPaths:
 
     @property
     def fence(self) -> dict[Path, bytes]:
-        """uv searches every parent directory for settings, a workspace and a Python version.
+        """The files that stop uv from searching above a build, with their contents.
 
-        These files end each search. A workspace here would hide the release's uv.toml, and a
-        .python-version would mislead pyenv. --no-config would drop the box's settings too.
+        uv searches every parent directory for settings, a workspace and a Python version. A
+        workspace here would hide the release's uv.toml, and a .python-version would mislead pyenv.
+        --no-config would drop the box's settings too.
         """
         return {
             self.root / "pyproject.toml": b"[tool.uv]\nmanaged = false\n",

@@ -1,8 +1,6 @@
-"""What the machine is, and has left.
+"""This machine's memory, descriptors, boot and programs, and the tuning of its allocator."""
 
-Asks a program on this machine about itself. The call blocks.
-"""
-
+import ctypes
 import os
 import re
 import subprocess
@@ -10,6 +8,12 @@ import time
 from pathlib import Path
 
 from carlos.model.errors import CarlosError
+
+_TIMEOUT = 10
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+_MIB = 1024 * 1024
 
 
 def memory_is_below(size: int) -> bool:
@@ -33,20 +37,18 @@ def total_memory() -> int:
 
 
 def place_of(directory: Path) -> str:
-    """It differs after a reboot, and for a copy of the directory."""
+    """An identity for a directory, which differs after a reboot and for a copy."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}:{directory.stat().st_dev}:{directory.stat().st_ino}"
 
 
 def since_boot() -> float:
-    """Unlike the monotonic clock, this counts a suspend."""
+    """The seconds since the machine's boot. Unlike the monotonic clock, this counts a suspend."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-_TIMEOUT = 10
-
-
 def output_of(program: str, *arguments: str) -> str:
+    """Run a program, and return what it prints. This blocks."""
     try:
         return subprocess.run(
             [program, *arguments],
@@ -58,3 +60,22 @@ def output_of(program: str, *arguments: str) -> str:
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise CarlosError(f"cannot run {program}: {error}") from None
+
+
+def keep_buffers_on_the_heap() -> None:
+    """Tune glibc's allocator for large bodies. Call this once: it affects the whole process.
+
+    By default glibc hands each freed read buffer back to the kernel, and the next read pays for
+    page faults all over again.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
+        mallopt(_M_ARENA_MAX, 1)  # otherwise each thread's heap would keep that much of its own
+
+
+def return_free_memory() -> None:
+    """Give freed memory back to the kernel. A start or a report reads far more than it keeps."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

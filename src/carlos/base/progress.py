@@ -1,4 +1,4 @@
-"""News from long work, for whoever asked for it. With nobody listening it goes nowhere."""
+"""Reports the progress of long work to whoever asked for that work, if anybody listens."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ News = dict[str, Any]
 
 listener: ContextVar[Callable[[News], None] | None] = ContextVar("listener", default=None)
 
-_advances = 0  # rises whenever any work in this process, or in its helpers, gets further
+_advances = 0  # rises whenever any work in this process, or in its jobs, gets further
 
 
 def tell(news: News) -> None:

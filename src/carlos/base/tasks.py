@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """Unlike a TaskGroup, one task's failure leaves the others running."""
+    """Owns background tasks. Unlike in a TaskGroup, one's failure leaves the others running."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -31,10 +31,10 @@ class Tasks:
             await asyncio.wait(self._running)
 
     async def cancel(self) -> None:
-        while doomed := list(self._running):  # more may be spawned while these unwind
-            for task in doomed:
+        while running := list(self._running):  # more may be spawned while these unwind
+            for task in running:
                 task.cancel()
-            await asyncio.wait(doomed)
+            await asyncio.wait(running)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
@@ -44,25 +44,25 @@ class Tasks:
 
 
 class Wakeup:
-    """Wakes one loop. A ring while the loop is busy ends its next wait at once."""
+    """Wakes one loop. If it is set while the loop is busy, the next wait ends at once."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
 
     def set(self) -> None:
-        self._rung.set()
+        self._event.set()
 
     async def wait(self, timeout: float | None = None) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._rung.wait()
-        self._rung.clear()
+                await self._event.wait()
+        self._event.clear()
 
 
 async def repeat(
     step: Callable[[], Awaitable[float | None]], wakeup: Wakeup, name: str
 ) -> NoReturn:
-    """Run `step` again after the seconds that it returns, or as soon as the bell rings."""
+    """Run `step` for ever: again after the seconds that it returns, or when `wakeup` is set."""
     last_failure = None
     while True:
         try:
@@ -87,7 +87,7 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
 
 
 async def shielded(work: Awaitable[T]) -> T:
-    """`work` outlives a cancellation. If it then fails, that is logged, as nobody else hears."""
+    """Await work that outlives a cancellation. If it then fails, the failure is logged."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -105,7 +105,7 @@ def _report_unheard(task: asyncio.Future[Any]) -> None:
 
 
 async def finishing(work: Awaitable[T]) -> T:
-    """A cancellation waits for `work` to end, so its caller's locks cover all of it."""
+    """Await work, and delay a cancellation until it ends, so that the caller's locks cover it."""
     task = asyncio.ensure_future(work)
     try:
         return await shielded(task)
@@ -116,7 +116,7 @@ async def finishing(work: Awaitable[T]) -> T:
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """The outcome of `work`, even after a cancellation. For the last step of a task."""
+    """Await work, and ignore a cancellation. Use this only for the last step of a task."""
     task = asyncio.ensure_future(work)
     while not task.done():
         with suppress(asyncio.CancelledError):

@@ -7,7 +7,7 @@ from carlos.model.errors import BadInput
 
 
 def read_text(path: Path, most_bytes: int = 1024 * 1024) -> str:
-    """Without its byte-order mark, and with any line ending as LF."""
+    """Read a UTF-8 file without its byte-order mark, and with every line ending as LF."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(most_bytes + 1)

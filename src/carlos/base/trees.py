@@ -22,7 +22,10 @@ _FLUSHED_ONE_BY_ONE = 200  # for more files, one flush of the whole file system 
 
 
 class TreeWriter:
-    """Links are made last and every parent first, so nothing is ever written through a link."""
+    """Writes a directory tree.
+
+    Parents come first and links last, so nothing is written through a link.
+    """
 
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700)
@@ -76,7 +79,7 @@ def is_archive(head: bytes) -> bool:
 
 
 def unpack(archive: Path, root: Path, most_bytes: float = inf, most_entries: float = inf) -> None:
-    """Takes a tar file, compressed or not, of files, directories and links.
+    """Unpack a tar file, compressed or not, of files, directories and links.
 
     One that is over a limit is refused before anything is written.
     """

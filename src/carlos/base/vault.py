@@ -14,7 +14,7 @@ from carlos.model.errors import CarlosError
 
 
 class Vault:
-    """The first key seals. Any other was found again after a recovery without it."""
+    """Seals secrets with the first key. Any other key is an older one, found after a recovery."""
 
     def __init__(self, key: bytes, *older: bytes) -> None:
         self._key = key
@@ -22,7 +22,10 @@ class Vault:
 
     @classmethod
     def open(cls, path: Path, *, create: bool) -> "Vault":
-        """Only a new box may `create`: a new key would not open what the old one sealed."""
+        """Read the key file.
+
+        Only a new box may `create` it, because a new key would not open what the old one sealed.
+        """
         if create and not path.exists():
             files.write(path, random(SecretBox.KEY_SIZE).hex().encode() + b"\n")
         try:
@@ -37,7 +40,10 @@ class Vault:
         return b64encode(self._boxes[0].encrypt(secret.encode())).decode()
 
     def reseal(self, secret: str, sealed: str | None) -> str:
-        """Sealing is random, so an unchanged secret keeps its seal and restarts nothing."""
+        """Seal a secret, but keep `sealed` if it holds the same.
+
+        Sealing is random, and a new value would restart the app.
+        """
         return sealed if sealed and self._try(sealed) == secret else self.seal(secret)
 
     def seals_like(self, sealed: str) -> bool:
@@ -53,7 +59,11 @@ class Vault:
         return self._try(sealed) is not None
 
     def unseal(self, sealed: str, *, or_stand_in: bool = False) -> str:
-        """A stand-in for a random token is as good as it was, and the same every time."""
+        """Decrypt a secret.
+
+        With `or_stand_in`, one whose key is lost gives a substitute that is the same every time,
+        which suits a random token.
+        """
         if (secret := self._try(sealed)) is not None:
             return secret
         if or_stand_in:

@@ -29,7 +29,7 @@ _SECRET_VALUE = re.compile(r"://[^/:\s]*+:[^/@\s]++@|PRIVATE KEY-----|(?i:\bpass
 
 
 def from_arguments(pairs: list[str], *, secret: bool = False) -> dict[str, str]:
-    """A secret's name alone takes its value from standard input."""
+    """Parse NAME=VALUE arguments. A secret's name alone takes its value from standard input."""
     variables = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

@@ -44,7 +44,10 @@ class Client:
     def stream(
         self, method: str, path: str, *, query: Any = None, accept: str = "*/*", **body: Any
     ) -> Iterator["httpx.Response"]:
-        """A success, still unread. `path` is below the account, unless it starts with /v1/."""
+        """Yield a successful response, unread.
+
+        `path` is below the account, unless it starts with /v1/.
+        """
         import httpx
 
         params = {name: value for name, value in (query or {}).items() if value is not None}
@@ -122,7 +125,7 @@ class Client:
         return self.app(given) if host is None else self.app_at(names.host_name(host), given)
 
     def instances(self, app: str | None) -> list[Any]:
-        """Of the app that was named, or of all."""
+        """The instances of the app that was named, or of all apps."""
         rows = [row for name in self.apps(app) for row in self.items(f"/apps/{name}/instances")]
         return sorted(rows, key=lambda row: (row["app"], row["host"]))
 
@@ -152,7 +155,7 @@ class Client:
 
 
 def _trusted_authorities(url: str) -> "ssl.SSLContext | bool":
-    """The system's, or those in SSL_CERT_FILE. Loading them is slow, and plain HTTP needs none."""
+    """The system's authorities, or SSL_CERT_FILE's. Plain HTTP skips them, as they load slowly."""
     import ssl
 
     return url.lower().startswith("https:") and ssl.create_default_context()

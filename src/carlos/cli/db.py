@@ -163,7 +163,7 @@ def _source_of_pull(
 
 
 def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:
-    """`--dir PATH` reads as naturally as `--dir --out PATH`."""
+    """The path from an argument or an option. `--dir PATH` works like `--dir --out PATH`."""
     if (path := named or positional) is None or (named and positional) or str(path) == "-":
         raise BadInput(f"expected one path, as {option} PATH")
     return path

@@ -33,7 +33,10 @@ def local_layout() -> Layout:
 
 
 def find() -> Login:
-    """A CARLOS_DATA that holds a box comes before a saved login, even while that box is down."""
+    """Find the box and its token.
+
+    A box in CARLOS_DATA comes before a saved login, even while that box is down.
+    """
     token, layout = os.environ.get("CARLOS_TOKEN", "").strip(), local_layout()
     if url := os.environ.get("CARLOS_CONSOLE"):
         if not token:

@@ -44,7 +44,7 @@ def confirm(action: str, *, yes: bool) -> None:
 
 
 def was_typed(context: typer.Context, parameter: str) -> bool:
-    """Not a default, nor a variable, which may have been set for another command."""
+    """Whether an option was on the command line. A variable may be meant for another command."""
     source = context.get_parameter_source(parameter)
     return source is not None and source.name == "COMMANDLINE"
 

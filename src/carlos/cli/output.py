@@ -38,7 +38,7 @@ def relative(moment: str | None) -> str:
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A row with a cell that starts with "! " is shown in red."""
+    """Print a table. A row with a cell that starts with "! " is shown in red."""
     # Rich is imported late so that commands without a table start faster.
     from rich.console import Console
     from rich.table import Table

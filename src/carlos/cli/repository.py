@@ -21,14 +21,17 @@ class Listing:
     ignored: set[bytes]
 
     def ignores(self, path: bytes, is_directory: bool) -> bool:
-        """Git keeps no directory without a file, but an app may count on one."""
+        """Whether git ignores a path. Git lists no empty directory, but an app may need one."""
         if path in self.kept:
             return False
         return path in self.ignored or not (is_directory or path.lower() in self._kept_in_any_case)
 
     @cached_property
     def _kept_in_any_case(self) -> set[bytes]:
-        """With core.ignoreCase, git lists a file by the name that it had when it was added."""
+        """The kept paths in lower case.
+
+        With core.ignoreCase, git lists a file by its first name.
+        """
         return {path.lower() for path in self.kept}
 
 

@@ -25,7 +25,7 @@ def require_vacant(out: Path, *, whole: bool) -> None:
 
 
 def download(client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars) -> int:
-    """`out` appears whole or not at all. Returns the bytes received."""
+    """Download to `out`, which appears whole or not at all. Returns the bytes received."""
     from carlos.base.trees import unpack
 
     bar.show("preparing")

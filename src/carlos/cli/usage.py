@@ -95,7 +95,7 @@ def _bill_cells(line: dict[str, str], is_split: bool) -> list[object]:
 
 
 def _say_usage_csv(rows: list[dict[str, Any]]) -> None:
-    """No name can begin with a sign that a spreadsheet takes for a formula."""
+    """Print usage as CSV. It needs no escaping, as no name can begin like a spreadsheet formula."""
     causes = sorted({cause for row in rows for cause in row["by_cause"]})
     writer = csvlib.writer(sys.stdout)
     writer.writerow(

@@ -94,7 +94,7 @@ def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None
 
 
 def _refuse_in_another_project(client: Client, only_app: str) -> None:
-    """A secret that was overwritten with another project's cannot be brought back."""
+    """Refuse to guess the app from another project's folder. An overwritten secret is lost."""
     folder = Path.cwd().name if Path(procfile.NAME).is_file() else only_app
     if app_name_like(folder) != only_app and client.send("GET", "/v1/whoami")["scope"] != "app":
         raise BadInput(

@@ -16,6 +16,12 @@ from carlos.model.records import Token
 from carlos.model.times import MINUTE
 
 BOXS_OWN = Token(id="box", created_at=0, name="box/operator-token", scope="operator", account_id="")
+T = TypeVar("T")
+_MOST_PASSES = 100  # for each holder, so that none can push out another's
+FREE_FAILURES = 5
+LONGEST_PAUSE = 2.0  # short of any client's timeout, so that it still learns of its 401
+FORGOTTEN_AFTER = 10 * MINUTE
+_MOST_CLIENTS = 10_000
 
 
 class Keyring:
@@ -78,11 +84,6 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-T = TypeVar("T")
-
-_MOST_PASSES = 100  # for each holder, so that none can push out another's
-
-
 @dataclass
 class Passes(Generic[T]):
     """Random keys that each stand for a value until they expire. A restart forgets them."""
@@ -108,12 +109,6 @@ class Passes(Generic[T]):
         value = self.find(key)
         self._held.pop(key, None)
         return value
-
-
-FREE_FAILURES = 5
-LONGEST_PAUSE = 2.0  # short of any client's timeout, so that it still learns of its 401
-FORGOTTEN_AFTER = 10 * MINUTE
-_MOST_CLIENTS = 10_000
 
 
 class Throttle:

@@ -1,1 +1,1 @@
-"""The front of the box: takes visitors' requests through a door and streams them to the app."""
+"""The HTTP proxy: takes visitors' requests, asks for the instance, and streams them to its app."""

@@ -1,7 +1,7 @@
 """Sends the small messages of one turn of the loop together, at the start of the next.
 
-The system calls are the same in number. But taken in a run, rather than one between every two
-stretches of Python, they leave the processor's caches warm, and a busy edge is markedly faster.
+This makes as many system calls as before. But making them together, and not between stretches of
+Python, leaves the processor's caches warm, so a busy edge is markedly faster.
 """
 
 from carlos.base.http.channel import Channel

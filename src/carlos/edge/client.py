@@ -16,7 +16,7 @@ from carlos.edge.limits import EdgeLimits
 
 
 class Client(Channel):
-    task: asyncio.Task[None]  # serves its requests; cancelling it ends the current stay
+    task: asyncio.Task[None]  # serves its requests; cancelling it ends the current one
 
     def __init__(
         self, limits: EdgeLimits, batch: Batch, on_connect: Callable[["Client"], None]
@@ -50,7 +50,7 @@ class Client(Channel):
         super().connection_lost(exc)
 
     async def next_request(self) -> Request | None:
-        """None when there will be no more."""
+        """Wait for the next request's head. Returns None when there will be no more."""
         limits, begun = self.limits, False
         timeout = limits.idle_timeout if self.request else limits.head_timeout
         self.request = None
@@ -133,7 +133,11 @@ class Client(Channel):
 
 
 class FencedClient(Client):
-    """Of a box in a fleet. Past its deadline another may own the instance that has answered."""
+    """A connection to a box in a fleet.
+
+    It sends nothing once the lease may have ended, because another box may own the instance by
+    then.
+    """
 
     def __init__(self, holds_lease: Callable[[], bool], *arguments: Any) -> None:
         super().__init__(*arguments)

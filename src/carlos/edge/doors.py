@@ -20,22 +20,25 @@ class OpenRequest(Protocol):
 
     @property
     def version(self) -> bytes:
-        """Empty if the response comes from another box, and has its version already."""
+        """The release's version. Empty if another box answers, as that adds the header itself."""
 
     def leave(self) -> None:
-        """Called exactly once, however the exchange ends."""
+        """End the request. The edge calls this exactly once, however the exchange ends."""
 
     async def process_died(self) -> bool:
-        """Asked if a request can be sent again. If so, the edge tries the door once more."""
+        """Whether the process has died. If so, the edge retries a harmless request once."""
 
 
 class Doors(Protocol):
-    """Both doors raise NotFound for an unknown host, and Unavailable when they cannot open."""
+    """The ways into an instance. Both raise NotFound for an unknown host, or else Unavailable."""
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes
     ) -> OpenRequest:
-        """Wait until it is awake. Cancelled if the visitor leaves first. May raise Answered."""
+        """Open a visitor's request, once the instance is awake.
+
+        This is cancelled if the visitor leaves first, and may raise Answered.
+        """
 
     def sidecar(self, host: str) -> OpenRequest:
         """Enter without waking the instance or keeping it awake."""

@@ -1,4 +1,4 @@
-"""One request: through the door, to the app, and its response back."""
+"""Passes one request to its app, and the response back."""
 
 import asyncio
 
@@ -24,16 +24,16 @@ _IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE
 
 
 class _Unanswered(UpstreamError):
-    """The app closed without a word, and the request is one that can be sent again."""
+    """The app closed without answering, and the request is one that can be sent again."""
 
 
 class Exchange:
     def __init__(self, client: Client, origin: Origin, request: Request) -> None:
-        """Raises ProtocolError for a bad request, which therefore wakes nothing."""
+        """Check a request. A bad one raises ProtocolError here, so it wakes nothing."""
         self.keep_alive = False  # whether the client's connection can take another request
         self._upload: asyncio.Task[None] | None = None
-        self._invitation: asyncio.TimerHandle | None = None
-        self._invited = False
+        self._continue_timer: asyncio.TimerHandle | None = None
+        self._has_sent_continue = False
         self._client = client
         self._request = request
         self._host = origin.route(request)
@@ -46,7 +46,7 @@ class Exchange:
         self._repeatable = body.done and request.method in _IDEMPOTENT
 
     async def run(self, doors: Doors, *, retry: bool = True) -> None:
-        """Raises what the doors raise, and UpstreamError if the app fails us."""
+        """Serve the request. Raises what the doors raise, and UpstreamError if the app fails."""
         request = self._request
         if b"x-carlos-sidecar" in request.values:
             opened = doors.sidecar(self._host)
@@ -56,17 +56,17 @@ class Exchange:
         client = self._client
         sent_before = client.written + len(client.unsent)
         try:
-            if link := opened.upstream.reuse(self._repeatable):
+            if connection := opened.upstream.reuse(self._repeatable):
                 try:
-                    return await self._forward(opened, link)
+                    return await self._forward(opened, connection)
                 except _Unanswered:
                     pass
-            link = None
+            connection = None
             try:
-                link = await opened.upstream.connect()
-                return await self._forward(opened, link)
+                connection = await opened.upstream.connect()
+                return await self._forward(opened, connection)
             except UpstreamError as error:
-                harmless = link is None or isinstance(error, _Unanswered)
+                harmless = connection is None or isinstance(error, _Unanswered)
                 if not (retry and harmless and await opened.process_died()):
                     raise
         finally:
@@ -74,32 +74,32 @@ class Exchange:
             opened.leave()
         return await self.run(doors, retry=False)  # the door starts the app again
 
-    async def _forward(self, opened: OpenRequest, link: AppConnection) -> None:
-        client, received_before, reusable = self._client, link.received, False
+    async def _forward(self, opened: OpenRequest, connection: AppConnection) -> None:
+        client, received_before, reusable = self._client, connection.received, False
         opened.on_cut = client.cut
         try:
-            client.batch.write(link, self._opening)
+            client.batch.write(connection, self._opening)
             if not self._body.done:
-                self._start_upload(link)
-            if not (link.buffer or link.ended):
-                await link.more()
-            while not (response := take_response(link)) or response.interim:
+                self._start_upload(connection)
+            if not (connection.buffer or connection.ended):
+                await connection.more()
+            while not (response := take_response(connection)) or response.interim:
                 if response:
                     self._pass_interim(response, opened.version)
                 else:
-                    await link.more()
+                    await connection.more()
             if response.status == 101:
-                return await self._switch_protocols(response, opened.version, link)
+                return await self._switch_protocols(response, opened.version, connection)
             method = self._request.method
             body = response_body(response, method)
             # Some apps send a body after HEAD, and it would be read as the next response.
             keep_link = response.keep_alive and self._body.done and method != b"HEAD"
-            chunked = self._begin_response(response, opened.version, body, link)
+            chunked = self._begin_response(response, opened.version, body, connection)
             if not body.done:
-                await streams.download(link, body, client, chunked)
+                await streams.download(connection, body, client, chunked)
             reusable = keep_link
         except ProtocolError as error:
-            harmless = self._repeatable and link.received == received_before
+            harmless = self._repeatable and connection.received == received_before
             kind = _Unanswered if harmless else UpstreamError
             raise kind(f"no valid answer from the app: {error}") from error
         finally:
@@ -107,46 +107,52 @@ class Exchange:
             if self._upload:
                 self._stop_upload(self._upload)
             if reusable:
-                opened.upstream.release(link)
+                opened.upstream.release(connection)
             else:
-                link.close()
+                connection.close()
 
-    def _start_upload(self, link: AppConnection) -> None:
+    def _start_upload(self, connection: AppConnection) -> None:
         client, request = self._client, self._request
         self._upload = asyncio.create_task(
-            streams.upload(client, self._body, link, request.chunked)
+            streams.upload(client, self._body, connection, request.chunked)
         )
         if request.expects_continue:
             # The app may refuse the body before it is sent, but many never answer Expect at all.
-            self._invitation = client.loop.call_later(client.limits.continue_after, self._invite)
+            self._continue_timer = client.loop.call_later(
+                client.limits.continue_after, self._send_continue
+            )
 
     def _stop_upload(self, upload: asyncio.Task[None]) -> None:
         upload.cancel()
-        if self._invitation:
-            self._invitation.cancel()
+        if self._continue_timer:
+            self._continue_timer.cancel()
 
-    def _invite(self) -> None:
-        if self._request.expects_continue and not self._invited and not self._client.responding:
-            self._invited = True
+    def _send_continue(self) -> None:
+        if (
+            self._request.expects_continue
+            and not self._has_sent_continue
+            and not self._client.responding
+        ):
+            self._has_sent_continue = True
             self._client.write_head(CONTINUE)
 
     def _pass_interim(self, response: Response, version: bytes) -> None:
         if response.status == 100:
-            self._invite()
+            self._send_continue()
         elif self._request.http11 and not self._client.congested:  # hints may be dropped
             self._client.write_head(headers.response_head(response, version, b""))
 
     async def _switch_protocols(
-        self, response: Response, version: bytes, link: AppConnection
+        self, response: Response, version: bytes, connection: AppConnection
     ) -> None:
         if not self._websocket:
             raise ProtocolError("it switched protocols without being asked")
         self._client.respond(headers.response_head(response, version, headers.WEBSOCKET))
         self._client.half_closed = False  # a WebSocket has no use for half a connection
-        await streams.tunnel(self._client, link)
+        await streams.tunnel(self._client, connection)
 
     def _begin_response(
-        self, response: Response, version: bytes, body: Body, link: AppConnection
+        self, response: Response, version: bytes, body: Body, connection: AppConnection
     ) -> bool:
         """Send the head with what has arrived of the body. Returns whether it goes in chunks."""
         client, request = self._client, self._request
@@ -163,7 +169,7 @@ class Exchange:
         elif not request.http11:
             own_lines += headers.KEEP_ALIVE
 
-        data = body.take(link)
+        data = body.take(connection)
         if chunked:
             data = next_chunk(data, body)
         client.unframed = unframed

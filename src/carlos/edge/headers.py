@@ -1,6 +1,4 @@
-"""Where a request comes from, and which host it is for.
-
-Which header fields cross the edge, in each direction.
+"""Finds a request's host and origin, and decides which header fields cross the edge.
 
 Framing, Host and the forwarding headers are always dropped and written afresh, so that neither a
 second spelling nor a mention in `Connection` can change what the next hop sees.
@@ -16,13 +14,22 @@ Networks = Sequence[IPv4Network | IPv6Network]
 
 _AUTHORITY = re.compile(rb"([\w.-]{1,254}|\[[0-9A-Fa-f:.]{2,45}\])(?::\d{0,5})?")
 _ABSOLUTE_TARGET = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
+CHUNKED = b"Transfer-Encoding: chunked\r\n"
+CLOSE = b"Connection: close\r\n"
+KEEP_ALIVE = b"Connection: keep-alive\r\n"
+WEBSOCKET = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+_WRITTEN_AFRESH = frozenset(
+    {*THIS_HOP_ONLY, b"host", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto"}
+)
+_FROM_PROXIES = (b"x-forwarded-", b"forwarded")
+_TICK_PREFIX = b"x-carlos-schedule"
 
 
 class Origin:
     """One connection's peer. It remembers the last Host, which seldom changes."""
 
     def __init__(self, peer: str | None, trusted_proxies: Networks) -> None:
-        """None is the box's own proxy, which adds no address to the chain."""
+        """A `peer` of None is the box's own proxy, which adds no address to the chain."""
         self.trusted, self._address = True, b""
         if peer is not None:
             address = ip_address(peer.partition("%")[0])
@@ -83,20 +90,11 @@ def _origin_form(request: Request, host: str) -> bytes:
     return match[2] if match[2].startswith(b"/") else b"/" + match[2]
 
 
-CHUNKED = b"Transfer-Encoding: chunked\r\n"
-CLOSE = b"Connection: close\r\n"
-KEEP_ALIVE = b"Connection: keep-alive\r\n"
-WEBSOCKET = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-
-_WRITTEN_AFRESH = frozenset(
-    {*THIS_HOP_ONLY, b"host", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto"}
-)
-_FROM_PROXIES = (b"x-forwarded-", b"forwarded")
-_TICK_PREFIX = b"x-carlos-schedule"
-
-
 def wants_websocket(request: Request) -> bool:
-    """No other upgrade is passed on: inside h2c, requests would reach the app unexamined."""
+    """Whether this is a WebSocket handshake.
+
+    No other upgrade is passed on, because requests inside h2c would reach the app unexamined.
+    """
     return (
         request.values.get(b"upgrade", b"").lower() == b"websocket"
         and request.method == b"GET"

@@ -1,4 +1,4 @@
-"""How much the edge puts up with. Times are in seconds."""
+"""The edge's limits and timeouts. Times are in seconds."""
 
 from dataclasses import dataclass
 

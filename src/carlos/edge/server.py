@@ -1,10 +1,6 @@
-"""The listener, its connections, and the order in which they shut down.
-
-Tuning of the C allocator, for a process that streams large bodies.
-"""
+"""The edge's listeners and connections, and the order in which they shut down."""
 
 import asyncio
-import ctypes
 import logging
 import socket
 from collections.abc import Callable
@@ -31,7 +27,10 @@ _DEFAULT_LIMITS = EdgeLimits()
 
 
 class Edge:
-    """To shut down: `stop_accepting()`, let the stays end or cut them, then `close()`."""
+    """The HTTP proxy.
+
+    To shut it down, call `stop_accepting`, let the open requests end or cut them, and call `close`.
+    """
 
     def __init__(
         self,
@@ -80,7 +79,7 @@ class Edge:
                 client.hang_up()
 
     async def close(self) -> None:
-        """Give responses a moment to arrive, then end every connection and every stay."""
+        """Give responses a moment to arrive, then end every connection and open request."""
         self.stop_accepting()
         deadline = monotonic() + self._limits.flush_timeout
         while monotonic() < deadline and not all(map(_is_finished, self._clients)):
@@ -161,35 +160,10 @@ def _is_finished(client: Client) -> bool:
 
 
 def _describe(client: Client) -> str:
-    """For the log. The query is left out, as it may hold a secret."""
+    """Describe a client's request for the log. The query is left out, as it may hold a secret."""
     request = client.request
     if request is None:
         return "a connection"
     path = request.target.partition(b"?")[0][:200]
     described = b"%b %b%b" % (request.method, request.values.get(b"host", b""), path)
     return described.decode("ascii", "backslashreplace")
-
-
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_M_ARENA_MAX = -8
-_MIB = 1024 * 1024
-
-
-def keep_buffers_on_the_heap() -> None:
-    """Call once at start-up. It affects the whole process, and does nothing without glibc.
-
-    By default glibc hands each freed read buffer back to the kernel, and the next read pays for
-    page faults all over again.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
-        mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
-        mallopt(_M_ARENA_MAX, 1)  # or each thread's heap would keep that much of its own
-
-
-def return_free_memory() -> None:
-    """A start-up or a report reads far more than it keeps."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,4 +1,4 @@
-"""Moving bodies and WebSocket frames, no faster than the far side takes them."""
+"""Copies bodies and WebSocket frames, no faster than the far side takes them."""
 
 import asyncio
 
@@ -7,36 +7,34 @@ from carlos.base.http.messages import Body, ProtocolError, next_chunk
 from carlos.base.http.upstream import AppConnection
 from carlos.edge.client import Client
 
-_SMALL = 16 * 1024  # anything larger is written at once, so that back-pressure applies at once
 
-
-async def upload(client: Client, body: Body, link: AppConnection, chunked: bool) -> None:
-    """Runs beside the response, which an app may begin or even finish first."""
+async def upload(client: Client, body: Body, connection: AppConnection, chunked: bool) -> None:
+    """Copy a request's body to the app. This runs beside the response, which may even end first."""
     try:
-        while not body.done and not link.transport.is_closing():
+        while not body.done and not connection.transport.is_closing():
             client.uploading = True
             data = await body.read(client)
             client.uploading = False
-            link.write(next_chunk(data, body) if chunked else data)
-            await link.drain()
+            connection.write(next_chunk(data, body) if chunked else data)
+            await connection.drain()
     except ProtocolError as error:
         client.refuse(error.status, str(error))
     finally:
         client.uploading = False
 
 
-async def download(link: AppConnection, body: Body, client: Client, chunked: bool) -> None:
+async def download(connection: AppConnection, body: Body, client: Client, chunked: bool) -> None:
     while not body.done:
         await client.drain()
-        data = await body.read(link)
+        data = await body.read(connection)
         client.write(next_chunk(data, body) if chunked else data)
 
 
-async def tunnel(client: Client, link: AppConnection) -> None:
+async def tunnel(client: Client, connection: AppConnection) -> None:
     """Carry bytes both ways until the app closes."""
-    inbound = asyncio.create_task(_copy(client, link))
+    inbound = asyncio.create_task(_copy(client, connection))
     try:
-        await _copy(link, client)
+        await _copy(connection, client)
     finally:
         inbound.cancel()
 

@@ -11,7 +11,7 @@ from carlos.edge.limits import EdgeLimits
 
 
 def detect_vanished_peers(listener: socket.socket, limits: EdgeLimits) -> None:
-    """Accepted connections inherit these options."""
+    """Turn on TCP keepalive, which accepted connections inherit from their listener."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.keepalive_idle)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, limits.keepalive_interval)

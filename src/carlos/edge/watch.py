@@ -11,20 +11,26 @@ from carlos.edge.limits import EdgeLimits
 
 
 class Pace:
-    """Waiting spends a client's patience and bytes earn it back, so dripping gains it little."""
+    """Detects a stalled transfer.
+
+    Waiting uses up a client's time and bytes earn it back, so sending a trickle gains little.
+    """
 
     def __init__(self, limits: EdgeLimits) -> None:
         self._limits = limits
-        self._patience = limits.stall_timeout
+        self._time_left = limits.stall_timeout
         self._moved = 0
 
     def is_stalled(self, *, waiting: bool, moved: int, elapsed: float) -> bool:
-        """`moved` is a running total; `elapsed` is the time since the last call."""
+        """Whether the time has run out.
+
+        `moved` is a running total, and `elapsed` the time since the last call.
+        """
         earned = (moved - self._moved) / self._limits.min_rate
         self._moved = moved
         full = self._limits.stall_timeout
-        self._patience = min(full, self._patience + earned - elapsed) if waiting else full
-        return self._patience <= 0
+        self._time_left = min(full, self._time_left + earned - elapsed) if waiting else full
+        return self._time_left <= 0
 
 
 class Watch:
@@ -70,7 +76,7 @@ class Watch:
             client.hang_up()
 
     def _check_presence(self) -> None:
-        """The loop is not reading this socket, so it will not tell us when the client leaves."""
+        """Check whether the client has left. The loop is not reading its socket, so cannot tell."""
         client = self._client
         events = client.poll(select.POLLRDHUP)
         if events & (select.POLLERR | select.POLLHUP):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from carlos.model.errors import BadInput
 
 Network = IPv4Network | IPv6Network
+LETS_ENCRYPT = "https://acme-v02.api.letsencrypt.org/directory"
 
 
 class Address(NamedTuple):
@@ -37,9 +38,6 @@ def parse_network(text: str, option: str) -> Network:
         raise BadInput(
             f"bad {option} {text!r}", "expected an address or network, like 10.0.0.0/8"
         ) from None
-
-
-LETS_ENCRYPT = "https://acme-v02.api.letsencrypt.org/directory"
 
 
 @dataclass(frozen=True)

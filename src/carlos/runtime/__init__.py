@@ -1,1 +1,1 @@
-"""Turns a blueprint into processes, by the app contract."""
+"""Turns a run spec into processes, as the app contract describes them."""

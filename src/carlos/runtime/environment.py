@@ -53,11 +53,14 @@ class Environments:
         )
 
     def of_template(self, app: App, release: Release) -> Environment:
-        """Only what the interpreter needs: nothing of an instance's, and no secret."""
+        """A template's variables: only what Python needs, with no secret or instance's value."""
         return Environment(self._base(release) | _NO_BYTECODE | read_at_start(app.env))
 
     def of_build(self, app: App, release: Release) -> Environment:
-        """A build loads the app's settings, so it gets a stand-in for all that they may read."""
+        """A build's variables.
+
+        A build loads the app's settings, so it gets a throwaway value for all that they may read.
+        """
         paths = self._layout.build(app.id, release.id).stand_in
         return self._assemble(
             self._base(release) | installers.variables(),

@@ -1,4 +1,4 @@
-"""What this machine really keeps an app from, found by launching one that tries."""
+"""Checks what this machine really keeps an app from, by launching one that tries."""
 
 import json
 import socket
@@ -19,7 +19,7 @@ from carlos.runtime.ports import Ports
 from carlos.runtime.trial_snapshot import check_snapshot
 
 _TIMEOUT = 30
-# What a refusal means, and what it takes.
+# For each check: what a refusal means, and what the machine needs in order to refuse.
 _MEANINGS = {
     "files": ("cannot read another's files or the box's", "Landlock"),
     "file modes": ("cannot chmod another's files or the box's", "unprivileged user namespaces"),

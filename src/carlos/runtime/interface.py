@@ -17,19 +17,19 @@ class Runtime(Protocol):
     def limits_memory(self) -> bool: ...
 
     async def run(self) -> NoReturn:
-        """Its own upkeep. Cancel this once no instance has a process."""
+        """Do the runtime's background work. Cancel this once no instance has a process."""
 
     async def build(self, app: App, release: Release) -> dict[str, str]:
         """Make a directory release ready to run, if it is not. Returns its Procfile."""
 
     async def provide(self, app: App, release: Release) -> None:
-        """Fetch and build it, if this machine has yet to or has lost that."""
+        """Fetch and build a release, unless this machine has it already."""
 
     async def prepare(self, spec: RunSpec) -> None:
-        """Provide its release."""
+        """Provide the spec's release."""
 
     async def supersede(self, spec: RunSpec, previous: Release) -> None:
-        """Make its release's files look newer than those of the release that ran before."""
+        """Make the spec's files look newer than those of the release that ran before."""
 
     async def open(self, spec: RunSpec) -> None:
         """Make ready what the instance needs for as long as it has a process."""
@@ -39,7 +39,7 @@ class Runtime(Protocol):
     def start_server(self, spec: RunSpec, *, may_be_warm: bool) -> Server: ...
 
     def note_ready(self, spec: RunSpec, server: Server, failed: Server | None) -> None:
-        """`failed` is a start of another kind that this plain one has replaced."""
+        """Note that a server has answered. `failed` is a warm or watched start that it replaced."""
 
     async def template_of(self, app: App) -> TemplateStatus: ...
 
@@ -52,13 +52,13 @@ class Runtime(Protocol):
     ) -> Attached: ...
 
     async def require_release_untouched(self, spec: RunSpec, *, ready: bool) -> None:
-        """After a start, good or bad. Raises StartFailed if the app wrote into its release."""
+        """Raise StartFailed if the app wrote into its release. Call this after every start."""
 
     async def examine(self, jobs: Jobs) -> list[Check]:
-        """What an app is kept from here, and whether its data can be saved."""
+        """Check what an app is kept from on this machine, and that its data can be saved."""
 
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
-        """In bytes, of those that have a process."""
+        """The memory in bytes of those of these instances that have a process."""
 
     async def close(self, instance: InstanceRecord) -> None:
         """Undo `open`, however far it got, once no process is left."""

@@ -1,4 +1,4 @@
-"""From a blueprint to the launch of each of its processes, by the app contract."""
+"""Builds the command, environment and access of each process that a run spec can start."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -49,9 +49,10 @@ class Launches:
         )
 
     def of_template(self, app: App, release: Release, command: list[str | Path]) -> Launch:
-        """A child can only narrow what its template may reach, so that is all its app's.
+        """The launch of a release's template.
 
-        But the box trusts the names in these directories, so they are frozen.
+        A child can only narrow its template's access, so a template can reach all its app's
+        instances. It sees them read-only, because the box trusts the names in their directories.
         """
         of_the_app = [self.layout.instances(app.id), self.sockets / app.id]
         return Launch(
@@ -59,7 +60,7 @@ class Launches:
             self._code(release),
             self.environments.of_template(app, release),
             lambda _: None,
-            Access(self._program(release), ports=None, frozen=of_the_app),
+            Access(self._program(release), ports=None, read_only=of_the_app),
             owner=release.id,
         )
 

@@ -82,7 +82,7 @@ class LocalRuntime:
         try:
             launch = plain = self.launches.of_role(spec, "web", place)
             if may_be_warm and spec.app.warm:
-                launch = self.templates.quicken(spec, plain, self._for_template(spec))
+                launch = self.templates.choose_launch(spec, plain, self._for_template(spec))
             process = self.launcher.launch(launch)
         except BaseException:
             give_back(port)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from carlos.base.process.interface import StartFailed
 
-# Below the kernel's own choices, or an outgoing connection could take one before the app does.
+# Below the kernel's own choices, so that no outgoing connection takes one before the app does.
 _RANGE = range(20000, 32000)
 _TRIES = 200
 

@@ -60,8 +60,8 @@ class Templates:
         self._tasks = Tasks()
         self._wakeup = Wakeup()
 
-    def quicken(self, spec: RunSpec, plain: Launch, for_template: Launch) -> Launch:
-        """The launch to try in place of a plain one, which may be that one."""
+    def choose_launch(self, spec: RunSpec, plain: Launch, for_template: Launch) -> Launch:
+        """The launch to try first: a warm one, a watched one, or else `plain` itself."""
         release = spec.release
         assert release is not None
         known = self._releases.setdefault(release.id, _Warmth(release, 0))
@@ -88,7 +88,7 @@ class Templates:
         return known.template.warm(plain, line)
 
     def note_ready(self, release: Release, place: Place, for_template: Launch) -> None:
-        """An instance has answered, so a template may now take its share of the processor."""
+        """Start a template or fork a spare, now that an instance has answered."""
         known = self._releases.get(release.id)
         if known is None or known.status.state == "unsuited":
             return
@@ -251,7 +251,7 @@ def _read_notes(path: Path) -> list[str]:
 
 
 def _read_start(path: Path, size: int) -> bytes:
-    """Of a file that a member may have made anything of."""
+    """Read the start of a file that an app controls, without following a link or blocking."""
     try:
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             return file.read(size) or b""

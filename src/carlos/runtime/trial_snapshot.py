@@ -45,7 +45,7 @@ async def check_snapshot(launcher: Launcher, jobs: Jobs, private: Path) -> Check
             if app.last_output() != "ready":
                 raise CarlosError(f"the trial app failed: {app.last_output()[-300:]}")
             await jobs.run(Priority.URGENT, _save_and_read_back, data, Path(directory))
-        except (CarlosError, OSError, RuntimeError) as error:  # the last is a helper's traceback
+        except (CarlosError, OSError, RuntimeError) as error:  # the last is a job's traceback
             reason = (str(error) or "the trial app did not start").splitlines()[-1]
             return Check("snapshot", "failed", f"a database in use cannot be saved: {reason}")
         finally:

@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from carlos.base import files
-from carlos.base.machine import has_spare_descriptor
+from carlos.base.machine import has_spare_descriptor, return_free_memory
 from carlos.base.process.launcher import Launcher
 from carlos.base.tasks import Tasks, first_of
 from carlos.base.vault import Vault
 from carlos.db.catalog.gateway import until_etcd_answers
 from carlos.db.journal.app_log import AppLog
 from carlos.db.timers.timers import Timers
-from carlos.edge.server import return_free_memory
 from carlos.engine.fleet.membership import Fleet, Joining, joined
 from carlos.model.errors import Unavailable
 from carlos.model.times import format_duration

@@ -14,12 +14,11 @@ import uvloop
 
 from carlos.base import home
 from carlos.base.jobs import ForkedJobs
-from carlos.base.machine import memory_is_below
+from carlos.base.machine import keep_buffers_on_the_heap, memory_is_below
 from carlos.base.process.cgroups import Cgroups
 from carlos.base.process.isolation import Isolation
 from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.launcher import Confinement, Launcher
-from carlos.edge.server import keep_buffers_on_the_heap
 from carlos.engine.admission import AdmissionLimits
 from carlos.model.addresses import Site
 from carlos.server.caddy import find_caddy

@@ -93,7 +93,7 @@ def parent_of(box, host):
     return int(Path(f"/proc/{box.get(host=host).json()['pid']}/stat").read_text().split()[3])
 
 
-def thawer_of(template):
+def mount_helper_of(template):
     def view(pid):
         with suppress(OSError):
             return Path(f"/proc/{pid}/ns/mnt").readlink()
@@ -101,7 +101,7 @@ def thawer_of(template):
     def others():
         return {one.pid for one in all_processes() if view(one.pid) == view(template)} - {template}
 
-    [mount_helper] = until(others, "the thawer")
+    [mount_helper] = until(others, "the mount helper")
     return mount_helper
 
 
@@ -235,15 +235,15 @@ def test_a_warm_instance_has_a_view_of_its_own_and_its_template_writes_nothing(s
 
 
 @pytest.mark.parametrize("signal", [9, 19])
-def test_a_dead_or_frozen_thawer_means_a_plain_start(start, signal):
+def test_a_dead_or_frozen_mount_helper_means_a_plain_start(start, signal):
     box = start()
     until_template(box)
     assert customer(box, "a")["shared"]
-    os.kill(old := thawer_of(parent_of(box, "a.localhost")), signal)
+    os.kill(old := mount_helper_of(parent_of(box, "a.localhost")), signal)
     assert customer(box, "b")["shared"] == []
     until_template(box)
     assert customer(box, "c")["shared"]
-    new = thawer_of(parent_of(box, "c.localhost"))
+    new = mount_helper_of(parent_of(box, "c.localhost"))
     box.stop()
     assert not any(map(is_running, (old, new)))
 

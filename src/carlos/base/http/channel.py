@@ -9,9 +9,10 @@ READ_AHEAD = 64 * 1024
 
 
 class Channel(asyncio.Protocol):
-    """Readers consume `buffer` in place and await `more()`. One reader and one writer at a time.
+    """A connection whose reader consumes `buffer` in place, and awaits `more()`.
 
-    Unlike asyncio's streams, this costs no copy and no coroutine when the bytes are already here.
+    It takes one reader and one writer at a time. Unlike asyncio's streams, it costs no copy and no
+    coroutine when the bytes are already here.
     """
 
     transport: asyncio.Transport
@@ -23,7 +24,7 @@ class Channel(asyncio.Protocol):
         self.unsent = b""  # put off by the writer; goes out at `flush()`, or before anything else
         self.received = 0
         self.written = 0
-        self.closing = False  # we have had our say: input is discarded, and so are writes
+        self.closing = False  # we have finished: input is discarded, and so are writes
         self.ended = False  # nothing will be added to the buffer
         self.paused = False  # the buffer filled up, so the socket is not being read
         self.congested = False  # the peer is behind: writers should await `drain()`
@@ -75,14 +76,14 @@ class Channel(asyncio.Protocol):
             self.transport.resume_reading()
 
     async def read(self) -> bytes:
-        """Whatever arrives next, unframed; empty at the end."""
+        """Read whatever arrives next, without framing. Empty at the end of the input."""
         if not self.buffer and not self.ended:
             await self.more()
         data, self.buffer = self.buffer, b""
         return data
 
     def write(self, data: bytes) -> None:
-        """Writing to a lost connection does nothing: its reader finds out and deals with it."""
+        """Send data now. On a lost connection this does nothing, and the reader deals with that."""
         self.unsent += data
         self.flush()
 
@@ -106,7 +107,10 @@ class Channel(asyncio.Protocol):
             await self._writable
 
     def fileno(self) -> int:
-        """-1 once it has closed, which under TLS we may hear of a turn later."""
+        """The socket's descriptor, or -1 once it has closed.
+
+        Under TLS that can show a moment late.
+        """
         sock = self.transport.get_extra_info("socket")
         return cast(int, sock.fileno()) if sock else -1
 

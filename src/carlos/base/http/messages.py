@@ -1,14 +1,7 @@
-"""The ways in which a peer can let us down.
-
-The start line and header fields of a message.
+"""Parses and frames HTTP/1.1 messages: heads, then bodies, then whole small messages.
 
 httptools checks one head at a time, and is never given a body. Left to stream, it has no size
 limit, runs on into pipelined requests, skips the body of an upgrade and waits for one after HEAD.
-One search then lifts out the few fields that concern a proxy, so the others cost no Python each.
-
-Where a message's body ends: after a length, after its last chunk, or with the connection.
-
-Whole messages, for the exchanges that are small enough to hold in memory.
 """
 
 import re
@@ -21,22 +14,6 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, Htt
 
 from carlos.base.http.channel import Channel
 from carlos.model.errors import CarlosError
-
-
-class ProtocolError(Exception):
-    """The peer sent a malformed or unfinished message. `status` is the answer due to a client."""
-
-    def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class UpstreamError(CarlosError):
-    """The app could not be reached, or did not answer in HTTP."""
-
-    code = "upstream"
-    http_status = 502
-
 
 MAX_HEAD = 64 * 1024
 THIS_HOP_ONLY = (
@@ -55,10 +32,32 @@ _NO_OPTIONS: frozenset[bytes] = frozenset()
 _AT_START, _AT_END = slice(8), slice(-8, None)  # where a start line has its version
 _METHOD = re.compile(rb"\A(?!CONNECT |PRI \*)[A-Z_-]{1,32}(?= |\Z)")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~\x80-\xff]*)?")
+_MAX_SIZE_LINE = 4096
+MAX_BODY = 64 * 1024
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+
+
+class ProtocolError(Exception):
+    """The peer sent a malformed or unfinished message. `status` is the answer due to a client."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UpstreamError(CarlosError):
+    """The app could not be reached, or did not answer in HTTP."""
+
+    code = "upstream"
+    http_status = 502
 
 
 def _fields_named(*names: bytes) -> re.Pattern[bytes]:
-    """A name may end in `*`. WSGI and CGI read `_` as `-`, so either matches."""
+    """A pattern for these header fields.
+
+    A name may end in `*`, and `_` matches `-` because WSGI and CGI read them alike.
+    """
     # With the first letter spelled out, the search passes over most names at a glance.
     spelled = (
         b"%c(?i:%b)" % (first, name[1:].replace(b"-", b"[-_]").replace(b"*", b"[^:]*"))
@@ -69,6 +68,11 @@ def _fields_named(*names: bytes) -> re.Pattern[bytes]:
 
 
 class Head:
+    """The start line and header fields of a message.
+
+    One search lifts out the few fields that concern a proxy, so the others cost no Python each.
+    """
+
     __slots__ = ("chunked", "http11", "keep_alive", "length", "lines", "options", "values")
     _parser: type[HttpRequestParser | HttpResponseParser]
     _notable: re.Pattern[bytes]
@@ -78,7 +82,7 @@ class Head:
     values: dict[bytes, bytes]  # the notable ones by lower-case name; repeats are joined by commas
 
     def _parse(self, raw: bytes, version_at: slice) -> bytes:
-        """Returns the start line."""
+        """Check and split a head. Returns its start line."""
         try:
             self._parser(None).feed_data(raw)
         except HttpParserUpgrade:
@@ -201,7 +205,7 @@ async def read_response(channel: Channel) -> Response:
 
 
 def parse_trailers(lines: bytes) -> bytes:
-    """The ordinary fields among them. No notable one has a meaning after a body."""
+    """The ordinary fields of a trailer. Those that concern a proxy mean nothing after a body."""
     ordinary = Request(b"POST / HTTP/1.1\r\n" + lines).lines
     return Response(b"HTTP/1.1 200 OK\r\n%b\r\n" % ordinary).lines
 
@@ -243,11 +247,9 @@ def _check_again(parser: type[HttpRequestParser | HttpResponseParser], raw: byte
         raise ProtocolError(f"malformed headers: {error}") from None
 
 
-_SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~\x80-\xff]*)?")
-_MAX_SIZE_LINE = 4096
-
-
 class Body(ABC):
+    """Finds where a body ends: after a length, after its last chunk, or with the connection."""
+
     done = False
     trailers = b""
 
@@ -288,7 +290,10 @@ class UntilClose(Body):
 
 
 class Chunked(Body):
-    """Decodes strictly. A proxy encodes afresh, so the next hop cannot read it differently."""
+    """A chunked body, decoded strictly.
+
+    The proxy encodes it again, so the next hop cannot read it differently.
+    """
 
     def __init__(self) -> None:
         self._left = 0  # of the current chunk's data
@@ -369,12 +374,10 @@ def next_chunk(data: bytes, body: Body) -> bytes:
     return b"%b0\r\n%b\r\n" % (chunk(data), body.trailers) if body.done else chunk(data)
 
 
-MAX_BODY = 64 * 1024
-CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
-
-
 @dataclass(frozen=True)
 class Call:
+    """A whole request that is small enough to hold in memory."""
+
     method: str
     target: str
     headers: dict[str, str]  # names are in lower case
@@ -383,12 +386,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole response that is small enough to hold in memory."""
+
     status: int
     headers: dict[str, str] = field(default_factory=dict)  # names are in lower case
     body: bytes = b""
 
     def encode(self, *, head_only: bool = False) -> bytes:
-        """As the last response on a connection. A body is plain text unless a header says not."""
+        """Encode this as a connection's last response. Its body is plain text by default."""
         headers = {"content-type": "text/plain; charset=utf-8"} if self.body else {}
         headers |= self.headers | {"connection": "close"}
         if self.status not in (204, 304):

@@ -39,7 +39,7 @@ class Listener:
 
 
 async def serve_unix(path: str, handler: Handler, *, timeout: float = 30.0) -> Listener:
-    """Serve `handler` at `path`. A caller has `patience` seconds to send its whole request."""
+    """Serve `handler` at `path`. A caller has `timeout` seconds to send its whole request."""
     callers: set[_Caller] = set()
     server = await asyncio.get_running_loop().create_unix_server(
         lambda: _Caller(handler, callers, timeout), path
@@ -52,7 +52,7 @@ class _Caller(Channel):
         super().__init__()
         self._handler = handler
         self._callers = callers
-        self._patience = timeout
+        self._timeout = timeout
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -68,7 +68,7 @@ class _Caller(Channel):
             self.write_eof()
             # A caller that is still sending would get a broken pipe instead of the answer.
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     while await self.read():
                         pass
         finally:
@@ -77,7 +77,7 @@ class _Caller(Channel):
 
     async def _answer(self) -> bytes:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 call = await self._read_call()
         except TimeoutError:
             return Reply(408, body=b"the request took too long to arrive\n").encode()

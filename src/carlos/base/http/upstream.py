@@ -1,13 +1,4 @@
-"""One connection to an app, and how it is made.
-
-An app's address, and the keep-alive connections that wait there for another request.
-
-An app may close an idle connection just as a request sets out on it. A repeatable request is then
-sent again. Any other would be lost, so it only gets a connection that was used a moment ago, from
-an app that has been seen to keep its connections open and never to drop one in a hurry.
-
-The box's own requests to an app: ticks and probes.
-"""
+"""Connections to an app: making one, keeping idle ones for reuse, and the box's own requests."""
 
 import asyncio
 import os
@@ -33,6 +24,9 @@ from carlos.base.http.messages import (
 )
 
 Address = str | tuple[str, int]  # a unix socket's path, or an IP address and a port
+MAX_IDLE_CONNECTIONS = 256
+_LINGER = 0.5
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class Tls(NamedTuple):
@@ -45,9 +39,7 @@ class AppConnection(Channel):
         super().__init__()
         self.answers = 0  # exchanges completed
         self.idle_since = 0.0
-        self.on_closed: Callable[[AppConnection], None] | None = (
-            None  # set while it waits in a pool
-        )
+        self.on_closed: Callable[[AppConnection], None] | None = None  # set while it is idle
 
     def eof_received(self) -> bool:
         if self.on_closed:
@@ -66,7 +58,10 @@ class AppConnection(Channel):
         self.transport.abort()
 
     def _salvage(self) -> None:
-        """An app that refuses an upload and closes makes our write fail, with its answer unread."""
+        """Read what is left after a failed write.
+
+        An app that refuses an upload and closes has already sent its answer.
+        """
         with suppress(OSError):
             while data := os.read(self.fileno(), READ_AHEAD):
                 self.received += len(data)
@@ -78,20 +73,20 @@ async def dial(address: Address, backlog_wait: float, tls: Tls | None = None) ->
     try:
         if isinstance(address, str):
             sock = await _connect(address, backlog_wait)
-            _, link = await loop.create_unix_connection(AppConnection, sock=sock)
+            _, connection = await loop.create_unix_connection(AppConnection, sock=sock)
         else:
             context, name = tls or (None, None)
             async with asyncio.timeout(backlog_wait):
-                _, link = await loop.create_connection(
+                _, connection = await loop.create_connection(
                     AppConnection, *address, ssl=context, server_hostname=name
                 )
     except OSError as error:
         raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
-    return link
+    return connection
 
 
 async def _connect(path: str, backlog_wait: float) -> socket.socket:
-    """A unix socket connects at once or not at all, so a full backlog can only be polled."""
+    """Connect to a unix socket. That succeeds at once or fails, so a full backlog is polled."""
     loop = asyncio.get_running_loop()
     deadline, pause = loop.time() + backlog_wait, 0.001
     while True:
@@ -111,7 +106,7 @@ async def _connect(path: str, backlog_wait: float) -> socket.socket:
 
 
 def _connect_without_following(sock: socket.socket, path: str) -> None:
-    """An app could put a link to another's socket in place of its own."""
+    """Connect without following a link, which an app could point at another's socket."""
     handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if not stat.S_ISSOCK(os.fstat(handle).st_mode):
@@ -121,10 +116,14 @@ def _connect_without_following(sock: socket.socket, path: str) -> None:
         os.close(handle)
 
 
-MAX_IDLE_LINKS = 256
-
-
 class Upstream:
+    """An app's address, and the idle connections that wait there for another request.
+
+    An app may close an idle connection just as a request is sent on it. A repeatable request is
+    then sent again. Any other would be lost, so it only gets a connection that was used a moment
+    ago, to an app that has been seen to keep its connections open and never to close one early.
+    """
+
     def __init__(
         self,
         address: Address,
@@ -143,7 +142,7 @@ class Upstream:
         self._idle: list[AppConnection] = []  # oldest first
         self._expiry: asyncio.TimerHandle | None = None
         self._keeps_alive = keeps_alive
-        self._hasty = False
+        self._closes_early = False
         self._closed = False
 
     async def connect(self) -> AppConnection:
@@ -154,36 +153,36 @@ class Upstream:
         """An idle connection that is safe for such a request, if there is one."""
         if not self._idle:
             return None
-        link = self._idle.pop()
-        link.on_closed = None
-        if link.buffer:  # it spoke out of turn, most likely to say that it is closing
-            link.close()
+        connection = self._idle.pop()
+        connection.on_closed = None
+        if connection.buffer:  # the app sent something unasked, most likely that it is closing
+            connection.close()
             return None
-        if repeatable or self._is_dependable(link):
-            return link
+        if repeatable or self._is_dependable(connection):
+            return connection
         # Not put back: an app that serves one connection at a time would never get to the new one.
-        if self._keeps_alive or self._hasty:
-            link.close()
+        if self._keeps_alive or self._closes_early:
+            connection.close()
         else:
-            link.loop.call_later(self._moment, self._end_probation, link)
+            connection.loop.call_later(self._moment, self._note_if_still_open, connection)
         return None
 
-    def release(self, link: AppConnection) -> None:
+    def release(self, connection: AppConnection) -> None:
         """Take back a connection whose request and response have both ended."""
-        spoiled = link.ended or link.buffer or link.unsent or link.congested
-        if spoiled or self._closed or len(self._idle) >= MAX_IDLE_LINKS:
-            link.close()
+        spoiled = connection.ended or connection.buffer or connection.unsent or connection.congested
+        if spoiled or self._closed or len(self._idle) >= MAX_IDLE_CONNECTIONS:
+            connection.close()
             return
-        if link.answers:
+        if connection.answers:
             self._keeps_alive = True
-        if link.paused:
-            link.resume()
-        link.answers += 1
-        link.idle_since = monotonic()
-        link.on_closed = self._discard
-        self._idle.append(link)
+        if connection.paused:
+            connection.resume()
+        connection.answers += 1
+        connection.idle_since = monotonic()
+        connection.on_closed = self._discard
+        self._idle.append(connection)
         if self._expiry is None:
-            self._expiry = link.loop.call_later(self._idle_life, self._expire)
+            self._expiry = connection.loop.call_later(self._idle_life, self._expire)
 
     def close(self) -> None:
         """Close the idle connections and keep no more. Those in use are left to finish."""
@@ -193,26 +192,26 @@ class Upstream:
         while self._idle:
             self._idle.pop().close()
 
-    def _is_dependable(self, link: AppConnection) -> bool:
+    def _is_dependable(self, connection: AppConnection) -> bool:
         return (
             self._keeps_alive
-            and not self._hasty
-            and monotonic() - link.idle_since < self._moment
-            and not link.transport.is_closing()
-            and not link.poll(select.POLLIN)
+            and not self._closes_early
+            and monotonic() - connection.idle_since < self._moment
+            and not connection.transport.is_closing()
+            and not connection.poll(select.POLLIN)
         )
 
-    def _end_probation(self, link: AppConnection) -> None:
-        """How an app that gets nothing but POSTs shows that it keeps connections open."""
-        if not link.ended:
+    def _note_if_still_open(self, connection: AppConnection) -> None:
+        """Learn whether an app that gets only POSTs keeps its connections open."""
+        if not connection.ended:
             self._keeps_alive = True
-        link.close()
+        connection.close()
 
-    def _discard(self, link: AppConnection) -> None:
-        if monotonic() - link.idle_since < 1.5 * self._moment:
-            self._hasty = True
-        self._idle.remove(link)
-        link.close()
+    def _discard(self, connection: AppConnection) -> None:
+        if monotonic() - connection.idle_since < 1.5 * self._moment:
+            self._closes_early = True
+        self._idle.remove(connection)
+        connection.close()
 
     def _expire(self) -> None:
         self._expiry = None
@@ -223,10 +222,6 @@ class Upstream:
                 self._expiry = oldest.loop.call_later(life_left, self._expire)
                 return
             self._idle.pop(0).close()
-
-
-_LINGER = 0.5
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 async def fetch(
@@ -243,21 +238,23 @@ async def fetch(
     The response is read to its end and its first 64 KiB are kept, unless `head_only` is set.
     """
     request = _encode(method, target, headers, len(content)) + content
-    link, linger = await upstream.connect(), False
+    connection, linger = await upstream.connect(), False
     try:
-        link.write(request)
-        response = await read_response(link)
-        body = b"" if head_only else await _read(response_body(response, method.encode()), link)
+        connection.write(request)
+        response = await read_response(connection)
+        body = (
+            b"" if head_only else await _read(response_body(response, method.encode()), connection)
+        )
         linger = head_only
     except ProtocolError as error:
         raise UpstreamError(f"no valid answer from the app: {error}") from error
     finally:
-        if linger:  # or the app would log a broken pipe for each probe
-            link.write_eof()  # a server that takes one connection at a time is waiting for this
-            link.closing = True
-            link.loop.call_later(_LINGER, link.close)
+        if linger:  # otherwise the app would log a broken pipe for each probe
+            connection.write_eof()  # a server that takes one at a time is waiting for this
+            connection.closing = True
+            connection.loop.call_later(_LINGER, connection.close)
         else:
-            link.close()
+            connection.close()
     return Reply(response.status, response.text_headers(), body)
 
 
@@ -273,8 +270,8 @@ def _encode(method: str, target: str, headers: Mapping[str, str], length: int) -
     return "\r\n".join([*lines, "Connection: close", "", ""]).encode()
 
 
-async def _read(body: Body, link: AppConnection) -> bytes:
+async def _read(body: Body, connection: AppConnection) -> bytes:
     kept = b""
-    while data := await body.read(link):
+    while data := await body.read(connection):
         kept += data[: MAX_BODY - len(kept)]
     return kept

@@ -30,7 +30,7 @@ class Attached:
             ours.pop_all()
 
     async def relay(self, to: Relay) -> int:
-        """Returns its exit status, once all that it started is gone too."""
+        """Pass the output on, and return the exit status once all its processes are gone."""
         copies = [asyncio.create_task(self._copy(n, to)) for n in range(len(_STREAMS))]
         try:
             status = await asyncio.shield(self.process.exited)

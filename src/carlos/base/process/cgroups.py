@@ -77,7 +77,10 @@ class Cgroups:
 
     @classmethod
     def claim(cls) -> "Cgroups":
-        """Call it while this process has no child: version 2 needs the cgroup to itself."""
+        """Find the cgroups that the box may use.
+
+        Call this before it has any child, because version 2 needs the cgroup to itself.
+        """
         own = _own_cgroups()
         separate = {name: own[name] for name in _CONTROLLERS if name in own}
         if separate or "" not in own:

@@ -28,7 +28,7 @@ _UNKNOWN = 255  # its parent was killed, so its status went to another
 
 
 class Child:
-    """It is forked at once, and then waits for `begin`."""
+    """A launched process. It is forked at once, and then waits for `begin`."""
 
     def __init__(
         self, spawner: Spawner, tree: ProcessTree, cgroup: Cgroup, launch_records: LaunchRecords
@@ -38,7 +38,7 @@ class Child:
         self.spawner = spawner
         self.on_stopped: Callable[[Child], object] = lambda _: None
         self._launch_records = launch_records
-        self._patience = 0 if tree.is_template else launch_records.timeout
+        self._stop_timeout = 0 if tree.is_template else launch_records.timeout
         self._line = spawner.fork()
         self._output: Output | None = None
         self._breach: str | None = None
@@ -54,7 +54,9 @@ class Child:
         self._line.send(order, stdio)
         if self.spawner.is_trusted:
             self._line.release()
-        asyncio.gather(self._born, *filter(None, [prepared])).add_done_callback(self._let_go)
+        asyncio.gather(self._born, *filter(None, [prepared])).add_done_callback(
+            self._release_if_ready
+        )
 
     async def pid(self) -> int:
         await asyncio.shield(self._born)
@@ -75,11 +77,11 @@ class Child:
         await asyncio.shield(self._stopping)
 
     async def kill(self) -> None:
-        self._patience = 0
+        self._stop_timeout = 0
         await self.stop()
 
-    def _let_go(self, ready: asyncio.Future[Any]) -> None:
-        """Otherwise it exits, as one that could not be started."""
+    def _release_if_ready(self, ready: asyncio.Future[Any]) -> None:
+        """Let a template's child run, if all went well. Otherwise it exits as not started."""
         if not (ready.cancelled() or ready.exception() or self._stopping) and self._is_in_cgroup:
             self._line.release()
         self._line.close()
@@ -89,9 +91,9 @@ class Child:
             timeout = None if self.spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
             if not (pid := await asyncio.wait_for(self._line.pid(), timeout)):
                 return
-            stat = await _patiently(read_stat, pid)
+            stat = await _retry_open(read_stat, pid)
             self.tree = self.tree.led_by(pid, stat.started if stat else 0)
-            if not self.spawner.is_trusted:  # the means to enter a cgroup could put the box there
+            if not self.spawner.is_trusted:  # its code could misuse a cgroup's files, so we move it
                 await asyncio.to_thread(self.cgroup.take_in, pid)
                 self._is_in_cgroup = True
             self._launch_records.note(self.tree)  # without this, the marker still finds nearly all
@@ -101,14 +103,17 @@ class Child:
         if not self.tree.leader:
             return CANNOT_START
         with suppress(ProcessLookupError):
-            await self._until_exit(await _patiently(pidfd_open, self.tree.leader))
+            await self._until_exit(await _retry_open(pidfd_open, self.tree.leader))
         self._breach = self._breach or self.cgroup.breach()
         # It is left unreaped until the stop, so that its pid keeps naming this launch's session.
-        stat = await _patiently(read_stat, self.tree.leader)
+        stat = await _retry_open(read_stat, self.tree.leader)
         return os.waitstatus_to_exitcode(stat.wait_status) if stat else _UNKNOWN
 
     async def _until_exit(self, handle: int) -> None:
-        """The kernel only kills one process, or refuses a fork. Here the rest go too."""
+        """Wait for the first process to exit, and end them all if a limit is passed.
+
+        The kernel alone would only kill one process, or refuse a fork.
+        """
         try:
             while True:
                 with suppress(TimeoutError):
@@ -131,18 +136,18 @@ class Child:
     async def _stop(self) -> None:
         await self._born
         self._line.close()
-        await self._end(self._patience)
+        await self._end(self._stop_timeout)
         await self.exited
         if self.tree.leader:
             self.spawner.reap(self.tree.leader)
         if self._output:
             self._output.close()
-        await asyncio.to_thread(self._launch_records.strike, self.tree)
+        await asyncio.to_thread(self._launch_records.remove, self.tree)
         self.on_stopped(self)
 
 
-async def _patiently(opener: Callable[[int], T], pid: int) -> T:
-    """Waits out a lack of descriptors."""
+async def _retry_open(opener: Callable[[int], T], pid: int) -> T:
+    """Call `opener`, and try again for as long as descriptors are used up."""
     while True:
         try:
             return opener(pid)

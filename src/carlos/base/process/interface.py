@@ -40,12 +40,12 @@ class Process(Protocol):
         """The first process's exit status, or minus its signal. Wait on it; never cancel it."""
 
     def ending(self) -> str:
-        """How it exited, in words."""
+        """How the process exited, in words."""
 
     def last_output(self) -> str: ...
 
     async def listeners(self) -> list[Listener]:
-        """Its own, and those of all that it started."""
+        """Where the process and its descendants are listening."""
 
     async def stop(self) -> None:
         """Return once it and all that it started are gone. Safe to repeat and to cancel."""
@@ -66,11 +66,11 @@ class Server(Protocol):
 
     @property
     def upstream(self) -> Upstream:
-        """Settled once it has answered a probe."""
+        """The address on which the server answers. It is settled once a probe has succeeded."""
 
     @property
     def last_probe(self) -> int | None:
-        """The status with which it answered."""
+        """The status with which the server answered its last probe."""
 
     async def probe(self, path: str) -> int:
         """The status of a GET that carries no token. Raises UpstreamError."""
@@ -88,7 +88,7 @@ def exit_in_words(status: int) -> str:
 
 
 async def run_to_success(process: Process, timeout: float) -> str | None:
-    """How it failed, if it did. Either way nothing of it is left."""
+    """Wait for a process, and stop all that it leaves. Returns how it failed, if it did."""
     try:
         await asyncio.wait([process.exited], timeout=timeout)
         if not process.exited.done():

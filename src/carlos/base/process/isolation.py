@@ -31,7 +31,7 @@ class Access:
     # Directories that hold all of `write`. A rename works only within one of them.
     areas: Sequence[Path] = ()
     ports: Sequence[int] | None = ()  # to listen on; None: any
-    frozen: Sequence[Path] = ()  # it may write only to what the box later thaws below these
+    read_only: Sequence[Path] = ()  # until the mount helper makes parts of them writable
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Isolation:
         read: Iterable[Path] = (),
         write: Iterable[Path] = (),
     ) -> "Isolation":
-        """Nothing in `private` is opened up, even where it lies below something that is."""
+        """The rules for this machine. Nothing in `private` is opened, even below a path that is."""
         if landlock.abi() < landlock.OLDEST_ABI:
             raise CarlosError(
                 "apps cannot be isolated, as this kernel has no usable Landlock",
@@ -82,21 +82,21 @@ class Isolation:
         return list(map(Path, _around(paths, self.private)))
 
     def uncovered(self, access: Access) -> list[str]:
-        """What a template sees of the sockets, which each of its children must not."""
-        return [str(path) for path in access.frozen if str(path.parent) in self.covered]
+        """The socket directories that a template sees, and that each of its children must not."""
+        return [str(path) for path in access.read_only if str(path.parent) in self.covered]
 
     def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
-        thawed = [*self.writable, *map(str, access.areas)]
+        remounted = [*self.writable, *map(str, access.areas)]
         return Sandbox(
             read=[
                 *(self.readable if may_mount else self.within_a_template),
                 *map(str, access.read),
             ],
-            write=[*self.writable, *map(str, (*access.write, *access.frozen))],
+            write=[*self.writable, *map(str, (*access.write, *access.read_only))],
             ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
             covered=list(self.covered),
-            shown=list(map(str, access.frozen)),
-            thawed=thawed if self.has_own_mounts and may_mount else None,
+            shown=list(map(str, access.read_only)),
+            remounted=remounted if self.has_own_mounts and may_mount else None,
         )
 
 
@@ -110,7 +110,7 @@ def hint_at_refusal(output: str) -> str:
 
 
 def _programs() -> Iterator[Path]:
-    """Interpreters often lie outside the system's directories, even in a home."""
+    """The directories of interpreters, which often lie outside the system's, even in a home."""
     yield from map(Path, (sys.base_prefix, sys.prefix))
     for directory in filter(Path.is_absolute, map(Path, os.get_exec_path())):
         if directory.name == "shims":  # of pyenv and its like, which lead into their parent
@@ -120,20 +120,23 @@ def _programs() -> Iterator[Path]:
 
 
 def _name_servers() -> list[Path]:
-    """Often a link into /run, to a file that is replaced from time to time."""
+    """The resolver's settings. They are often a link into /run, to a file that gets replaced."""
     directory = Path("/etc/resolv.conf").resolve().parent
     return [directory if len(directory.parts) > 2 else Path("/etc/resolv.conf")]
 
 
 def _roots_secrets() -> Iterator[Path]:
-    """An app of a box that runs as root would own /etc/shadow."""
+    """The private files in /etc, such as shadow, which the apps of a root box would own."""
     for parent, directories, names in os.walk("/etc") if os.geteuid() == 0 else ():
         paths = (Path(parent, name) for name in (*directories, *names))
         yield from (path for path in paths if not path.lstat().st_mode & stat.S_IROTH)
 
 
 def _around(paths: Iterable[Path], hidden: Collection[Path]) -> Iterator[str]:
-    """Landlock has no exceptions, so a directory above a hidden path gives way to its entries."""
+    """These paths without the hidden ones.
+
+    Landlock has no exceptions, so a directory above a hidden path is replaced by its entries.
+    """
     real = {Path(os.path.realpath(path)) for path in paths if os.access(path, os.F_OK)}
     above = {parent for path in hidden for parent in path.parents}
     for path in sorted(real):
@@ -146,7 +149,7 @@ def _around(paths: Iterable[Path], hidden: Collection[Path]) -> Iterator[str]:
 
 
 def _can_have_own_mounts() -> bool:
-    """Some systems refuse user namespaces, and only partway through making one."""
+    """Try a user namespace, because some systems refuse one only partway through making it."""
     trial = "import sys; sys.path.append(sys.argv[1]); import carlos.base.sandbox.mounts as m; "
     command = [sys.executable, "-ISc", f"{trial} m.freeze_all()", str(Path(__file__).parents[3])]
     return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0

@@ -19,14 +19,14 @@ class LaunchRecords:
         make_directory(directory)
         self._directory = directory
         self.timeout = timeout  # between SIGTERM and SIGKILL
-        # A ledger from before a reboot, or in a copy of the directory, names others' processes.
+        # Records from before a reboot, or in a copy of the directory, name others' processes.
         self._owner = place_of(directory)
 
     def note(self, tree: ProcessTree) -> None:
         with (self._directory / tree.marker).open("a") as file:
             file.write(json.dumps({"owner": self._owner, "family": asdict(tree)}) + "\n")
 
-    def strike(self, tree: ProcessTree) -> None:
+    def remove(self, tree: ProcessTree) -> None:
         for cgroup in tree.cgroups:
             remove_if_empty(Path(cgroup))
         (self._directory / tree.marker).unlink(missing_ok=True)
@@ -36,10 +36,10 @@ class LaunchRecords:
 
     async def _stop_leftover(self, entry: Path) -> None:
         notes = []
-        with suppress(FileNotFoundError):  # the box or its watchdog has struck it meanwhile
+        with suppress(FileNotFoundError):  # the box or its watchdog has removed it meanwhile
             notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
         if notes and notes[-1]["owner"] == self._owner:
             log.warning("stopping what the last box left running (launch %s)", entry.name)
             await (tree := ProcessTree(**notes[-1]["family"])).end(self.timeout)
-            self.strike(tree)
+            self.remove(tree)
         entry.unlink(missing_ok=True)

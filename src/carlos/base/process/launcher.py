@@ -72,7 +72,7 @@ class Launcher:
         self._owners: dict[Child, str] = {}
 
     def fork(self, launch: Launch) -> Child:
-        """A child for a launch with this one's spawner and limits."""
+        """Fork a child with this launch's spawner and limits. It waits for its command."""
         marker, confinement = new_id(), self.confinement
         cgroup = confinement.cgroups.plan(marker, self.limits_for(launch))
         cgroups = [str(path) for path in cgroup.directories.values()]
@@ -84,11 +84,14 @@ class Launcher:
                 launch.template or self._living_spawner(), tree, cgroup, self.launch_records
             )
         except OSError as error:
-            self.launch_records.strike(tree)
+            self.launch_records.remove(tree)
             raise StartFailed(f"the release could not be started: {error}") from error
 
     def launch(self, launch: Launch) -> Child:
-        """Returns before the fork. A program that cannot be started says so, and exits."""
+        """Start a process without waiting for it.
+
+        A program that cannot be started says so in its output, and exits.
+        """
         child, isolation, sandbox = (
             launch.spare or self.fork(launch),
             self.confinement.isolation,

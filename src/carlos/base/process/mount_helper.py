@@ -32,12 +32,12 @@ class MountHelper:
         with theirs:
             self._process = launcher.launch(spec)
 
-    def attend(self, template: int, covered: list[str]) -> None:
-        """By its pid, once it has its own view."""
+    def attach(self, template: int, covered: list[str]) -> None:
+        """Tell the helper its template's pid, once the template has its own mounts."""
         self._orders.send(marshal.dumps((template, covered)))
 
-    async def thaw(self, child: Child, paths: Sequence[Path]) -> None:
-        """Raises StartFailed."""
+    async def make_writable(self, child: Child, paths: Sequence[Path]) -> None:
+        """Make these paths writable for one child of the template. Raises StartFailed."""
         if not (pid := await child.pid()):
             raise StartFailed("its template could not fork, or make a namespace for the child")
         order = marshal.dumps((pid, list(map(str, paths))))
@@ -59,6 +59,6 @@ class MountHelper:
             async with asyncio.timeout(_TIMEOUT):
                 await until_readable(self._orders.fileno())
         except TimeoutError:
-            self._orders.close()  # or a late answer would pass for the next
+            self._orders.close()  # otherwise a late answer would pass for the next
             raise
         return marshal.loads(self._orders.recv(LONGEST_MESSAGE))

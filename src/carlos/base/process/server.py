@@ -1,7 +1,4 @@
-"""A launched process, and the socket or port on which it answers.
-
-Waiting for a new process to answer. Accepting a connection is not enough.
-"""
+"""A launched process that answers HTTP, and the wait until it is ready."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -39,7 +36,7 @@ class SocketServer:
         self._on_stopped = on_stopped
 
     async def probe(self, path: str) -> int:
-        """Whichever address answers first is used from then on."""
+        """Send a probe to each address. Whichever answers first is used from then on."""
         for upstream in (self.upstream, *self._others):
             with suppress(UpstreamError):
                 reply = await fetch(upstream, "GET", path, self._headers, head_only=True)
@@ -59,6 +56,7 @@ class SocketServer:
 
 
 async def until_ready(server: Server, path: str, timeout: float) -> None:
+    """Wait for an answer below 500, or raise StartFailed. Accepting a connection is not enough."""
     exited = server.process.exited
     probing = asyncio.create_task(_probe_until_healthy(server, path))
     endings: list[asyncio.Future[Any]] = [probing, exited]

@@ -20,7 +20,7 @@ Stdio = tuple[int, int, int]
 
 
 def command_for(module: str) -> list[str | Path]:
-    """To run a module of `sandbox` in a bare interpreter."""
+    """The command that runs a module of `sandbox` in a bare interpreter."""
     imported = f"import {sandbox.__name__}.{module} as m"
     code = f"import sys; sys.path.append(sys.argv[1]); {imported}; m.main()"
     return [sys.executable, "-ISc", code, Path(sandbox.__file__).parents[3]]
@@ -33,7 +33,7 @@ class Spawner:
         self._orders = orders
 
     def fork(self) -> "Line":
-        """Returns at once. If the spawner has gone, the line has no child."""
+        """Ask for a child, and return at once. If the spawner has gone, the line has no child."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, suppress(OSError):
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -70,13 +70,16 @@ class PlainSpawner(Spawner):
 
 
 class Line:
-    """To one child. Sending to one that has gone does nothing, as its exit tells of that."""
+    """The socket to one child.
+
+    Sending to a child that has gone does nothing, as its exit shows that.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
 
     async def pid(self) -> int | None:
-        """None if there was no fork."""
+        """The child's pid, or None if there was no fork."""
         await until_readable(self._socket.fileno())
         message, notes, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
         return _CREDENTIALS.unpack(notes[0][2])[0] if message else None

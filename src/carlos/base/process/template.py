@@ -36,14 +36,14 @@ class Template(Spawner):
         ours.setblocking(False)
         self._launcher = launcher
         self._spare: Child | None = None
-        self._chores = Tasks()
+        self._tasks = Tasks()
         self._mount_helper: MountHelper | None = None
         self._spec = spec
         with theirs:
             self.process = launcher.launch(replace(spec, stdin=theirs.fileno(), is_template=True))
 
     async def load(self, modules: Sequence[str], varying: Collection[str]) -> Report:
-        """Raises StartFailed."""
+        """Have the template import these modules, and return its report. Raises StartFailed."""
         isolation, access = self._launcher.confinement.isolation, self._spec.access
         wanted = {"modules": modules, "varying": [*varying], "is_isolated": bool(isolation)}
         try:
@@ -54,7 +54,7 @@ class Template(Spawner):
             await asyncio.wait_for(until_readable(self._orders.fileno()), _TIMEOUT)
             report = Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
             if self._mount_helper and isolation and access:
-                self._mount_helper.attend(await self.process.pid(), isolation.uncovered(access))
+                self._mount_helper.attach(await self.process.pid(), isolation.uncovered(access))
             return report
         except (OSError, ValidationError) as error:
             last_line = self.process.last_output().rpartition("\n")[2][:200]
@@ -68,25 +68,25 @@ class Template(Spawner):
 
     def drop_spare(self) -> None:
         if self._spare:
-            self._chores.spawn(self._spare.stop(), "ending a spare process")
+            self._tasks.spawn(self._spare.stop(), "ending a spare process")
         self._spare = None
 
     def warm(self, spec: Launch, line: str) -> Launch:
         limits = self._launcher.limits_for(spec)
         if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
             self.drop_spare()
-        spec, thawing = replace(spec, command=[line], template=self), None
+        spec, mounting = replace(spec, command=[line], template=self), None
         child, self._spare = self._spare or self._launcher.fork(spec), None
         if self._mount_helper and spec.access:
-            thawing = self._chores.spawn(
-                self._mount_helper.thaw(child, spec.access.write), "thawing"
+            mounting = self._tasks.spawn(
+                self._mount_helper.make_writable(child, spec.access.write), "mounting"
             )
-        return replace(spec, spare=child, prepared=thawing)
+        return replace(spec, spare=child, prepared=mounting)
 
     async def stop(self) -> None:
-        """Its instances live on."""
+        """Stop the template. The instances that it has forked go on running."""
         self.drop_spare()
-        await self._chores.join()
+        await self._tasks.join()
         self.close()
         if self._mount_helper:
             await self._mount_helper.stop()

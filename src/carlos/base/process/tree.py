@@ -1,10 +1,8 @@
-"""Finds and ends everything that one launch started.
+"""Finds, measures and ends everything that one launch started.
 
 A process belongs to a launch if it has the launch's marker in its environment, is in the
 launch's cgroup or session, or is the child of one that belongs. The marker follows a process
 through `setsid` and a crash of the box; the others catch one that clears its environment.
-
-How much memory launches take, from /proc.
 """
 
 import asyncio
@@ -21,8 +19,9 @@ from typing import NamedTuple
 from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
 from carlos.base.sandbox.template import MARKER_VARIABLE
 
-_SHARE_TO_PASS_IT_ON = 0.25  # of the patience: how long parents have to stop their children
+_SHARE_TO_PASS_IT_ON = 0.25  # of the timeout: how long parents have to stop their children
 _TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
+_PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 
 class Stat(NamedTuple):
@@ -51,56 +50,56 @@ class ProcessTree:
         return replace(self, leader=leader, started=started)
 
     async def end(self, timeout: float) -> None:
-        """SIGTERM to each, then SIGKILL to those left after `patience` seconds."""
+        """SIGTERM to each, then SIGKILL to those left after `timeout` seconds."""
         known: set[tuple[int, int]] = set()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._terminate(timeout * _SHARE_TO_PASS_IT_ON, known)
                 return
-        # A member may start another between the search and its signal.
-        while members := await self._find(known):
-            for member in members:
-                _signal(member, signal.SIGKILL)
-            await _until_one_exits(members)
+        # A process may start another between the search and its signal.
+        while processes := await self._find(known):
+            for process in processes:
+                _signal(process, signal.SIGKILL)
+            await _until_one_exits(processes)
 
     def pids(self) -> list[int]:
-        return [member.pid for member in self._members(frozenset())]
+        return [process.pid for process in self._processes(frozenset())]
 
     async def _terminate(self, grace: float, known: set[tuple[int, int]]) -> None:
-        """A member is signalled once its parent has gone, or else after `grace` seconds.
+        """Send SIGTERM to each process once its parent has gone, or else after `grace` seconds.
 
-        Wrappers such as npm pass SIGTERM on, and a second one kills a program whose handler
-        runs only once. So a member that has given up its handler meanwhile gets none.
+        Wrappers such as npm pass SIGTERM on, and a second one kills a program whose handler runs
+        only once. So a process that has given up its handler meanwhile gets none.
         """
         loop = asyncio.get_running_loop()
-        members, overdue_at = await self._find(known), loop.time() + grace
-        at_first = {member.identity: member for member in members}
+        processes, overdue_at = await self._find(known), loop.time() + grace
+        at_first = {process.identity: process for process in processes}
         signalled: set[tuple[int, int]] = set()
-        while members:
-            pids, left = {member.pid for member in members}, overdue_at - loop.time()
+        while processes:
+            pids, left = {process.pid for process in processes}, overdue_at - loop.time()
             due = [
-                at_first.get(member.identity, member)
-                for member in members
-                if member.identity not in signalled
-                and (member.parent not in pids or (left <= 0 and member.identity in at_first))
+                at_first.get(process.identity, process)
+                for process in processes
+                if process.identity not in signalled
+                and (process.parent not in pids or (left <= 0 and process.identity in at_first))
             ]
-            if signalled and any(member.handles_sigterm for member in due):
+            if signalled and any(process.handles_sigterm for process in due):
                 await asyncio.sleep(_TIME_TO_HANDLE_IT)
-            for member in due:
-                _signal(member, signal.SIGTERM)
-                signalled.add(member.identity)
+            for process in due:
+                _signal(process, signal.SIGTERM)
+                signalled.add(process.identity)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(overdue_at if left > 0 else None):
-                    await _until_one_exits(members)
-            members = await self._find(known)
+                    await _until_one_exits(processes)
+            processes = await self._find(known)
 
     async def _find(self, known: set[tuple[int, int]]) -> list[Stat]:
-        """Adds them to `known`, by which one is still found after its parent has gone."""
-        members = await asyncio.to_thread(self._members, frozenset(known))
-        known.update(member.identity for member in members)
-        return members
+        """Find the processes, and add them to `known` so that orphans are still found later."""
+        processes = await asyncio.to_thread(self._processes, frozenset(known))
+        known.update(process.identity for process in processes)
+        return processes
 
-    def _members(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
+    def _processes(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
         young = [stat for stat in all_processes() if stat.started >= self.started]
         pids = {
             stat.pid
@@ -108,7 +107,7 @@ class ProcessTree:
             if stat.identity in known | {(self.leader, self.started)} or self._is_marked(stat.pid)
         }
         pids |= self._in_cgroups()
-        # Each launch starts its own session, so a member's session holds only members.
+        # Each launch starts its own session, so a whole session belongs to one launch.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
         pids |= {stat.pid for stat in young if stat.session in sessions}
         while not self.is_template and (
@@ -149,30 +148,30 @@ def all_processes() -> Iterator[Stat]:
             yield stat
 
 
-def _signal(member: Stat, number: int) -> None:
+def _signal(process: Stat, number: int) -> None:
     with suppress(ProcessLookupError), ExitStack() as opened:
-        handle, now = _open(member, opened)
-        if number != signal.SIGTERM or now.handles_sigterm or not member.handles_sigterm:
+        handle, now = _open(process, opened)
+        if number != signal.SIGTERM or now.handles_sigterm or not process.handles_sigterm:
             pidfd_send_signal(handle, number)
 
 
-async def _until_one_exits(members: Iterable[Stat]) -> None:
+async def _until_one_exits(processes: Iterable[Stat]) -> None:
     with suppress(ProcessLookupError), ExitStack() as opened:
-        handles = [_open(member, opened)[0] for member in members]
+        handles = [_open(process, opened)[0] for process in processes]
         await until_readable(*handles)
 
 
-def _open(member: Stat, opened: ExitStack) -> tuple[int, Stat]:
-    """Returns its handle and its present state. Raises ProcessLookupError."""
-    opened.callback(os.close, handle := pidfd_open(member.pid))
+def _open(process: Stat, opened: ExitStack) -> tuple[int, Stat]:
+    """Open a pidfd, and return it with the process's present state. Raises ProcessLookupError."""
+    opened.callback(os.close, handle := pidfd_open(process.pid))
     # The handle is only ours if the pid was not reused before it was opened.
-    if (now := read_stat(member.pid)) is None or now.identity != member.identity:
+    if (now := read_stat(process.pid)) is None or now.identity != process.identity:
         raise ProcessLookupError
     return handle, now
 
 
 async def until_readable(*handles: int) -> None:
-    """Waits for any of them. A process's handle is readable once it exits."""
+    """Wait until any of these descriptors is readable. A pidfd is once its process exits."""
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()
     try:
@@ -184,11 +183,11 @@ async def until_readable(*handles: int) -> None:
             loop.remove_reader(handle)
 
 
-_PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
-
-
 def memory_by_owner(owners: Mapping[int, str], wanted: Collection[str]) -> dict[str, int]:
-    """Bytes, with shared pages divided among their users. The keys are leaders' pids. Blocks."""
+    """Each owner's memory in bytes, with shared pages divided among their users.
+
+    The keys of `owners` are the pids of launches' first processes. This blocks.
+    """
     sizes: Counter[str] = Counter()
     found = dict(owners)
     for stat in sorted(all_processes(), key=lambda stat: (stat.started, stat.pid)):

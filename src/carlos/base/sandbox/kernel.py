@@ -35,12 +35,12 @@ def forbid_new_privileges() -> None:
 
 
 def drop_capabilities() -> None:
-    """With no new privileges allowed, not even root gets them back."""
+    """Drop every capability. With new privileges forbidden, not even root gets them back."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     call("capset", ctypes.addressof(header), bytes(24))
 
 
 def make_children_heed_modes() -> None:
-    """Root writes to read-only files. After this it still can, and what it starts cannot."""
+    """Keep this process's children from writing to read-only files, even as root."""
     if os.geteuid() == 0:
         libc.prctl(_PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE, 0, 0, 0)

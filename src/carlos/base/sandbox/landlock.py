@@ -24,7 +24,7 @@ _FILE_RIGHTS_BY_ABI = {2: 14, 3: 15, 5: 16, 9: 17}  # how many of the lowest bit
 
 @cache
 def abi() -> int:
-    """0 if this kernel has none."""
+    """The kernel's Landlock version, or 0 if it has none."""
     try:
         return call("syscall", _CREATE_RULESET, None, 0, 1)
     except OSError:
@@ -32,7 +32,10 @@ def abi() -> int:
 
 
 def restrict(read: Iterable[str], write: Iterable[str], ports: Iterable[int] | None = ()) -> None:
-    """A missing path is skipped. `ports` may be listened on; None leaves that open."""
+    """Confine this thread to these paths, and to listening on `ports` (None: any).
+
+    A missing path is skipped.
+    """
     known = (1 << max(bits for since, bits in _FILE_RIGHTS_BY_ABI.items() if since <= abi())) - 1
     network = _BIND_TCP if abi() >= 4 and ports is not None else 0
     handled = struct.pack("QQQ", known, network, _SIGNALS_AND_ABSTRACT_SOCKETS * (abi() >= 6))
@@ -50,7 +53,7 @@ def restrict(read: Iterable[str], write: Iterable[str], ports: Iterable[int] | N
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    """It is called many times in each wake, so it does no more than it must."""
+    """Add a rule for one path. This runs many times in each wake, so it makes few calls."""
     try:
         place = os.open(path, os.O_PATH)
     except (FileNotFoundError, PermissionError, NotADirectoryError):

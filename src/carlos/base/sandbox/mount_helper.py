@@ -32,7 +32,7 @@ def _serve(orders: socket.socket) -> None:
         child, paths = marshal.loads(message)
         try:
             mounts.keep_ids(str(child), os.geteuid(), os.getegid(), processes)
-            mounts.thaw_for(child, paths, covered)
+            mounts.make_writable_for(child, paths, covered)
         except OSError as error:
             orders.send(marshal.dumps(str(error)))
         else:

@@ -16,7 +16,7 @@ SHARED_MEMORY = "/dev/shm"
 
 
 def freeze_all() -> None:
-    """It keeps its user and group. Its shared memory is its own from here on."""
+    """Give this process a read-only view of every mount, and a /dev/shm of its own."""
     user, group = os.geteuid(), os.getegid()
     take_own_view()
     keep_ids("/proc/self", user, group)
@@ -25,31 +25,34 @@ def freeze_all() -> None:
 
 
 def take_own_view() -> None:
-    """A copy of the one it has, in which the kernel locks what is read-only."""
+    """Give this process a copy of its mounts, in which the kernel locks what is read-only."""
     call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_IPC)
 
 
 def keep_ids(process: str, user: int, group: int, within: int | None = None) -> None:
-    """`process` is its directory in /proc. Until this, it is nobody in its own view."""
+    """Map a process's user and group into its new namespace, where it is nobody until then.
+
+    `process` is its directory in /proc.
+    """
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, content in maps.items():
         write(f"{process}/{name}", content, within)
 
 
-def arrange(covered: Iterable[str], thawed: Collection[str], shown: Iterable[str]) -> None:
+def arrange(covered: Iterable[str], writable: Collection[str], shown: Iterable[str]) -> None:
     """Make some directories look empty, and others writable again, even below those.
 
     An older Landlock lets a process connect to any unix socket, so those are put out of sight.
     What is `shown` stays in sight, and read-only.
     """
-    wanted = filter(os.path.isdir, (*shown, *thawed))
+    wanted = filter(os.path.isdir, (*shown, *writable))
     originals = {path: os.open(path, os.O_PATH) for path in wanted}
     with _covering(covered):
         for path, original in originals.items():
             os.makedirs(path, exist_ok=True)
             source, target = b"/proc/self/fd/%d" % original, os.fsencode(path)
             call("mount", source, target, None, _BIND | _RECURSIVE, None)
-            if path in thawed:
+            if path in writable:
                 _change(target, 0, remove=_READ_ONLY)
             os.close(original)
 
@@ -59,7 +62,7 @@ def enter(process: int, *, with_its_users: bool = False) -> None:
     call("setns", process, _NEW_MOUNTS | _NEW_USERS * with_its_users)
 
 
-def thaw_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
+def make_writable_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:
     """Carry writable copies from this view, where nothing is locked, into another's.
 
     Links are followed here and never there, where the other could plant one in a cover.
@@ -88,7 +91,7 @@ def write(path: str, content: str, within: int | None = None) -> None:
 
 @contextmanager
 def _covering(paths: Iterable[str]) -> Iterator[None]:
-    """Each looks empty, and can be given mount points until the block ends."""
+    """Make each path look empty. Mount points can be made there until the block ends."""
     with ExitStack() as covers:
         for path in paths:
             call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", 0, b"size=4k")

@@ -1,4 +1,7 @@
-"""An ordinary start that notes each module imported, each `!own` one and each `$VARIABLE` set."""
+"""Starts an app as usual, and notes what a template would have to import.
+
+Each line of the notes is a module, a `!module` of the app's own, or a `$VARIABLE` that was set.
+"""
 
 import os
 import sys
@@ -25,7 +28,7 @@ class _Noting:
             notes.writelines([*(f"${key}\n" for key in changed), line])
 
     def _is_own(self, name: str) -> bool:
-        """Only a running app knows which of its directories are on the path."""
+        """Whether a module is the app's own. Only a running app knows what is on its path."""
         if "." in name or (spec := PathFinder.find_spec(name)) is None:
             return False
         places = [spec.origin] if spec.origin else spec.submodule_search_locations or []

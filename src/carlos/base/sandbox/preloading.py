@@ -19,11 +19,11 @@ _MOST_TRIALS = 12
 
 
 class _LeftOut(BaseException):
-    """Not an Exception, so that no library takes it for a missing extra and goes on."""
+    """Stops an import. It is not an Exception, so no library mistakes it for a missing extra."""
 
 
 class _Arguments(list[str]):
-    """Unlike a plain list, this can be watched."""
+    """A list for sys.argv whose reads can be watched, as a plain list's cannot."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return list, (self.copy(),)  # multiprocessing sends it to a new interpreter
@@ -38,7 +38,7 @@ class Preloader:
         self.variables_read: set[str] = set()
 
     def preload(self, names: list[str]) -> bool:
-        """Whether this process now holds only what is safe to fork."""
+        """Import the modules. Returns whether this process now holds only what is safe to fork."""
         for _ in range(_MOST_TRIALS):
             before, self.left_out = self.left_out, self._trial(names)
             if self.left_out == before:
@@ -142,7 +142,7 @@ _HELD = (
 
 
 def renew() -> None:
-    """In a child. Python itself reseeds `random` after a fork."""
+    """Replace the secrets that a child must not share. Python itself reseeds `random`."""
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
 

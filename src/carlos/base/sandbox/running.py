@@ -14,7 +14,7 @@ _PLAIN_WORD = re.compile(r"[\w./:=,@+-]+", re.ASCII)
 
 
 def run(line: str) -> None:
-    """The line is one command: `python`, or a script of this environment."""
+    """Run a line that is one command: `python`, or a script of this environment."""
     program, *arguments = _words(line)
     if not program.startswith("python"):
         arguments.insert(0, os.path.join(os.path.dirname(sys.executable), program))
@@ -34,7 +34,10 @@ def run(line: str) -> None:
 
 
 def _words(line: str) -> list[str]:
-    """The shell expands all but the simplest, so that a line means what it always does."""
+    """Split a line into words.
+
+    The shell does all but the simplest, so that the meaning is the same.
+    """
     if _PLAIN.fullmatch(line):
         values = {name: os.environ.get(name, "") for name in _VARIABLE.findall(line)}
         if all(map(_PLAIN_WORD.fullmatch, values.values())):

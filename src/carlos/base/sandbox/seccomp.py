@@ -47,7 +47,7 @@ REFUSALS = (
 
 
 def program(refusals: Iterable[Refusal] = REFUSALS) -> bytes:
-    """Empty on a machine whose numbers are not known here."""
+    """The filter as BPF code. Empty on a machine whose call numbers are not known here."""
     if (machine := _MACHINES.get(os.uname().machine)) is None:
         return b""
     architecture, column = machine

@@ -26,7 +26,7 @@ class Sandbox(TypedDict):
     ports: list[int] | None
     covered: list[str]
     shown: list[str]
-    thawed: list[str] | None  # None: the mounts stay as they are
+    remounted: list[str] | None  # as writable. None: the mounts stay as they are
 
 
 class Order(TypedDict):
@@ -38,7 +38,11 @@ class Order(TypedDict):
 
 
 def serve(orders: socket.socket, *, with_own_views: bool = False) -> Order:
-    """Returns only in a child, which is confined by then. Exits when the box closes the socket."""
+    """Fork a child for each request.
+
+    This returns only in a child, which is confined by then, and exits when the box closes the
+    socket.
+    """
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _IGNORED}
     while True:
         message, lines, _, _ = socket.recv_fds(orders, 32, 1)
@@ -92,9 +96,9 @@ def _settle_in(line: socket.socket) -> Order:
 
 def _confine(sandbox: Sandbox) -> None:
     writable = sandbox["write"]
-    if sandbox["thawed"] is not None:
+    if sandbox["remounted"] is not None:
         mounts.freeze_all()
-        mounts.arrange(sandbox["covered"], sandbox["thawed"], sandbox["shown"])
+        mounts.arrange(sandbox["covered"], sandbox["remounted"], sandbox["shown"])
         writable = [*writable, mounts.SHARED_MEMORY]
         if sandbox["shown"]:  # a rule on one of those is lost to a child for which it is covered
             writable += sandbox["covered"]

@@ -38,7 +38,7 @@ def main() -> None:
         "variables_read": sorted(preloader.variables_read),
     }
     gc.collect()
-    gc.freeze()  # or each child's first collection would copy every page
+    gc.freeze()  # otherwise each child's first collection would copy every page
     orders.send(json.dumps(report).encode())
 
     order = serve(orders, with_own_views=wanted["is_isolated"])

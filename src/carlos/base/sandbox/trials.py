@@ -1,4 +1,4 @@
-"""Run as an app would be, it tries to reach some decoys and prints what it was refused."""
+"""A test app for `carlos doctor`: it tries to reach some decoys, and prints what was refused."""
 
 import json
 import os

@@ -12,6 +12,12 @@ from carlos.model.history import TICKS, WAKES, Kind, Mark, Stretch, since_a_wake
 from carlos.model.lifecycle import Ending
 
 _ON_TIME = 2  # such a tick is marked at its occurrence, as the guard holds at exact equality
+_FINEST = 1 / 4000  # of the period; closer stretches are joined, and closer ticks share a mark
+_WORK: dict[int, str] = {
+    Kind.COMMAND: usage.COMMAND,
+    **dict.fromkeys(TICKS, usage.TICK),
+    Kind.VISITS: usage.VISITOR,
+}
 
 
 def record_history(meter: Meter, event: Event) -> None:
@@ -49,14 +55,6 @@ def _mark_of(event: Event) -> Mark | None:
         case EventKind.SLEPT if data["ending"] != Ending.BOX_LOST:  # the meter ends those itself
             return at, 0, Kind.CUT
     return None
-
-
-_FINEST = 1 / 4000  # of the period; closer stretches are joined, and closer ticks share a mark
-_WORK: dict[int, str] = {
-    Kind.COMMAND: usage.COMMAND,
-    **dict.fromkeys(TICKS, usage.TICK),
-    Kind.VISITS: usage.VISITOR,
-}
 
 
 @dataclass(frozen=True)

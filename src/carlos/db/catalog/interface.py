@@ -14,6 +14,7 @@ from carlos.model.records import Record
 
 MAX_OPERATIONS = 128
 ABSENT = 0  # the revision of a key that does not exist
+R = TypeVar("R", bound=Record)
 
 
 class Entry(NamedTuple):
@@ -67,9 +68,6 @@ def writes_of(
     if max(len(conditions), len(puts) + len(deletes)) > MAX_OPERATIONS:
         raise ValueError(f"a commit takes at most {MAX_OPERATIONS} operations")
     return dict.fromkeys(deletes) | {key: record.model_dump_json() for key, record in puts.items()}
-
-
-R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)

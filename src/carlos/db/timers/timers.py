@@ -19,6 +19,10 @@ from carlos.model.run_spec import RunSpec
 from carlos.model.timers import CLOCK_CORRECTION, Outcome, Status, Timer, TimerKey, status_of
 from carlos.model.times import MINUTE
 
+log = logging.getLogger(__name__)
+MAX_ONE_SHOTS = 1000
+_LATE_LOOKED_FOR_EVERY = 5
+
 
 class Publisher:
     """Writes timers' status to the catalog. In a fleet, that of routine ticks can wait a minute."""
@@ -53,12 +57,6 @@ class Publisher:
     def forget(self, instance_id: str) -> None:
         self._fired_at.pop(instance_id, None)
         self.behind.discard(instance_id)
-
-
-log = logging.getLogger(__name__)
-
-MAX_ONE_SHOTS = 1000
-_LATE_LOOKED_FOR_EVERY = 5
 
 
 class Timers:

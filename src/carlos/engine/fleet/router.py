@@ -20,6 +20,10 @@ from carlos.engine.instances import Instances
 from carlos.model.addresses import Address
 from carlos.model.errors import Closed, NotFound, Unavailable
 
+OWNER_FOUND_WITHIN = 60
+_CONNECTED_WITHIN = 10
+_LINKS_KEPT = 30
+
 
 class Route:
     """The connections to one other box, and the requests that are open on them."""
@@ -56,11 +60,6 @@ class Hop:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._route.closed.wait(), DEATH_SHOWS_WITHIN)
         return self._route.closed.is_set()
-
-
-OWNER_FOUND_WITHIN = 60
-_CONNECTED_WITHIN = 10
-_LINKS_KEPT = 30
 
 
 class Stranded(Unavailable):

@@ -55,8 +55,8 @@ class Builder:
         self._sockets = sockets
         self._launcher = launcher
         self._jobs = jobs
-        self._patience = timeout
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._timeout = timeout
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._sealed: set[str] = set()
 
     async def is_built(self, release: Release) -> bool:
@@ -186,7 +186,11 @@ class Builder:
             await in_thread(_finish, place)
 
     def _access(self, release: Release, links: Path) -> Access:
-        """Never a directory's parent: the box trusts these names not to have become links."""
+        """What a build may read and write.
+
+        It can never write to a directory's parent, because the box trusts these names not to become
+        links.
+        """
         paths, isolation = self._paths(release), self._launcher.confinement.isolation
         read = [paths.venv, self._layout.library, *paths.fence, *installers.settings()]
         read += isolation.also(installers.named_paths()) if isolation else []
@@ -221,7 +225,7 @@ class Builder:
 
     async def _step(self, what: str, spec: Launch) -> None:
         process = self._launcher.launch(spec)
-        if failure := await run_to_success(process, self._patience):
+        if failure := await run_to_success(process, self._timeout):
             error = BuildFailed(f"{what} {failure}")
             error.output = process.last_output()
             raise error
@@ -247,7 +251,7 @@ class Builder:
         return self._layout.build(release.app_id, release.id)
 
     def _lock(self, name: str) -> asyncio.Lock:
-        return self._turns.setdefault(name, asyncio.Lock())
+        return self._locks.setdefault(name, asyncio.Lock())
 
 
 def _where(path: Path) -> str:

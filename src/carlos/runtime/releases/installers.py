@@ -1,4 +1,4 @@
-"""How this machine reaches package indexes. Builds are given this, and apps are not."""
+"""This machine's settings for package indexes. Builds are given them, and apps are not."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def variables() -> dict[str, str]:
 
 
 def named_paths() -> Iterator[Path]:
-    """uv itself, and what the box's variables and pip's settings name."""
+    """The paths of uv itself, and of what the box's variables and pip's settings name."""
     yield Path(find_uv_bin())
     values = [value for name, value in variables().items() if name != "XDG_CONFIG_HOME"]
     for value in (*values, *pip_settings.of_machine().values()):
@@ -38,7 +38,7 @@ def named_paths() -> Iterator[Path]:
 
 
 def settings() -> list[Path]:
-    """What a build may read even where the box's home is its data directory, which is private."""
+    """The settings files that a build may read, even if they lie in the private data directory."""
     home = pip_settings.config_home()
     paths = [home / "uv", home / "pip", *filter(os.path.isfile, named_paths())]
     return [path.resolve() for path in paths if os.access(path, os.R_OK)]

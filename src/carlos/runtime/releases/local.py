@@ -1,4 +1,4 @@
-"""Gives a release's bytes their lasting place, and removes what is no longer wanted."""
+"""The releases on this box's disk: keeps uploads, shares them in a fleet, and prunes them."""
 
 import asyncio
 import hashlib
@@ -27,7 +27,7 @@ class Upload:
 
     @classmethod
     def checked(cls, path: Path) -> "Upload":
-        """An executable, or a tar file of a directory. Blocks."""
+        """Check and hash an executable, or a tar file of a directory. This blocks."""
         with path.open("rb") as file:
             head = file.read(tarfile.BLOCKSIZE)
             is_directory = trees.is_archive(head)
@@ -44,11 +44,14 @@ class LocalReleases:
         self._layout = layout
         self._jobs = jobs
         self._shared = shared
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def lock(self, name: str) -> asyncio.Lock:
-        """An app's ships, deploys and prunings happen one at a time, under its id."""
-        return self._turns.setdefault(name, asyncio.Lock())
+        """The lock with this name.
+
+        An app's ships, deploys and prunings hold the one with its id.
+        """
+        return self._locks.setdefault(name, asyncio.Lock())
 
     async def share(self, release: Release) -> None:
         if self._shared:
@@ -72,7 +75,7 @@ class LocalReleases:
         await in_thread(files.publish, upload.path, place(release.app_id, release.id))
 
     async def keep_only(self, app_id: str, release_ids: Collection[str]) -> None:
-        """Also removes the Python environments that only the others used."""
+        """Remove an app's other releases, and the Python environments that only those used."""
         await in_thread(self._keep_only, app_id, release_ids)
 
     def _keep_only(self, app_id: str, release_ids: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""The lock files that uv does not read, as lines of a requirements file."""
+"""Translates the lock files that uv does not read into lines of a requirements file."""
 
 import platform
 from collections.abc import Iterable
@@ -44,7 +44,10 @@ def from_pipfile_lock(lock: Table, code: Path) -> list[str]:
 
 
 def index_lines(sources: Iterable[Table]) -> list[str]:
-    """The source named pypi stands for the default index, which is asked last."""
+    """The options for these package sources.
+
+    The one named pypi is the default index, which is asked last.
+    """
     return [
         f"--{'index' if source['name'].lower() == 'pypi' else 'extra-index'}-url {source['url']}"
         for source in sources

@@ -21,7 +21,7 @@ def config_home() -> Path:
 
 
 def of_machine() -> dict[str, str]:
-    """What the pip.conf files say. Only the box's own variables choose which files those are."""
+    """The settings in the pip.conf files. Only the box's own variables choose those files."""
     named = os.environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return {}

@@ -1,4 +1,4 @@
-"""Poetry's way of writing dependencies, in the standard notation."""
+"""Translates Poetry's notation for dependencies into the standard one."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def location(package: dict[str, Any], code: Path) -> str | None:
 
 
 def specifiers(constraint: str) -> list[str]:
-    """One for each alternative: `^1.2 || 3.*` gives `>=1.2,<2` and `==3.*`."""
+    """A specifier for each alternative: `^1.2 || 3.*` gives `>=1.2,<2` and `==3.*`."""
     return [
         ",".join(_specifier(*pair) for pair in _CONSTRAINT.findall(alternative) if pair[1] != "*")
         for alternative in re.split(r"\|\|?", constraint)

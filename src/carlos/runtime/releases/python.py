@@ -41,7 +41,10 @@ class Requirements:
 
 
 def requirements_of(code: Path, release_id: str) -> Requirements | None:
-    """One that installs anything out of its own directory shares with no other."""
+    """A release's Python requirements, if it has any.
+
+    A release that installs anything from its own directory shares its environment with no other.
+    """
     inputs: Inputs = {}
     names_index = False
     if (code / "requirements.txt").is_file():
@@ -71,7 +74,7 @@ def requirements_of(code: Path, release_id: str) -> Requirements | None:
 
 
 def _translate(code: Path, file: str, lock: str, declared: dict[str, Any]) -> Inputs:
-    """Poetry's, PDM's and Pipenv's files as uv reads them. Nothing for those of other tools."""
+    """Poetry's, PDM's and Pipenv's files in a form that uv reads. Empty for other tools."""
     if file == "Pipfile.lock":
         return {"locked.txt": "\n".join(locks.from_pipfile_lock(json.loads(lock), code))}
     pdm = declared.get("pdm", {})

@@ -1,4 +1,4 @@
-"""A directory release's files. Every call blocks."""
+"""Unpacks, dates and protects a directory release's files. Every call blocks."""
 
 import os
 from pathlib import Path
@@ -49,5 +49,8 @@ def _everything(root: Path) -> list[Path]:
 
 
 def _is_dated(path: Path) -> bool:
-    """Python sources keep their times, which their compiled files record."""
+    """Whether a file's time may be changed.
+
+    Python sources keep theirs, which compiled files record.
+    """
     return path.suffix != ".py"
