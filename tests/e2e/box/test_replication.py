@@ -214,7 +214,7 @@ def test_steady_writes_in_wal_mode_survive_the_loss_of_the_box(minio, start_box,
     while not acknowledged or acknowledged[-1] - acknowledged[0] < 12:
         assert box.request("PUT", f"/{len(acknowledged)}").status == 200
         acknowledged.append(time.monotonic())
-        time.sleep(0.02)
+        time.sleep(0.005)
 
     kept = recovered(box, minio, start_box).get("/all").json()
     assert kept == list(range(len(kept)))

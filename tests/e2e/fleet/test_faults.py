@@ -227,7 +227,11 @@ def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fle
     data.write(stale / "app.db", "from the old owner")
     mirror(Order(stale, Snapshot(1, 0, int(time.time()), "park"), series), fleet.directory)
     assert b.sql("SELECT * FROM writes", "late.localhost") == []
-    assert len(series.listed()) == len(b.json("db", "snapshots", "--host", "late.localhost")) + 1
+    # Only the old owner's are counted, as the new one may be saving at this moment.
+    shown = [
+        row for row in b.json("db", "snapshots", "--host", "late.localhost") if row["epoch"] == 1
+    ]
+    assert len([one for one in series.listed() if one.epoch == 1]) == len(shown) + 1
 
 
 def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
