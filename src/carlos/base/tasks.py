@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from carlos.model.errors import CarlosError
 
@@ -57,6 +58,16 @@ class Wakeup:
             async with asyncio.timeout(timeout):
                 await self._event.wait()
         self._event.clear()
+
+
+class Locks:
+    """A lock for each name, which is forgotten while nobody holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def __call__(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
 
 async def repeat(

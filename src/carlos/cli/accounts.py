@@ -1,13 +1,14 @@
 """carlos accounts, tokens and audit"""
 
 import sys
+from operator import itemgetter
 from typing import Annotated, Any
 
 import typer
 
 from carlos.cli.client import Client
 from carlos.cli.options import Account, Json, Moment
-from carlos.cli.output import say, say_json, say_table
+from carlos.cli.output import say, say_rows
 from carlos.model import names
 from carlos.model.errors import BadInput
 
@@ -87,9 +88,4 @@ def reach_of(token: dict[str, Any]) -> str:
 
 
 def _say(rows: list[dict[str, Any]], json: bool, **columns: str) -> None:
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(list(columns), ([row[field] for field in columns.values()] for row in rows))
-    else:
-        say("none yet")
+    say_rows(rows, json, list(columns), itemgetter(*columns.values()), "none yet")

@@ -1,9 +1,10 @@
-"""carlos auth"""
+"""carlos auth and console"""
 
 import getpass
 import os
 import re
 import sys
+import webbrowser
 from typing import Annotated, Any
 
 import typer
@@ -11,13 +12,14 @@ import typer
 from carlos.cli import login as logins
 from carlos.cli.accounts import reach_of
 from carlos.cli.client import Client
-from carlos.cli.options import Json
+from carlos.cli.options import Account, Json
 from carlos.cli.output import complain, say, say_json
 from carlos.model.errors import BadInput
 
 cli = typer.Typer(name="auth", help="Save a token for a remote box.")
 
 _IS_SAFE = re.compile(r"https://.*|http://(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
+_SIGNS_OF_A_BROWSER = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
 
 
 @cli.command()
@@ -64,3 +66,16 @@ def status(json: Json = False) -> None:
 
 def _as(who: dict[str, Any]) -> str:
     return f"with a token for {reach_of(who)}"
+
+
+def console(
+    account: Account = None,
+    open: Annotated[bool, typer.Option(help="Open the link, or only print it.")] = True,
+) -> None:
+    """Open the console, signed in. The link works once, within five minutes."""
+    client = Client(account)
+    url = client.url + client.send("POST", "/console-link")["path"]
+    say(url)
+    # Without one, a text browser would take the terminal and use up the link.
+    if open and any(os.environ.get(name) for name in _SIGNS_OF_A_BROWSER):
+        webbrowser.open(url)

@@ -1,15 +1,19 @@
 """carlos db"""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from carlos.cli import transfers
-from carlos.cli.bars import bars
+from carlos.base import files
+from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, Json, KeptId, OneHost
-from carlos.cli.output import one_or_many, relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_json, say_rows
 from carlos.model import names
 from carlos.model.errors import BadInput, CarlosError, NotFound
 from carlos.model.sizes import format_size
@@ -26,12 +30,10 @@ def snapshots(host: OneHost = None, app: App = None, json: Json = False) -> None
     """List an instance's snapshots, newest first."""
     client = Client()
     rows = client.items(f"/hosts/{client.host(host, app)}/snapshots")
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(["ID", "TAKEN", "AGE", "OCCASION", "SIZE", "WHERE"], map(_cells, rows))
-    else:
-        say("no snapshots yet; one is taken when it sleeps with new data, or by `carlos db backup`")
+    if_empty = (
+        "no snapshots yet; one is taken when it sleeps with new data, or by `carlos db backup`"
+    )
+    say_rows(rows, json, ["ID", "TAKEN", "AGE", "OCCASION", "SIZE", "WHERE"], _cells, if_empty)
 
 
 @cli.command()
@@ -78,12 +80,12 @@ def pull(
     It also takes the host of a deleted instance whose data is kept.
     """
     out = _one_path(path, out, "--out")
-    transfers.require_vacant(out, whole=whole)
+    _require_vacant(out, whole=whole)
     client = Client()
     kind, host = _source_of_pull(client, host, app, kept_id)
     query = {"snapshot": snapshot, "dir": whole, "id": kept_id}
     with bars() as bar:
-        size = transfers.download(client, f"/{kind}/{host}/data", query, out, bar)
+        size = _download(client, f"/{kind}/{host}/data", query, out, bar)
     say(f"pulled {'the deleted ' * (kind == 'kept')}{host} to {out} ({format_size(size)})")
 
 
@@ -101,7 +103,7 @@ def import_data(
     file = _one_path(path, file, "--file")
     client = Client()
     host = client.host(host, app)
-    with bars() as bar, transfers.packed(file, bar, whole=whole) as upload:
+    with bars() as bar, _packed(file, bar, whole=whole) as upload:
         route, query = f"/hosts/{host}/data", {"dir": whole}
         result = client.follow("PUT", route, bar.hear, query=query, content=bar.sending(upload))
     say(f"imported {file} into {host}")
@@ -184,3 +186,58 @@ def _cells(row: dict[str, Any]) -> list[object]:
     where = "store" if row["uploaded"] else "waiting for upload"
     age = relative(row["taken_at"]).removesuffix(" ago")
     return [row["id"], row["taken_at"], age, row["occasion"], format_size(row["size"]), where]
+
+
+def _require_vacant(out: Path, *, whole: bool) -> None:
+    if not out.parent.is_dir():
+        raise BadInput(f"{str(out.parent)!r} is not a directory")
+    if whole and out.is_dir() and not any(out.iterdir()):
+        return
+    # SQLite would replay a stale WAL into the new file.
+    for taken in (out, Path(f"{out}-wal"), Path(f"{out}-journal")):
+        if os.path.lexists(taken):
+            raise BadInput(f"{str(taken)!r} already exists", "remove it, or choose another path")
+
+
+def _download(client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars) -> int:
+    """Download to `out`, which appears whole or not at all. Returns the bytes received."""
+    from carlos.base.trees import unpack
+
+    bar.show("preparing")
+    with tempfile.TemporaryDirectory(prefix=".carlos-", dir=out.parent) as work:
+        arrived = Path(work, "download")
+        arrived.touch(0o600)
+        with (
+            client.stream("GET", route, query=query) as response,
+            arrived.open("wb") as file,
+        ):
+            for piece in response.iter_bytes():
+                file.write(piece)
+                bar.show("receiving", file.tell(), int(response.headers["content-length"]))
+        size = arrived.stat().st_size
+        if query["dir"] and out.suffix != ".tar":
+            bar.show("unpacking")
+            unpack(arrived, arrived := Path(work, "data"))
+        files.publish(arrived, out)
+    return size
+
+
+@contextmanager
+def _packed(source: Path, bar: Bars, *, whole: bool) -> Iterator[Path]:
+    """What to send for `source`, with all that is still in a WAL."""
+    from carlos.storage.snapshots.exchange import export_database, export_directory
+
+    if not source.exists():
+        raise BadInput(f"{str(source)!r} does not exist")
+    if source.is_dir() and not whole:
+        raise BadInput(f"{str(source)!r} is a directory", "add --dir to import all of it")
+    if whole and not source.is_dir():
+        yield source
+        return
+    bar.show("reading")
+    with tempfile.TemporaryDirectory(prefix="carlos-") as work:
+        try:
+            (export_directory if whole else export_database)(source.resolve(), Path(work, "out"))
+        except CarlosError as error:
+            raise BadInput(error.message, "the instance's data is as it was") from None
+        yield Path(work, "out")

@@ -1,10 +1,12 @@
 """carlos domains"""
 
+from operator import itemgetter
+
 import typer
 
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Json, OneHost
-from carlos.cli.output import say, say_json, say_table
+from carlos.cli.output import say, say_rows
 from carlos.model import names
 from carlos.model.errors import NotFound
 
@@ -41,9 +43,5 @@ def list_domains(app: AppFilter = None, json: Json = False) -> None:
     """List the attached names."""
     client = Client()
     rows = [row for name in client.apps(app) for row in client.items(f"/apps/{name}/domains")]
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(["DOMAIN", "HOST", "APP"], ([r["domain"], r["host"], r["app"]] for r in rows))
-    else:
-        say("no domains; add one with `carlos domains attach NAME`")
+    if_empty = "no domains; add one with `carlos domains attach NAME`"
+    say_rows(rows, json, ["DOMAIN", "HOST", "APP"], itemgetter("domain", "host", "app"), if_empty)

@@ -1,4 +1,4 @@
-"""carlos instances"""
+"""carlos instances and why"""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ import typer
 from carlos.cli import assignments
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, AppFilter, Host, Json, KeptId, Purge, Yes, confirm
-from carlos.cli.output import relative, say, say_json, say_table
+from carlos.cli.output import quoted, relative, say, say_json, say_rows, say_table
 from carlos.model import names
 from carlos.model.errors import NotFound
 from carlos.model.sizes import format_size
@@ -94,18 +94,13 @@ def undelete(
 
 def _list_deleted(app: str | None, *, json: bool) -> None:
     rows = [row for row in Client().items("/kept") if app in (None, row["app"])]
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(
-            ["HOST", "APP", "ID", "DELETED", "SIZE"],
-            (
-                [r["host"], r["app"], r["id"], relative(r["deleted_at"]), format_size(r["size"])]
-                for r in rows
-            ),
-        )
-    else:
-        say("no data is kept of deleted instances")
+    if_empty = "no data is kept of deleted instances"
+    say_rows(rows, json, ["HOST", "APP", "ID", "DELETED", "SIZE"], _deleted_cells, if_empty)
+
+
+def _deleted_cells(row: dict[str, Any]) -> list[object]:
+    deleted, size = relative(row["deleted_at"]), format_size(row["size"])
+    return [row["host"], row["app"], row["id"], deleted, size]
 
 
 def say_deleted(instance: dict[str, Any], purged: bool) -> None:
@@ -141,3 +136,23 @@ def _say_data_news(rows: list[dict[str, Any]]) -> None:
             say(f"warning: {row['host']}: {problem}")
         for notice in row["notices"]:
             say(f"notice: {row['host']}, {notice['at']}: {notice['text']}")
+
+
+def why(host: str, json: Json = False) -> None:
+    """Say why an instance is awake and when it will sleep, or what will wake it."""
+    host = names.host_name(host)
+    answer = Client().send("GET", f"/hosts/{host}/why")
+    if json:
+        say_json(answer)
+        return
+    verb = "has" if answer["state"] == "failed" else "is"
+    say(f"{host} {verb} {answer['state']}: {answer['words']}.")
+    if wake := answer["last_wake"]:
+        say(f"Last wake: {relative(wake['at'])}, for {wake['cause']} ({wake['detail']})")
+    if visit := answer["last_visit"]:
+        client = visit["user_agent"] or "a client with no user agent"
+        say(f"Last visit that counted: {relative(visit['at'])}, {visit['path']} from {client}")
+    if answer["trouble"]:
+        say(f"Trouble: {answer['trouble']}")
+    for line in quoted(answer["last_output"]):
+        print(line)

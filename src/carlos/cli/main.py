@@ -1,4 +1,4 @@
-"""The entry point: the list of verbs, and how a failure becomes one line and an exit status."""
+"""The entry point: the list of commands, and how a failure becomes one line and an exit status."""
 
 import io
 import os
@@ -12,22 +12,16 @@ from carlos.cli import (
     accounts,
     apps,
     auth,
-    capacity,
-    console,
+    costs,
     db,
-    doctor,
     domains,
     fleet,
-    forecast,
     instances,
-    logs,
+    operating,
     releases,
-    run,
     schedule,
     serve,
-    usage,
     variables,
-    why,
 )
 from carlos.cli.options import Account
 from carlos.cli.output import complain, say
@@ -49,18 +43,18 @@ for command in (
     releases.rollback,
     releases.releases,
     releases.restart,
-    logs.logs,
-    why.why,
-    forecast.forecast,
-    usage.usage,
-    usage.bill,
-    capacity.capacity,
-    console.console,
+    operating.logs,
+    instances.why,
+    costs.forecast,
+    costs.usage,
+    costs.bill,
+    costs.capacity,
+    auth.console,
     accounts.audit,
-    doctor.doctor,
+    serve.doctor,
 ):
     cli.command()(command)
-cli.command(context_settings={"allow_interspersed_args": False})(run.run)
+cli.command(context_settings={"allow_interspersed_args": False})(operating.run)
 for group in (
     apps.cli,
     instances.cli,

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from carlos.model import times
@@ -52,3 +52,19 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         alarming = any(cell.startswith("! ") for cell in cells)
         table.add_row(*map(Text, cells), style="bold red" if alarming else None)
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def say_rows(
+    rows: list[dict[str, Any]],
+    as_json: bool,
+    headings: Sequence[str],
+    cells: Callable[[dict[str, Any]], Sequence[object]],
+    if_empty: str,
+) -> None:
+    """Print a listing as JSON, or as a table with the `cells` of each row."""
+    if as_json:
+        say_json(rows)
+    elif rows:
+        say_table(headings, map(cells, rows))
+    else:
+        say(if_empty)

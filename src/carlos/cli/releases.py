@@ -13,7 +13,7 @@ from carlos.base.project import read_procfile
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
-from carlos.cli.output import one_or_many, relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_rows
 from carlos.model import names
 from carlos.model.errors import BadInput
 from carlos.model.sizes import format_size
@@ -78,12 +78,8 @@ def releases(app: AppFilter = None, json: Json = False) -> None:
     """List the releases that the box has, newest first."""
     client = Client()
     rows = [row for name in client.apps(app) for row in client.items(f"/apps/{name}/releases")]
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(["APP", "VERSION", "KIND", "SIZE", "SHIPPED", "CURRENT"], map(_cells, rows))
-    else:
-        say("no releases yet; add one with `carlos deploy PATH --app NAME`")
+    if_empty = "no releases yet; add one with `carlos deploy PATH --app NAME`"
+    say_rows(rows, json, ["APP", "VERSION", "KIND", "SIZE", "SHIPPED", "CURRENT"], _cells, if_empty)
 
 
 def restart(app: App = None, host: OnlyHost = None) -> None:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.forecast import say_forecast
+from carlos.cli.costs import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
-from carlos.cli.output import one_or_many, relative, say, say_json, say_table
+from carlos.cli.output import one_or_many, relative, say, say_json, say_rows, say_table
 from carlos.model import names
 from carlos.model.cron import Cron
 from carlos.model.times import format_duration, format_time, parse_time
@@ -101,12 +101,10 @@ def history(
     query = {"name": name, "host": host, "limit": count}
     pages = (client.send("GET", f"/apps/{each}/ticks", query=query) for each in apps)
     rows = sorted((row for page in pages for row in page["items"]), key=lambda r: r["at"])[-count:]
-    if json:
-        say_json(rows)
-    elif rows:
-        say_table(["AT", "NAME", "HOST", "FOR", "TRY", "TOOK", "STATUS"], map(_history_cells, rows))
-    else:
-        say(f"no tick{'' if name is None else f' of {name!r}'} has been delivered yet")
+    if_empty = f"no tick{'' if name is None else f' of {name!r}'} has been delivered yet"
+    say_rows(
+        rows, json, ["AT", "NAME", "HOST", "FOR", "TRY", "TOOK", "STATUS"], _history_cells, if_empty
+    )
 
 
 @cli.command("next")

@@ -1,13 +1,17 @@
-"""carlos serve"""
+"""carlos serve and doctor"""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from carlos.base.layout import Layout, default_data_directory
-from carlos.cli.options import RateSheet, read_rates, was_typed
+from carlos.cli import login
+from carlos.cli.client import Client
+from carlos.cli.options import Json, RateSheet, read_rates, was_typed
+from carlos.cli.output import say, say_json, say_table
 from carlos.model import names
 from carlos.model.addresses import LETS_ENCRYPT, Address, parse_network
 from carlos.model.errors import BadInput
@@ -112,9 +116,9 @@ def serve(
     from carlos.db.catalog.gateway import Etcd
     from carlos.engine.fleet.membership import Joining
     from carlos.server.caddy import Tls
-    from carlos.server.logs import start_logging
     from carlos.server.options import Options
     from carlos.server.serve import serve as run_box
+    from carlos.server.serve import start_logging
 
     if key and not (recover or etcd):
         raise BadInput("--key means nothing without --recover or --etcd")
@@ -159,3 +163,25 @@ def serve(
     )
     start_logging(as_json=log_format == "json")
     run_box(options)
+
+
+def doctor(json: Json = False) -> None:
+    """Try isolation and a snapshot, and check the disk, clock, store and versions of programs."""
+    try:
+        checks, note = Client().items("/v1/doctor"), None
+    except login.NoBox:
+        from carlos.server.doctor import examine
+
+        found = examine(login.local_layout(), os.environ.get("CARLOS_STORE"))
+        checks = [asdict(check) for check in found]
+        note = "no box is running, so this is for one started from this shell"
+    if json:
+        say_json(checks)
+    else:
+        marks = {"failed": "! failed"}
+        rows = ([c["name"], marks.get(c["status"], c["status"]), c["detail"]] for c in checks)
+        say_table(["CHECK", "STATUS", "DETAIL"], rows)
+        if note:
+            say(note)
+    if any(check["status"] == "failed" for check in checks):
+        raise typer.Exit(1)

@@ -8,7 +8,7 @@ import typer
 from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
-from carlos.cli.output import complain, one_or_many, say, say_json, say_table
+from carlos.cli.output import complain, one_or_many, say, say_rows
 from carlos.model import procfile
 from carlos.model.errors import BadInput, CarlosError, NotFound
 from carlos.model.names import app_name_like
@@ -65,12 +65,8 @@ def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
         client = Client()
         route = f"/apps/{client.app_for(host, app)}/{kind}"
         rows = client.send("GET", route, query={"host": host})["items"]
-        if json:
-            say_json(rows)
-        elif rows:
-            say_table(["NAME", "SET FOR", "VALUE"], map(_cells, rows))
-        else:
-            say(f"none is set; add one with `carlos {kind} set`")
+        if_empty = f"none is set; add one with `carlos {kind} set`"
+        say_rows(rows, json, ["NAME", "SET FOR", "VALUE"], _cells, if_empty)
 
     return cli
 

@@ -1,7 +1,11 @@
-"""Passes one request to its app, and the response back."""
+"""Passes one request to its app, and the response back.
+
+Bodies and WebSocket frames are copied no faster than the far side takes them.
+"""
 
 import asyncio
 
+from carlos.base.http.channel import Channel
 from carlos.base.http.messages import (
     CONTINUE,
     Body,
@@ -15,7 +19,7 @@ from carlos.base.http.messages import (
     take_response,
 )
 from carlos.base.http.upstream import AppConnection
-from carlos.edge import headers, streams
+from carlos.edge import headers
 from carlos.edge.client import Client
 from carlos.edge.doors import Doors, OpenRequest
 from carlos.edge.headers import Origin
@@ -96,7 +100,7 @@ class Exchange:
             keep_link = response.keep_alive and self._body.done and method != b"HEAD"
             chunked = self._begin_response(response, opened.version, body, connection)
             if not body.done:
-                await streams.download(connection, body, client, chunked)
+                await _copy_response_body(connection, body, client, chunked)
             reusable = keep_link
         except ProtocolError as error:
             harmless = self._repeatable and connection.received == received_before
@@ -114,7 +118,7 @@ class Exchange:
     def _start_upload(self, connection: AppConnection) -> None:
         client, request = self._client, self._request
         self._upload = asyncio.create_task(
-            streams.upload(client, self._body, connection, request.chunked)
+            _copy_request_body(client, self._body, connection, request.chunked)
         )
         if request.expects_continue:
             # The app may refuse the body before it is sent, but many never answer Expect at all.
@@ -149,7 +153,7 @@ class Exchange:
             raise ProtocolError("it switched protocols without being asked")
         self._client.respond(headers.response_head(response, version, headers.WEBSOCKET))
         self._client.half_closed = False  # a WebSocket has no use for half a connection
-        await streams.tunnel(self._client, connection)
+        await _tunnel(self._client, connection)
 
     def _begin_response(
         self, response: Response, version: bytes, body: Body, connection: AppConnection
@@ -175,3 +179,45 @@ class Exchange:
         client.unframed = unframed
         client.respond(headers.response_head(response, version, own_lines) + data)
         return chunked
+
+
+async def _copy_request_body(
+    client: Client, body: Body, connection: AppConnection, chunked: bool
+) -> None:
+    """Copy a request's body to the app. This runs beside the response, which may even end first."""
+    try:
+        while not body.done and not connection.transport.is_closing():
+            client.uploading = True
+            data = await body.read(client)
+            client.uploading = False
+            connection.write(next_chunk(data, body) if chunked else data)
+            await connection.drain()
+    except ProtocolError as error:
+        client.refuse(error.status, str(error))
+    finally:
+        client.uploading = False
+
+
+async def _copy_response_body(
+    connection: AppConnection, body: Body, client: Client, chunked: bool
+) -> None:
+    while not body.done:
+        await client.drain()
+        data = await body.read(connection)
+        client.write(next_chunk(data, body) if chunked else data)
+
+
+async def _tunnel(client: Client, connection: AppConnection) -> None:
+    """Carry bytes both ways until the app closes."""
+    inbound = asyncio.create_task(_copy(client, connection))
+    try:
+        await _copy(connection, client)
+    finally:
+        inbound.cancel()
+
+
+async def _copy(source: Channel, sink: Channel) -> None:
+    while data := await source.read():
+        sink.write(data)
+        await sink.drain()
+    sink.write_eof()

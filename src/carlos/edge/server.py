@@ -10,8 +10,7 @@ from time import monotonic
 
 from carlos.base.http.messages import ProtocolError, UpstreamError
 from carlos.edge import tcp
-from carlos.edge.batch import Batch
-from carlos.edge.client import Client, FencedClient
+from carlos.edge.client import Batch, Client, FencedClient
 from carlos.edge.doors import Doors
 from carlos.edge.exchange import Exchange
 from carlos.edge.headers import Networks, Origin

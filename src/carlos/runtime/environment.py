@@ -88,7 +88,7 @@ class Environments:
         base = {
             "PATH": search_path,
             "LANG": "C.UTF-8",
-            "PYTHONUNBUFFERED": "1",  # or a crashed app's last lines would be lost
+            "PYTHONUNBUFFERED": "1",  # otherwise a crashed app's last lines would be lost
         }
         if release.is_directory:
             build = self._layout.build(release.app_id, release.id)

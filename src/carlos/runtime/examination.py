@@ -1,12 +1,17 @@
-"""Checks what this machine really keeps an app from, by launching one that tries."""
+"""The checks of `carlos doctor` that launch a test app: its isolation, limits and snapshot."""
 
+import asyncio
 import json
 import socket
+import sqlite3
 import sys
 import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
 
-from carlos.base.jobs import Jobs
+from carlos.base.jobs import Jobs, Priority
+from carlos.base.layout import DATABASE_NAME
 from carlos.base.process.cgroups import NO_LIMITS, Limits
 from carlos.base.process.child import Child
 from carlos.base.process.interface import run_to_success
@@ -15,8 +20,13 @@ from carlos.base.process.launcher import Environment, Launch, Launcher
 from carlos.base.sandbox import trials
 from carlos.model.checks import Check
 from carlos.model.errors import CarlosError
+from carlos.model.snapshots import Occasion, Snapshot
 from carlos.runtime.ports import Ports
-from carlos.runtime.trial_snapshot import check_snapshot
+from carlos.storage.snapshots.capture import Order, capture
+from carlos.storage.snapshots.restore import restore
+from carlos.storage.snapshots.series import Series
+from carlos.storage.snapshots.transfer import upload
+from carlos.storage.store import DirectoryStore
 
 _TIMEOUT = 30
 # For each check: what a refusal means, and what the machine needs in order to refuse.
@@ -36,13 +46,19 @@ _GREEDY = {
         "import _thread as t, time\nfor _ in range(8): t.start_new_thread(time.sleep, (9,))",
     ),
 }
+# Its row is only in the WAL, so a plain copy of the database's file would lack it.
+_APP = f"""
+import sqlite3, time
+db = sqlite3.connect("{DATABASE_NAME}")
+db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE trial AS SELECT 'written'")
+print("ready", flush=True)
+time.sleep({10 * _TIMEOUT})
+"""
 
 
 async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
-    is_on, refused = (
-        launcher.confinement.isolation is not None,
-        await _try_decoys(launcher, private),
-    )
+    is_on = launcher.confinement.isolation is not None
+    refused = await _try_decoys(launcher, private)
     checks = []
     for name, (meaning, needs) in _MEANINGS.items():
         why_not = f"this needs {needs}" if is_on else "isolation is off"
@@ -58,7 +74,7 @@ async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
         else:
             detail = "not enforced: this needs a cgroup, as from systemd's Delegate=yes"
             checks.append(Check(name, "warning", detail))
-    return [*checks, await check_snapshot(launcher, jobs, private)]
+    return [*checks, await _check_snapshot(launcher, jobs, private)]
 
 
 async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:
@@ -85,3 +101,37 @@ def _python(launcher: Launcher, *arguments: str, limits: Limits = NO_LIMITS) -> 
     return launcher.launch(
         Launch(command, Path("/"), Environment({}), lambda _: None, access, limits)
     )
+
+
+async def _check_snapshot(launcher: Launcher, jobs: Jobs, private: Path) -> Check:
+    """Save a test app's database while that app has it open, and read it back."""
+    with tempfile.TemporaryDirectory(dir=private) as directory:
+        (data := Path(directory, "data")).mkdir()
+        command, has_spoken = [sys.executable, "-ISc", _APP], asyncio.Event()
+        access = Access(write=[data], areas=[data])
+        app = launcher.launch(
+            Launch(command, data, Environment({}), lambda _: has_spoken.set(), access)
+        )
+        try:
+            await asyncio.wait_for(has_spoken.wait(), _TIMEOUT)
+            if app.last_output() != "ready":
+                raise CarlosError(f"the trial app failed: {app.last_output()[-300:]}")
+            await jobs.run(Priority.URGENT, _save_and_read_back, data, Path(directory))
+        except (CarlosError, OSError, RuntimeError) as error:  # the last is a job's traceback
+            reason = (str(error) or "the trial app did not start").splitlines()[-1]
+            return Check("snapshot", "failed", f"a database in use cannot be saved: {reason}")
+        finally:
+            await app.stop()
+    return Check("snapshot", "ok", "a running app's database was saved and restored")
+
+
+def _save_and_read_back(data: Path, work: Path) -> None:
+    (work / "store").mkdir()
+    series = Series(DirectoryStore(work / "store"), "trial")
+    order = Order(data, Snapshot(1, 1, int(time.time()), Occasion.ONLINE), series)
+    snapshot = capture(order, work / "out").snapshot
+    upload(series, snapshot, work / "out")
+    restore(series, snapshot, work / "restored")
+    with closing(sqlite3.connect(work / "restored" / DATABASE_NAME)) as db:
+        if db.execute("SELECT * FROM trial").fetchall() != [("written",)]:
+            raise CarlosError("the snapshot lacks what the app wrote")

@@ -11,7 +11,7 @@ from ssl import SSLContext
 
 from carlos.base.process.launcher import Launcher
 from carlos.control.api.application import create_api
-from carlos.control.api.clients import NamingClients
+from carlos.control.api.guard import NamingClients
 from carlos.control.console.application import WithConsole
 from carlos.control.context import Context
 from carlos.edge.limits import EdgeLimits

@@ -1,6 +1,7 @@
 """`carlos serve`: takes the data directory, and builds what lasts as long as the process."""
 
 import asyncio
+import json
 import logging
 import os
 import resource
@@ -21,6 +22,7 @@ from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.launcher import Confinement, Launcher
 from carlos.engine.admission import AdmissionLimits
 from carlos.model.addresses import Site
+from carlos.model.times import format_time
 from carlos.server.caddy import find_caddy
 from carlos.server.fleet import check_fleet_options
 from carlos.server.life import Life, open_sockets
@@ -101,3 +103,25 @@ def _site(options: Options) -> Site:
         port = options.tls.https.port if options.tls else 443
         return Site(port, options.domain, options.region, "https")
     return Site(options.listen.port, options.domain, options.region)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "at": format_time(record.created, milliseconds=True),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(*, as_json: bool) -> None:
+    text = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    text.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines() if as_json else text)
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # it tells of every request

@@ -70,7 +70,7 @@ async def test_limits(rest, status):
 
 @on_uvloop
 async def test_an_unfinished_request_times_out():
-    async with calling(echo, patience=0.05) as (caller, _):
+    async with calling(echo, timeout=0.05) as (caller, _):
         assert (await caller.head()).status == 408
 
 

@@ -123,7 +123,7 @@ def test_apps_are_started_again_after_their_parent_is_killed(start_box):
 def without(number):
     """The command, on a kernel that lacks this system call."""
     code = (
-        "import os, sys, carlos.sandbox.seccomp as s;"
+        "import os, sys, carlos.base.sandbox.seccomp as s;"
         f"s.install(s.program([s.Refusal({number}, None, 38)]));"
         "os.execv(sys.argv[1], sys.argv[1:])"
     )

@@ -92,11 +92,9 @@ class Launcher:
 
         A program that cannot be started says so in its output, and exits.
         """
-        child, isolation, sandbox = (
-            launch.spare or self.fork(launch),
-            self.confinement.isolation,
-            None,
-        )
+        child = launch.spare or self.fork(launch)
+        isolation = self.confinement.isolation
+        sandbox = None
         if isolation and launch.access:  # what Landlock confines cannot mount
             sandbox = isolation.sandbox(launch.access, may_mount=launch.template is None)
         order = Order(

@@ -2,23 +2,26 @@
 
 import asyncio
 import json
+import marshal
 import socket
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from carlos.base.process.child import Child
 from carlos.base.process.interface import StartFailed
-from carlos.base.process.launcher import Launch, Launcher
-from carlos.base.process.mount_helper import MountHelper
-from carlos.base.process.spawning import Spawner
+from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process.spawning import Spawner, command_for
 from carlos.base.process.tree import until_readable
+from carlos.base.sandbox import mount_helper
 from carlos.base.sandbox.template import LONGEST_MESSAGE
 from carlos.base.tasks import Tasks
 
-_TIMEOUT = 120
+_LOADED_WITHIN = 120
+_MOUNTED_WITHIN = 2
 
 
 class Report(BaseModel):
@@ -51,7 +54,7 @@ class Template(Spawner):
             self._mount_helper = (
                 MountHelper(self._launcher, self._spec.owner) if isolation else None
             )
-            await asyncio.wait_for(until_readable(self._orders.fileno()), _TIMEOUT)
+            await asyncio.wait_for(until_readable(self._orders.fileno()), _LOADED_WITHIN)
             report = Report.model_validate_json(self._orders.recv(LONGEST_MESSAGE))
             if self._mount_helper and isolation and access:
                 self._mount_helper.attach(await self.process.pid(), isolation.uncovered(access))
@@ -91,3 +94,53 @@ class Template(Spawner):
         if self._mount_helper:
             await self._mount_helper.stop()
         await self.process.stop()
+
+
+class MountHelper:
+    """The box's end of a template's mount helper (see `sandbox/mount_helper.py`)."""
+
+    def __init__(self, launcher: Launcher, owner: str) -> None:
+        self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._one_at_a_time = asyncio.Lock()
+        spec = Launch(
+            command_for("mount_helper"),
+            Path("/"),
+            Environment({}),
+            lambda _: None,
+            access=None,
+            owner=owner,
+            stdin=theirs.fileno(),
+        )
+        with theirs:
+            self._process = launcher.launch(spec)
+
+    def attach(self, template: int, covered: list[str]) -> None:
+        """Tell the helper its template's pid, once the template has its own mounts."""
+        self._orders.send(marshal.dumps((template, covered)))
+
+    async def make_writable(self, child: Child, paths: Sequence[Path]) -> None:
+        """Make these paths writable for one child of the template. Raises StartFailed."""
+        if not (pid := await child.pid()):
+            raise StartFailed("its template could not fork, or make a namespace for the child")
+        order = marshal.dumps((pid, list(map(str, paths))))
+        try:
+            async with self._one_at_a_time:
+                problem = await self._ask(order)
+        except (OSError, EOFError):
+            problem = "its mount helper does not answer"
+        if problem:
+            raise StartFailed(f"a warm instance cannot be given its directories: {problem}")
+
+    async def stop(self) -> None:
+        self._orders.close()
+        await self._process.kill()
+
+    async def _ask(self, order: bytes) -> object:
+        self._orders.send(order)
+        try:
+            async with asyncio.timeout(_MOUNTED_WITHIN):
+                await until_readable(self._orders.fileno())
+        except TimeoutError:
+            self._orders.close()  # otherwise a late answer would pass for the next
+            raise
+        return marshal.loads(self._orders.recv(mount_helper.LONGEST_MESSAGE))

@@ -1,10 +1,10 @@
-"""Routes for an account's tokens, its audit log and its way into the console."""
+"""Routes for an account: its tokens, audit log, console link, usage and bill."""
 
 from fastapi import APIRouter
 
-from carlos.control.api.inputs import Box, Lines, Who
+from carlos.control.api.inputs import AnyCaller, Box, Lines, Who
 from carlos.control.context import Listing
-from carlos.control.operations import accounts, console
+from carlos.control.operations import accounts, bills, console, usage
 
 router = APIRouter()
 
@@ -36,3 +36,24 @@ async def list_audit(
 @router.post("/console-link")
 async def open_console(box: Box, who: Who) -> console.SignInLink:
     return console.new_link(box, who)
+
+
+@router.get("/usage")
+async def list_all_usage(
+    box: Box, who: AnyCaller, since: str | None = None, until: str | None = None
+) -> Listing[usage.UsageRow]:
+    return await usage.list_usage(box, who, None, since, until)
+
+
+@router.get("/apps/{app}/usage")
+async def list_usage(
+    box: Box, who: Who, app: str, since: str | None = None, until: str | None = None
+) -> Listing[usage.UsageRow]:
+    return await usage.list_usage(box, who, app, since, until)
+
+
+@router.get("/bill")
+async def bill(
+    box: Box, who: Who, since: str | None = None, until: str | None = None
+) -> bills.Bill:
+    return await bills.bill(box, who, since, until)

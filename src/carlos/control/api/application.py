@@ -6,21 +6,7 @@ from starlette.responses import PlainTextResponse
 
 from carlos import __version__
 from carlos.base.tasks import Tasks
-from carlos.control.api import (
-    accounts,
-    apps,
-    costs,
-    data,
-    domains,
-    errors,
-    fleet,
-    instances,
-    releases,
-    schedules,
-    variables,
-    watching,
-    whole_box,
-)
+from carlos.control.api import accounts, apps, data, errors, instances, whole_box
 from carlos.control.api.guard import Guard
 from carlos.control.api.peers import FromPeers, ToOwners
 from carlos.control.context import Context
@@ -45,21 +31,9 @@ def create_api(box: Context) -> FastAPI:
     if box.fleet:
         api.add_middleware(FromPeers, box, box.fleet)
     errors.install(api)
-    for routes in (
-        apps,
-        releases,
-        variables,
-        instances,
-        schedules,
-        data,
-        watching,
-        costs,
-        domains,
-        accounts,
-    ):
+    for routes in (apps, instances, data, accounts):
         api.include_router(routes.router, prefix="/v1/accounts/{account}")
     api.include_router(whole_box.router)
-    api.include_router(fleet.router)
 
     @api.get("/healthz", include_in_schema=False)
     async def health() -> PlainTextResponse:

@@ -1,11 +1,26 @@
-"""Routes for apps."""
+"""Routes for apps: their settings, releases, variables and schedules."""
 
 from fastapi import APIRouter
+from starlette.responses import Response
 
-from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Who
+from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Upload, Who
+from carlos.control.api.streaming import Narrated
 from carlos.control.context import Listing
-from carlos.control.operations import apps, deleting
-from carlos.control.operations.instances import Deleted
+from carlos.control.operations import (
+    apps,
+    deleting,
+    forecasts,
+    releases,
+    rollouts,
+    schedules,
+    variables,
+)
+from carlos.control.operations.instances import Deleted, InstanceRow
+from carlos.control.operations.schedules import RecordedSchedule, ScheduleSettings, TimerRow
+from carlos.control.operations.uploads import received, require_release
+from carlos.control.operations.variables import Changed, Kind, VariableChange, VariableRow
+from carlos.model.forecast import Outlook
+from carlos.model.names import MAX_RELEASE_BYTES
 
 router = APIRouter()
 
@@ -25,3 +40,103 @@ async def set_app(box: Box, who: Who, app: str, settings: apps.AppSettings) -> a
 @router.delete("/apps/{app}")
 async def delete_app(box: Box, who: Who, app: str, purge: bool = False) -> Listing[Deleted]:
     return await deleting.delete_app(box, who, app, purge=purge)
+
+
+@router.get("/apps/{app}/releases")
+async def list_releases(box: Box, who: Who, app: str) -> Listing[releases.ReleaseRow]:
+    return await releases.list_releases(box, who, app)
+
+
+@router.post("/apps/{app}/releases", response_model=releases.ReleaseRow)
+async def ship(
+    box: Box, who: Who, app: str, content: Upload, narrator: Narrated, version: str | None = None
+) -> Response:
+    path = await narrator.held.enter_async_context(
+        received(box, content, require_release, MAX_RELEASE_BYTES)
+    )
+    return await narrator.tell_of(lambda: releases.ship(box, who, app, path, version))
+
+
+@router.post("/apps/{app}/releases/{version}/promote")
+async def promote(box: Box, who: Who, app: str, version: str) -> releases.ReleaseRow:
+    return await releases.promote(box, who, app, version)
+
+
+@router.post("/apps/{app}/deploy", response_model=rollouts.Deployment)
+async def deploy(
+    box: Box,
+    who: Who,
+    app: str,
+    content: Upload,
+    narrator: Narrated,
+    version: str | None = None,
+    host: str | None = None,
+    instance: bool = True,
+) -> Response:
+    path = await narrator.held.enter_async_context(
+        received(box, content, require_release, MAX_RELEASE_BYTES)
+    )
+    return await narrator.tell_of(
+        lambda: rollouts.deploy(
+            box, who, app, path, version=version, host=host, create_instance=instance
+        )
+    )
+
+
+@router.post("/apps/{app}/rollback", response_model=rollouts.Deployment)
+async def roll_back(
+    box: Box, who: Who, app: str, narrator: Narrated, version: str | None = None
+) -> Response:
+    return await narrator.tell_of(lambda: rollouts.roll_back(box, who, app, version))
+
+
+@router.post("/apps/{app}/restart")
+async def restart(box: Box, who: Who, app: str, host: str | None = None) -> Listing[InstanceRow]:
+    return await rollouts.restart(box, who, app, host)
+
+
+def _add_routes(kind: Kind) -> None:
+    @router.get(f"/apps/{{app}}/{kind}", name=f"list_{kind}")
+    async def listed(box: Box, who: Who, app: str, host: str | None = None) -> Listing[VariableRow]:
+        return await variables.list_variables(box, who, app, kind, host)
+
+    @router.patch(f"/apps/{{app}}/{kind}", name=f"change_{kind}")
+    async def changed(
+        box: Box, who: Who, app: str, change: VariableChange, host: str | None = None
+    ) -> Changed:
+        return await variables.change_variables(box, who, app, kind, host, change)
+
+
+_add_routes("env")
+_add_routes("secrets")
+
+
+@router.get("/apps/{app}/timers")
+async def list_timers(
+    box: Box, who: Who, app: str, after: str = "", limit: Limit = PAGE
+) -> Listing[TimerRow]:
+    return await schedules.list_timers(box, who, app, after, limit)
+
+
+@router.put("/apps/{app}/schedules/{name}")
+async def set_schedule(
+    box: Box, who: Who, app: str, name: str, settings: ScheduleSettings
+) -> RecordedSchedule:
+    return await schedules.set_schedule(box, who, app, name, settings)
+
+
+@router.delete("/apps/{app}/schedules/{name}", status_code=204)
+async def remove_schedule(box: Box, who: Who, app: str, name: str) -> None:
+    await schedules.remove_schedule(box, who, app, name)
+
+
+@router.post("/apps/{app}/schedules/{name}/run", status_code=202)
+async def request_run(
+    box: Box, who: Who, app: str, name: str, host: str | None = None
+) -> Listing[str]:
+    return await schedules.request_run(box, who, app, name, host)
+
+
+@router.get("/apps/{app}/forecast")
+async def forecast(box: Box, who: Who, app: str, host: str | None = None) -> Outlook:
+    return await forecasts.forecast_app(box, who, app, host)

@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from starlette.responses import Response, StreamingResponse
 
 from carlos.control.api.inputs import Box, Upload, Who
-from carlos.control.api.news import Narrated
+from carlos.control.api.streaming import Narrated
 from carlos.control.context import Listing, find_instance
 from carlos.control.operations import data
 from carlos.control.operations.uploads import received, require_archive, require_database

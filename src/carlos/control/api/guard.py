@@ -1,9 +1,11 @@
-"""Checks a request's token before its body is read, so that no route can go unguarded."""
+"""Middleware that finds who is calling: the client's address, and its token."""
 
 import asyncio
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 from itertools import islice
 
 from starlette.datastructures import Headers
@@ -13,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from carlos.control.api.errors import explained, respond
 from carlos.control.context import Context
 from carlos.control.sign_in import Throttle
+from carlos.model.addresses import Network
 from carlos.model.errors import CarlosError, Unauthorized
 
 MAX_JSON_BYTES = 1024 * 1024
@@ -26,6 +29,8 @@ _CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 
 
 class Guard:
+    """Checks the token before the body is read, so that no route can go unguarded."""
+
     def __init__(self, app: ASGIApp, box: Context) -> None:
         self._app = app
         self._box = box
@@ -88,3 +93,19 @@ def _require_few_values(body: bytes) -> None:
         raise HTTPException(
             413, f"the request's body has over {MAX_JSON_VALUES:,} names and values"
         )
+
+
+class NamingClients:
+    """Notes where a request really comes from, even behind a trusted proxy."""
+
+    def __init__(self, app: ASGIApp, trusted_proxies: Sequence[Network]) -> None:
+        self._app = app
+        self._trusted = trusted_proxies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        peer = scope["client"][0] if scope["client"] else None  # None: the box's own Caddy
+        if peer is None or any(ip_address(peer) in network for network in self._trusted):
+            forwarded = Headers(scope=scope).get("x-forwarded-for", "")
+            peer = forwarded.rpartition(",")[2].strip()[:64] or peer
+        scope.setdefault("state", {})["client"] = peer or "unknown"
+        await self._app(scope, receive, send)

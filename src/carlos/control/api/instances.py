@@ -1,15 +1,21 @@
-"""Routes for instances. A host is unique, so those that need no app lie under /hosts."""
+"""Routes for instances: creating and deleting them, their domains, their logs and commands.
 
+A host is unique, so the routes that need no app lie under /hosts.
+"""
+
+from base64 import b64encode
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from carlos.control.api.data import download
-from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Who
-from carlos.control.context import Listing
-from carlos.control.operations import deleting, instances, why
+from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Lines, Who
+from carlos.control.api.streaming import Live, Say
+from carlos.control.context import Listing, find_instance
+from carlos.control.operations import commands, deleting, domains, instances, logs, why
 from carlos.control.operations.instances import Deleted, InstanceRow, InstanceSettings
+from carlos.model.times import parse_moment
 
 router = APIRouter()
 
@@ -78,3 +84,65 @@ async def show_instance(box: Box, who: Who, host: str) -> InstanceRow:
 @router.get("/hosts/{host}/why")
 async def explain(box: Box, who: Who, host: str) -> why.Explanation:
     return await why.why(box, who, host)
+
+
+@router.get("/apps/{app}/domains")
+async def list_domains(box: Box, who: Who, app: str) -> Listing[domains.DomainRow]:
+    return await domains.list_domains(box, who, app)
+
+
+@router.put("/hosts/{host}/domains/{domain}")
+async def attach_domain(box: Box, who: Who, host: str, domain: str) -> domains.DomainRow:
+    return await domains.attach(box, who, host, domain)
+
+
+@router.delete("/hosts/{host}/domains/{domain}", status_code=204)
+async def detach_domain(box: Box, who: Who, host: str, domain: str) -> None:
+    await domains.detach(box, who, host, domain)
+
+
+@router.get("/apps/{app}/logs", response_model=Listing[logs.LogRow])
+async def list_logs(
+    box: Box,
+    who: Who,
+    app: str,
+    host: str | None = None,
+    since: str | None = None,
+    grep: str = "",
+    limit: Lines = 200,
+    follow: bool = False,
+) -> Response:
+    start = 0 if since is None else parse_moment(since, box.clock.utc())
+    selection = logs.Selection(app, host, start, grep, limit)
+    if not follow:
+        return JSONResponse((await logs.list_logs(box, who, selection)).model_dump())
+    return Live(
+        lambda say: logs.follow_logs(
+            box, who, selection, lambda rows: say([row.model_dump() for row in rows])
+        )
+    )
+
+
+@router.get("/apps/{app}/ticks")
+async def tick_history(
+    box: Box,
+    who: Who,
+    app: str,
+    host: str | None = None,
+    name: str | None = None,
+    limit: Lines = 50,
+) -> Listing[logs.TickRow]:
+    return await logs.tick_history(box, who, app, host, name, limit)
+
+
+@router.post("/hosts/{host}/run", response_model=commands.Exit)
+async def run(box: Box, who: Who, host: str, command: commands.Command) -> Response:
+    await find_instance(box, who, host)
+    who.remarks.append(command.args[0])  # its arguments may hold a password
+
+    async def work(say: Say) -> commands.Exit:
+        return await commands.run(
+            box, who, host, command, lambda stream, data: say([{stream: b64encode(data).decode()}])
+        )
+
+    return Live(work)

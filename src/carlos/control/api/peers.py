@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from carlos.base import progress
 from carlos.base.tasks import first_of
 from carlos.control.api.errors import as_body, explained, respond
-from carlos.control.api.live import until_gone
+from carlos.control.api.streaming import until_gone
 from carlos.control.context import Context
 from carlos.control.remote_calls import REMOTE_CALLS, find_call
 from carlos.engine.fleet.calls import PEER_HEADER

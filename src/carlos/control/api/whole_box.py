@@ -1,13 +1,15 @@
-"""Routes that lie below no account."""
+"""Routes that lie below no account: those for the whole box, and for its fleet."""
 
 from fastapi import APIRouter, Depends, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import Response
 
 from carlos.control.api.inputs import Box, Operator, may_read_metrics
+from carlos.control.api.streaming import Narrator
 from carlos.control.context import Listing
-from carlos.control.operations import accounts, capacity
+from carlos.control.operations import accounts, capacity, fleet
 from carlos.control.reports import doctor
+from carlos.engine.fleet.importing import Imported
 from carlos.model.checks import Check
 
 router = APIRouter()
@@ -47,3 +49,23 @@ async def examine(box: Box, who: Operator) -> Listing[Check]:
 @router.get("/metrics", response_class=Response, dependencies=[Depends(may_read_metrics)])
 async def metrics(box: Box) -> Response:
     return Response(await box.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/v1/fleet/boxes")
+async def list_boxes(box: Box, who: Operator) -> Listing[fleet.BoxRow]:
+    return await fleet.list_boxes(box, who)
+
+
+@router.post("/v1/fleet/boxes/{name}/drain", response_model=fleet.Drained)
+async def drain(request: Request, box: Box, who: Operator, name: str) -> Response:
+    return await Narrator(request).tell_of(lambda: fleet.drain(box, who, name))
+
+
+@router.delete("/v1/fleet/boxes/{name}", status_code=204)
+async def remove_box(box: Box, who: Operator, name: str, discard: bool = False) -> None:
+    await fleet.remove(box, who, name, discard=discard)
+
+
+@router.post("/v1/fleet/import", response_model=Imported)
+async def import_box(request: Request, box: Box, who: Operator, directory: str = "") -> Response:
+    return await Narrator(request).tell_of(lambda: fleet.import_from(box, who, directory))

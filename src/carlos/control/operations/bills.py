@@ -8,8 +8,14 @@ from typing import Annotated
 from pydantic import BaseModel, PlainSerializer
 
 from carlos.control.context import Caller, Context
-from carlos.control.operations.prices import prices_for
-from carlos.control.operations.usage import UsageRow, deleted_apps, living_apps, period, usage_rows
+from carlos.control.operations.usage import (
+    UsageRow,
+    deleted_apps,
+    living_apps,
+    period,
+    prices_for,
+    usage_rows,
+)
 from carlos.model.prices import GB, UNITS, Month, Rate, charge, months
 from carlos.model.records import Tenure
 from carlos.model.times import HOUR, format_time

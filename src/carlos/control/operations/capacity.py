@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from carlos.base.jobs import Priority
 from carlos.control.context import Caller, Context, find_instance
-from carlos.control.operations.prices import price_history
+from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_its_owner
 from carlos.control.reports.capacity import Crowding, Replayed, Subject, Use, replay
 from carlos.control.reports.history import Timeline, timeline

@@ -86,10 +86,8 @@ async def drain(box: Context, caller: Caller, name: str) -> Drained:
         raise Conflict(f"box {name} is down", "the others take its instances by themselves")
     taker = await _find(box, _a_taker(view, name).name)
     # The taker is a condition, so that two boxes cannot each count on the other.
-    conditions, draining = (
-        peer.presence.unchanged | stored.unchanged | taker.unchanged,
-        stored.record.but(draining=True),
-    )
+    conditions = peer.presence.unchanged | stored.unchanged | taker.unchanged
+    draining = stored.record.but(draining=True)
     if taker.record.draining or not await box.catalog.commit(
         conditions=conditions, puts={stored.key: draining}
     ):

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from carlos.base.jobs import Priority
 from carlos.control.context import Caller, Context, chosen_instances
-from carlos.control.operations.prices import price_history
+from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.journal.events import Event, EventKind
 from carlos.model.awake_time import Delays, Job

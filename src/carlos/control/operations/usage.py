@@ -1,5 +1,6 @@
-"""What instances used in a period, and what their awake time costs."""
+"""What instances used in a period, what their awake time costs, and the prices of each time."""
 
+import logging
 from collections import defaultdict
 from decimal import Decimal
 from math import inf
@@ -7,15 +8,17 @@ from math import inf
 from pydantic import BaseModel
 
 from carlos.control.context import Caller, Context, Listing, chosen_instances
-from carlos.control.operations.prices import prices_for
 from carlos.control.remote_calls import on_every_box
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import load, load_all
+from carlos.db.catalog.interface import ABSENT, load, load_all
 from carlos.db.meter.meter import Usage
 from carlos.model.errors import BadInput
-from carlos.model.prices import GB, Month, usd_for
+from carlos.model.price_history import ImportedPrices, PriceHistory, Sheet
+from carlos.model.prices import DEFAULT_RATES, GB, Month, Rates, usd_for
 from carlos.model.records import App, Name, Tenure
 from carlos.model.times import HOUR, parse_moment
+
+log = logging.getLogger(__name__)
 
 
 class UsageRow(BaseModel):
@@ -126,3 +129,31 @@ def _row(box: Context, app: str, instance_id: str, usage: Usage, usd: Decimal) -
         memory_gb_hours=round(usage.memory_byte_seconds / GB / HOUR, 9),
         usd=float(usd),
     )
+
+
+async def record_prices(box: Context, rates: Rates | None) -> None:
+    """Record the rates with which this box starts. Without any, the last prices hold."""
+    name = box.fleet.me.name if box.fleet else ""
+    first = PriceHistory(sheets=[Sheet(since=0, rates=dict(rates or DEFAULT_RATES))])
+    while True:
+        stored = await load(box.catalog, keys.PRICES, PriceHistory)
+        history = (stored.record if stored else first).after_start(name, rates, box.clock.utc())
+        if (stored and history == stored.record) or await box.catalog.commit(
+            conditions=stored.unchanged if stored else {keys.PRICES: ABSENT},
+            puts={keys.PRICES: history},
+        ):
+            break
+    if rates and rates != history.current:
+        log.warning("another box has set newer prices than this one's --rates, and those hold")
+
+
+async def price_history(box: Context) -> PriceHistory:
+    stored = await load(box.catalog, keys.PRICES, PriceHistory)
+    return stored.record if stored else PriceHistory()
+
+
+async def prices_for(box: Context, caller: Caller) -> PriceHistory:
+    history = await price_history(box)
+    if old := await load(box.catalog, keys.imported_prices(caller.account.id), ImportedPrices):
+        return old.record.history.followed_by(history, old.record.until)
+    return history

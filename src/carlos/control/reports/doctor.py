@@ -87,10 +87,8 @@ def _disk(data: Path) -> Check:
 
 
 def _descriptors() -> Check:
-    used, (_, most) = (
-        len(list(Path("/proc/self/fd").iterdir())),
-        resource.getrlimit(resource.RLIMIT_NOFILE),
-    )
+    used = len(list(Path("/proc/self/fd").iterdir()))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     detail = f"{used:,} of {most:,} in use"
     if most < _FEW_DESCRIPTORS or used > 0.8 * most:
         return Check("descriptors", "warning", f"{detail}; raise the hard limit, LimitNOFILE=")

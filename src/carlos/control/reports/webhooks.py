@@ -5,13 +5,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 
 from carlos.base import files
 from carlos.base.jobs import Priority
-from carlos.base.tasks import Tasks, in_thread
+from carlos.base.tasks import Locks, Tasks, in_thread
 from carlos.base.vault import Vault
 from carlos.control.reports.posting import post
 from carlos.db.journal.events import DATA_RESTORED, Event, EventKind
@@ -54,7 +53,7 @@ class Webhooks:
         self._waiting: dict[str, list[asyncio.Task[None]]] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
         # One at a time for each app, so that a dead receiver delays no other's.
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._lock = Locks()
         self.deliveries = Tasks()
 
     async def resume(self) -> None:
@@ -103,7 +102,7 @@ class Webhooks:
     async def _deliver(self, instance: InstanceRecord, sealed_url: str, message: object) -> None:
         for wait in (*RETRY_WAITS, None):
             try:
-                async with self._locks.setdefault(instance.app_id, asyncio.Lock()):
+                async with self._lock(instance.app_id):
                     return await self._post(self._vault.unseal(sealed_url), message)
             except CarlosError as error:
                 if wait is None or not isinstance(error, Unavailable):

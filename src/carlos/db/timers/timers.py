@@ -1,15 +1,14 @@
 """Makes every change to a timer: first in the registry, and then as status in the catalog."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from math import inf
-from weakref import WeakValueDictionary
 
 from carlos.base.clock import Clock
 from carlos.base.files import new_id
+from carlos.base.tasks import Locks
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Catalog, commit_all, delete_all, list_all, load_all
 from carlos.db.timers.registry import Registry, TimerChange
@@ -76,7 +75,7 @@ class Timers:
         self._in_fleet = in_fleet
         self._publisher = Publisher(catalog, clock, MINUTE if in_fleet else 0)
         # A change spans the registry and the catalog, so each instance has a lock.
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._lock = Locks()
         self.listeners: list[Callable[[], None]] = []
 
     async def restore(self, instance: InstanceRecord) -> None:
@@ -267,9 +266,6 @@ class Timers:
     async def _refuse_declared(self, key: TimerKey) -> None:
         if await self._registry.timer(key._replace(kind="schedule")):
             raise Conflict(f"{key.name!r} is a declared schedule", "give the timer another name")
-
-    def _lock(self, instance_id: str) -> asyncio.Lock:
-        return self._locks.setdefault(instance_id, asyncio.Lock())
 
 
 def _blank(instance: InstanceRecord, name: str) -> Timer:

@@ -25,7 +25,7 @@ from carlos.engine.fleet.meters import Meters
 from carlos.model.errors import BadInput, CarlosError, Conflict
 from carlos.model.instance.messages import Finding
 from carlos.model.names import OPERATOR
-from carlos.model.prices import ImportedPrices, PriceHistory
+from carlos.model.price_history import ImportedPrices, PriceHistory
 from carlos.model.records import (
     Account,
     App,
@@ -200,10 +200,8 @@ class _Import:
         progress.tell({"step": f"importing {app.name}"})
         releases = await load_all(self.old.catalog, keys.release(app.id), Release)
         for stored in sorted(releases, key=lambda one: one.revision):
-            ids, version = (
-                (app.id, stored.record.id),
-                keys.version_name(app.id, stored.record.version),
-            )
+            ids = (app.id, stored.record.id)
+            version = keys.version_name(app.id, stored.record.version)
             root = self.old.layout.release(*ids)
             if root.exists():
                 await self.new.jobs.run(

@@ -4,7 +4,6 @@ A build stays writable until an instance has started on it, so that an app which
 caught by name and in its deploy. From then on it is read-only.
 """
 
-import asyncio
 import os
 import sys
 import time
@@ -14,7 +13,6 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 from uv import find_uv_bin
@@ -25,11 +23,11 @@ from carlos.base.layout import BuildPaths, Layout
 from carlos.base.process.interface import StartFailed, run_to_success
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Environment, Launch, Launcher, in_shell
-from carlos.base.tasks import in_thread
+from carlos.base.tasks import Locks, in_thread
 from carlos.model.errors import CarlosError
 from carlos.model.names import MAX_RELEASE_ENTRIES
 from carlos.model.records import Release
-from carlos.runtime.releases import installers, pip_settings, tree
+from carlos.runtime.releases import installers, tree
 from carlos.runtime.releases.python import CONSTRAINTS, Requirements, requirements_of
 from carlos.storage.snapshots.tree import survey
 
@@ -56,7 +54,7 @@ class Builder:
         self._launcher = launcher
         self._jobs = jobs
         self._timeout = timeout
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._lock = Locks()
         self._sealed: set[str] = set()
 
     async def is_built(self, release: Release) -> bool:
@@ -169,7 +167,7 @@ class Builder:
             for directory in filling:
                 await in_thread(files.make_directory, directory)
             variables = await in_thread(
-                pip_settings.give_to_uv,
+                installers.give_to_uv,
                 launch.environment.variables,
                 paths.stand_in.temporary / "settings",
                 requirements.names_index,
@@ -249,9 +247,6 @@ class Builder:
 
     def _paths(self, release: Release) -> BuildPaths:
         return self._layout.build(release.app_id, release.id)
-
-    def _lock(self, name: str) -> asyncio.Lock:
-        return self._locks.setdefault(name, asyncio.Lock())
 
 
 def _where(path: Path) -> str:

@@ -1,17 +1,15 @@
 """The releases on this box's disk: keeps uploads, shares them in a fleet, and prunes them."""
 
-import asyncio
 import hashlib
 import tarfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from carlos.base import files, trees
 from carlos.base.jobs import Jobs, Priority
 from carlos.base.layout import Layout
-from carlos.base.tasks import in_thread
+from carlos.base.tasks import Locks, in_thread
 from carlos.model.records import Release
 from carlos.runtime.releases.executable import check_startable
 from carlos.storage.releases import fetch_release, send_release
@@ -44,14 +42,7 @@ class LocalReleases:
         self._layout = layout
         self._jobs = jobs
         self._shared = shared
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    def lock(self, name: str) -> asyncio.Lock:
-        """The lock with this name.
-
-        An app's ships, deploys and prunings hold the one with its id.
-        """
-        return self._locks.setdefault(name, asyncio.Lock())
+        self.lock = Locks()  # an app's ships, deploys and prunings hold the one with its id
 
     async def share(self, release: Release) -> None:
         if self._shared:

@@ -1,18 +1,21 @@
-"""carlos logs"""
+"""carlos logs and run"""
 
 import json as jsonlib
 import sys
+from base64 import b64decode, b64encode
 from typing import Annotated, Any
 
 import typer
 
 from carlos.cli.client import Client
-from carlos.cli.options import App, Json, OnlyHost
+from carlos.cli.options import App, Json, OneHost, OnlyHost
 from carlos.cli.output import say, say_json
+from carlos.model.errors import BadInput
 from carlos.model.names import plain
 
 _DEFAULT_LINES = 200
 _MOST_LINES = 10_000
+_MOST_INPUT = 512 * 1024
 
 
 def logs(
@@ -48,3 +51,28 @@ def logs(
     else:
         for row in client.send("GET", route, query=query)["items"]:
             show(row)
+
+
+def run(
+    args: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGS]...")],
+    host: OneHost = None,
+    app: App = None,
+    stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+) -> None:
+    """Run a command with an instance's release, environment and data, and exit with its status."""
+    if stdin and sys.stdin.isatty():
+        raise BadInput("a command has no terminal", "give -i a file or a pipe")
+    given = sys.stdin.buffer.read(_MOST_INPUT + 1) if stdin else b""
+    if len(given) > _MOST_INPUT:
+        raise BadInput("standard input is too large", "expected at most 512 KiB")
+    client = Client()
+    command = {"args": args, "stdin": b64encode(given).decode()}
+    result = client.follow("POST", f"/hosts/{client.host(host, app)}/run", _relay, json=command)
+    raise typer.Exit(result["status"])
+
+
+def _relay(news: dict[str, Any]) -> None:
+    for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+        if name in news:
+            stream.buffer.write(b64decode(news[name]))
+            stream.buffer.flush()
