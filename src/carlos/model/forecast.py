@@ -37,7 +37,10 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Outlook:
-    """Of an app. The share is a mean over its instances, and the other figures are totals."""
+    """The forecast for an app.
+
+    The share is a mean over its instances, and the other figures are totals.
+    """
 
     instances: int
     awake_share: float

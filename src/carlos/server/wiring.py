@@ -179,7 +179,7 @@ class Engine:
                 yield
 
     def require_all_saved(self) -> None:
-        """After a stop: raise CarlosError, naming whatever the store lacks."""
+        """Raise CarlosError, naming whatever the store lacks. Call this after a stop."""
         box = self.context
         if box.fleet and box.fleet.lost.is_set():
             return

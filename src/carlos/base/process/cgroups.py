@@ -102,7 +102,7 @@ class Cgroups:
 
 
 def _own_cgroups() -> dict[str, Path]:
-    """By controller, where version 2 has the empty name."""
+    """This process's cgroups by controller. That of version 2 has the empty name."""
     lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     paths = {name: Path(path) for _, names, path in lines for name in names.split(",")}
     found = {}
