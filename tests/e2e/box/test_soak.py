@@ -1,4 +1,4 @@
-from tests.soak import Soak, failures
+from tests.soak.box import Soak, failures
 
 
 def test_a_short_soak_loses_and_invents_nothing(tmp_path):
