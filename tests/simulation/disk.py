@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
-from carlos.model.errors import CarlosError, Damaged, NoGoodCopy, StoreDown
+from carlos.model.errors import CarlosError, Damaged, NoGoodCopy, StoreDown, Unavailable
 from carlos.model.instance import messages as m
 from carlos.model.records import Notice
 from carlos.model.snapshots import DAMAGED, ROUTINE, Contents, Snapshot, retained
@@ -27,6 +27,7 @@ class Saved(NamedTuple):
     version: str | None
     needs: frozenset  # the pieces in the store that it builds on
     brings: frozenset
+    is_at_rest: bool
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Disk:
         self.files, self.stamp = Files(), "0"
         self.epoch = self.version = self.parked = self.basis = self.staged = self.undo = None
         self.outbox = {}
-        self.was_awake = self.is_unreadable = False
+        self.was_awake = self.is_unreadable = self.knows_damage = False
 
     def change(self, **changes):
         self.files, self.stamp = self.files._replace(**changes), str(next(_stamps))
@@ -119,9 +120,12 @@ class Disk:
             self.epoch = max(self.epoch or 0, status.epoch)
         elif not writes or (self.epoch or 0) < status.epoch:
             return replace(finding, fault="the data directory is missing or old")
-        elif self.is_unreadable and self.stamp != state.sealed:
-            crashed = state.sealed is None and self.was_awake
-            return replace(finding, fault="app.db is damaged", unreadable=("app.db",) * crashed)
+        elif self.stamp not in (state.sealed, self.parked and self.parked[0]):
+            slept = state.sealed is not None or bool(self.parked and not self.was_awake)
+            if self.is_unreadable and not self.knows_damage:
+                unreadable = () if slept else ("app.db",)
+                return replace(finding, fault="app.db is damaged", unreadable=unreadable)
+            finding = replace(finding, was_changed=slept)
         is_parked = self.parked and self.parked[0] == self.stamp and (self.outbox or self.basis)
         self.was_awake &= not (is_parked or not (writes or status.holds_data))
         saved_as = self.parked[1] if is_parked else None
@@ -130,7 +134,17 @@ class Disk:
         )
 
     def _fetch(self, work, state, utc):
-        snapshot, saved = self._newest_that_verifies(state.status)
+        must_be_sound = bool(state.finding and state.finding.unreadable)
+        try:
+            snapshot, saved = next(
+                (snapshot, saved)
+                for snapshot, saved in self._those_that_verify(state.status)
+                if not (must_be_sound and snapshot.is_damaged)
+            )
+        except StopIteration:
+            raise NoGoodCopy("no snapshot verifies") from None
+        except StoreDown as error:
+            raise Unavailable(error.message) from None
         if state.fault or snapshot.number < state.status.number:
             notice = Notice(at=utc, text=f"the data went back to {snapshot}")
             return self._install_anew(saved.files, saved.version, state, notice)
@@ -138,30 +152,33 @@ class Disk:
         self.staged = Plan(saved.files, saved.version, installed)
         return self._finish_installation()
 
-    def _newest_that_verifies(self, status):
+    def _those_that_verify(self, status):
+        """Newest first."""
         for snapshot, saved in sorted(self.outbox.items(), reverse=True):
             if not saved.needs <= saved.brings:
                 self.store.require_up()
             if self.store.verifies(saved, saved.brings):
-                return snapshot, saved
+                yield snapshot, saved
         for snapshot in self.store.valid(status):
             if self.store.verifies(saved := self.store.snapshots[snapshot]):
-                return snapshot, saved
-        raise NoGoodCopy("no snapshot verifies")
+                yield snapshot, saved
 
     def _install(self, work, state, utc):
-        return self._install_anew(work.request.built, None, state, None)
+        notice = state.fault and Notice(at=utc, text=f"the data was replaced after {state.fault}")
+        return self._install_anew(work.request.built, None, state, notice)
 
     def _install_anew(self, files, version, state, notice):
         epoch = max(state.status.epoch, self.epoch or 0) + 1
-        self.staged = Plan(files, version, m.Installed(epoch, Contents((), True), notice))
+        set_aside = "set-aside" if self.files.writes else None
+        installed = m.Installed(epoch, Contents((), True), notice, set_aside=set_aside)
+        self.staged = Plan(files, version, installed)
         return self._finish_installation()
 
     def _finish_installation(self):
         files, version, installed = self.staged
         if files is not None:
             self.change(**files._asdict())
-            self.is_unreadable = False
+            self.is_unreadable, self.knows_damage = False, files.is_damaged
         self.staged = Plan(None, version, replace(installed, fetched=None))
         self.epoch, self.version, self.parked, self.was_awake = (
             installed.epoch,
@@ -196,21 +213,24 @@ class Disk:
             return None
         if work.at_rest not in (None, self.stamp):
             raise CarlosError("the files changed while they were being saved")
+        if self.is_unreadable:  # it is saved as it is, and from then on counts as the app's doing
+            files = self.files = files._replace(is_damaged=True)
+        self.is_unreadable, self.knows_damage = False, files.is_damaged
         if work.is_afresh:
             self.basis = None
         stored, version = state.stored_snapshot, state.version or self.version
         basis = self.basis[1] if self.basis and self.basis[0] == stored else None
         latest, previous = max(self.outbox.items(), default=(stored, basis))
         is_same = previous and latest.epoch == self.epoch and previous[:2] == (files, version)
+        is_same = is_same and (previous.is_at_rest or not work.at_rest)
         if is_new := not (is_same and work.occasion in ROUTINE and not work.is_afresh):
             occasion = work.occasion + DAMAGED * files.is_damaged
             latest = Snapshot(
                 self.epoch, work.number, int(utc), occasion, 0, f"{next(_stamps):032x}"
             )
             needs = frozenset((self.epoch, write) for write in files.writes)
-            self.outbox[latest] = Saved(
-                files, version, needs, needs - basis.needs if basis else needs
-            )
+            brings = needs - basis.needs if basis else needs
+            self.outbox[latest] = Saved(files, version, needs, brings, bool(work.at_rest))
         self.version, self.parked = version, work.at_rest and (work.at_rest, latest.name)
         self.was_awake &= not work.at_rest
         return m.Captured(
