@@ -183,7 +183,9 @@ class Driver:
             case m.Purge():
                 app.is_purged = True
                 return self.disk.wipe()
-        was_harmed = self.disk.is_unreadable or app.store.is_harmed
+        # A capture that was under way at a crash has taken the mark off the disk since the check.
+        is_unreadable = self.disk.is_unreadable or (state.finding and state.finding.unreadable)
+        was_harmed = is_unreadable or app.store.is_harmed
         result = self.disk.perform(work, state, self.box.utc)
         if isinstance(work, m.Fetch) and was_harmed:
             app.ledger.excuse = "a damaged file or piece"

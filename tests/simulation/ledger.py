@@ -1,5 +1,6 @@
 """What must be true of one instance, judged from outside. The machine never sees this."""
 
+from carlos.model.instance.messages import Drop
 from carlos.model.instance.state import Copy
 
 
@@ -55,7 +56,8 @@ class Ledger:
 
     def check_safe(self, state, disk, recorded):
         """`recorded` is the status that the catalog really has."""
-        if state.copy is Copy.SOUND and not disk.is_unreadable:
+        is_dropped = isinstance(state.job, Drop) and not disk.files.writes  # but not yet reported
+        if state.copy is Copy.SOUND and not (disk.is_unreadable or is_dropped):
             saved = next(
                 (s for n, s in disk.store.snapshots.items() if n.name == recorded.stored), None
             )
