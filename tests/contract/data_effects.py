@@ -53,7 +53,7 @@ class Rig:
         self._start(status or self.state.status)
 
     def _start(self, status):
-        self.state = InstanceState(Settings(0, False), RECORD, status, LastGood(), 0)
+        self.state = InstanceState(Settings(0, True, True, False), RECORD, status, LastGood(), 0)
 
     def amend(self, **changes):
         self.state.status = self.state.status.but(**changes)
@@ -85,8 +85,9 @@ class Rig:
     def capture(self, occasion=Occasion.PARK, *, is_afresh=False):
         at_rest = None if self.state.copy is Copy.IN_USE else self.state.sealed
         number, tickets = next(self._numbers), frozenset()
+        moment = int(self.utc * 1000) + number
         return self.do(
-            m.Capture(occasion, number, 0, at_rest, is_afresh, True, tickets, None, None, 0)
+            m.Capture(occasion, number, 0, at_rest, is_afresh, True, tickets, None, False, moment)
         )
 
     def upload(self, snapshot):

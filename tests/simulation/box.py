@@ -24,7 +24,7 @@ from tests.simulation.ledger import require
 
 WINDOW = 20
 LONGEST_SAVE_AT_A_STOP = 60
-_SLOW_WORK = (m.Capture, m.Upload, m.Check, m.Fetch, m.Verify, m.Migrate, m.Launch)
+_SLOW_WORK = (m.Capture, m.Upload, m.Check, m.Fetch, m.Verify, m.Migrate, m.Launch, m.Append)
 
 
 class Driver:
@@ -93,11 +93,27 @@ class Driver:
             require(not is_rival, "at most one box answers for an instance")
         self.app.ledger.check_served(state, self.disk.files)
         self.disk.write(write)
-        self.app.ledger.note_write(write)
-        self.world.note(self.box, f"{self.app.id} acknowledges write {write}")
         self._stamp()
-        if state.is_watched:
-            self.later(0.25, self.post, m.Wrote())
+        generation = self.app.ledger.generation
+        if state.is_logged:
+            self.post(m.Wrote())
+        if self.state.holds_responses:
+            asked_at = self.world.now
+            self.ask(
+                m.Flush(), lambda reply: reply.error or self._answer(write, generation, asked_at)
+            )
+        else:
+            self._answer(write, generation, self.world.now)
+
+    def _answer(self, write, generation, asked_at):
+        world = self.world
+        if self.box.holds_lease and generation == self.app.ledger.generation:
+            require(
+                world.is_fleet or world.now - asked_at <= 2,
+                "a response waits for at most two seconds",
+            )
+            self.app.ledger.note_write(write)
+            world.note(self.box, f"{self.app.id} acknowledges write {write}")
 
     def _stamp(self):
         self.last_active = self.world.now
@@ -280,12 +296,14 @@ class Box:
         for app in world.apps:
             if not app.is_purged and (not world.is_fleet or world.owner_of(app) is self):
                 driver = self._adopt(app, awaits_survey=True)
-                size = driver.disk.survey(app.status)
+                size = None if app.status.log_is_ahead else driver.disk.survey(app.status)
                 driver.later(world.random.choice([0.05, 5]), driver.post, m.Surveyed(size))
         return world.roster_changed()
 
     def _adopt(self, app, *, awaits_survey=False):
-        settings = Settings(drain=30, saves_promptly=self.world.saves_promptly)
+        settings = Settings(
+            30, self.world.keeps_log, self.world.is_store_remote, self.world.is_fleet
+        )
         state = InstanceState(
             settings, app.spec.instance, app.status, app.last_good, app.owner_revision
         )

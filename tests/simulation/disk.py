@@ -27,7 +27,8 @@ class Saved(NamedTuple):
     version: str | None
     needs: frozenset  # the pieces in the store that it builds on
     brings: frozenset
-    is_at_rest: bool
+    is_at_rest: bool = False
+    moment: int = 0
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Store:
 
     snapshots: dict = field(default_factory=dict)
     pieces: dict = field(default_factory=dict)  # whether each is sound, by epoch and write
+    log: dict = field(default_factory=dict)  # each entry's files and base, by epoch and moment
     is_down: bool = False
     is_harmed: bool = False
 
@@ -73,7 +75,7 @@ class Disk:
     def wipe(self):
         self.files, self.stamp = Files(), "0"
         self.epoch = self.version = self.parked = self.basis = self.staged = self.undo = None
-        self.outbox = {}
+        self.outbox, self.chain = {}, None
         self.was_awake = self.is_unreadable = self.knows_damage = False
 
     def change(self, **changes):
@@ -118,7 +120,7 @@ class Disk:
             return replace(finding, is_absent=True)
         if not (writes or status.holds_data):
             self.epoch = max(self.epoch or 0, status.epoch)
-        elif not writes or (self.epoch or 0) < status.epoch:
+        elif (not writes and not self.epoch) or (self.epoch or 0) < status.epoch:
             return replace(finding, fault="the data directory is missing or old")
         elif self.stamp not in (state.sealed, self.parked and self.parked[0]):
             slept = state.sealed is not None or bool(self.parked and not self.was_awake)
@@ -134,23 +136,60 @@ class Disk:
         )
 
     def _fetch(self, work, state, utc):
-        must_be_sound = bool(state.finding and state.finding.unreadable)
         try:
-            snapshot, saved = next(
-                (snapshot, saved)
-                for snapshot, saved in self._those_that_verify(state.status)
-                if not (must_be_sound and snapshot.is_damaged)
-            )
-        except StopIteration:
-            raise NoGoodCopy("no snapshot verifies") from None
+            snapshot, saved, is_newest = self._latest_moment(state)
         except StoreDown as error:
             raise Unavailable(error.message) from None
-        if state.fault or snapshot.number < state.status.number:
+        if state.fault or not is_newest:
             notice = Notice(at=utc, text=f"the data went back to {snapshot}")
             return self._install_anew(saved.files, saved.version, state, notice)
-        installed = m.Installed(state.status.epoch, Contents((), True), fetched=snapshot)
+        installed = m.Installed(
+            state.status.epoch, Contents((), bool(saved.files.writes)), fetched=snapshot
+        )
         self.staged = Plan(saved.files, saved.version, installed)
         return self._finish_installation()
+
+    def _latest_moment(self, state):
+        """Its snapshot, if it is one, its content, and whether nothing later was passed over."""
+        store, must_be_sound = self.store, bool(state.finding and state.finding.unreadable)
+        usable = (
+            (snapshot, saved)
+            for snapshot, saved in self._those_that_verify(state.status)
+            if not (must_be_sound and snapshot.is_damaged)
+        )
+        snapshot, saved = next(usable, (None, None))
+        is_newest = not state.status.stored or (snapshot and snapshot.number >= state.status.number)
+        if state.replicates:
+            store.require_up()
+        later = [at for at in store.log if not saved or at > (snapshot.epoch, saved.moment)]
+        for place, at in enumerate(sorted(later, reverse=True)):
+            entry, base = store.log[at]
+            if entry and (
+                not base or (base in store.snapshots and store.verifies(store.snapshots[base]))
+            ):
+                stored = store.snapshots.get(state.stored_snapshot)
+                is_after = not stored or at > (state.stored_snapshot.epoch, stored.moment)
+                return None, entry, not place and (is_newest or is_after)
+        if not saved:
+            raise NoGoodCopy("no snapshot verifies")
+        return snapshot, saved, is_newest and not later
+
+    def _append(self, work, state, utc):
+        """An entry here holds all the files, but is of use only while its base verifies."""
+        if (
+            self.chain is None
+            or work.begins_chain
+            or (not self.chain[2] and self.chain[0] != work.base)
+        ):
+            base = work.base if work.base in self.store.snapshots else None
+            self.chain = base, self.store.snapshots[base].files if base else Files(), 0
+        base, logged, entries = self.chain
+        if has_entry := work.is_forced or logged != self.files:
+            self.store.require_up()
+            entry = Saved(self.files, state.version or self.version, frozenset(), frozenset())
+            self.store.log[state.status.epoch, work.moment] = entry, base
+            self.chain = base, self.files, entries + 1
+        return m.Appended(has_entry, bool(self.files.writes), wants_snapshot=entries > 5)
 
     def _those_that_verify(self, status):
         """Newest first."""
@@ -169,9 +208,13 @@ class Disk:
 
     def _install_anew(self, files, version, state, notice):
         epoch = max(state.status.epoch, self.epoch or 0) + 1
-        set_aside = "set-aside" if self.files.writes else None
-        installed = m.Installed(epoch, Contents((), True), notice, set_aside=set_aside)
-        self.staged = Plan(files, version, installed)
+        set_aside, contents = (
+            "set-aside" if self.files.writes else None,
+            Contents((), bool(files.writes)),
+        )
+        self.staged = Plan(
+            files, version, m.Installed(epoch, contents, notice, set_aside=set_aside)
+        )
         return self._finish_installation()
 
     def _finish_installation(self):
@@ -195,7 +238,7 @@ class Disk:
     def _open(self, work, state, utc):
         if state.is_migrating:
             self.undo = Plan(self.files, self.version, m.Installed(self.epoch, self.contents))
-        self.was_awake = True
+        self.was_awake, self.chain = True, None
 
     def _keepmigration(self, work, state, utc):
         done = self.files.migrated
@@ -223,14 +266,22 @@ class Disk:
         latest, previous = max(self.outbox.items(), default=(stored, basis))
         is_same = previous and latest.epoch == self.epoch and previous[:2] == (files, version)
         is_same = is_same and (previous.is_at_rest or not work.at_rest)
-        if is_new := not (is_same and work.occasion in ROUTINE and not work.is_afresh):
+        if is_new := not (
+            is_same and work.occasion in ROUTINE and not (work.is_afresh or work.is_forced)
+        ):
             occasion = work.occasion + DAMAGED * files.is_damaged
             latest = Snapshot(
-                self.epoch, work.number, int(utc), occasion, 0, f"{next(_stamps):032x}"
+                self.epoch, work.number, work.moment // 1000, occasion, 0, f"{next(_stamps):032x}"
             )
             needs = frozenset((self.epoch, write) for write in files.writes)
-            brings = needs - basis.needs if basis else needs
-            self.outbox[latest] = Saved(files, version, needs, brings, bool(work.at_rest))
+            self.outbox[latest] = Saved(
+                files,
+                version,
+                needs,
+                needs - basis.needs if basis else needs,
+                bool(work.at_rest),
+                work.moment,
+            )
         self.version, self.parked = version, work.at_rest and (work.at_rest, latest.name)
         self.was_awake &= not work.at_rest
         return m.Captured(
@@ -263,7 +314,7 @@ class Disk:
 
     def _thin(self, work, state, utc):
         own = {one for one in self.store.valid(state.status) if one.epoch <= state.status.epoch}
-        for old in own - retained(own):
+        for old in own - retained(own) - {base for _, base in self.store.log.values()}:
             del self.store.snapshots[old]
 
     def _search(self, work, state, utc):
@@ -274,7 +325,10 @@ class Disk:
             for one in self.store.snapshots
             if one.epoch == epoch and one.number > state.status.number and one.taken_at <= lost_at
         )
-        return m.Found(max(found, default=None), None)
+        newest = (snapshot := max(found, default=None)) or state.stored_snapshot
+        saved = self.store.snapshots.get(newest)
+        last = (newest.epoch, saved.moment) if saved else (0, 0)
+        return m.Found(snapshot, None, any(at > last for at in self.store.log))
 
     def _compare(self, work, state, utc):
         return []

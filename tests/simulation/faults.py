@@ -78,6 +78,12 @@ FAULTS = {
             )
         }
     ),
+    "the catalog says confirmed while responses go out unconfirmed": Fault(
+        {"s.status.epoch if is_confirmed else None": "s.status.epoch"}
+    ),
+    "a response goes out before its entry is in the log": Fault(
+        {"if s.passes or s.logged >= flush.position:": "if s.passes or s.append:"}
+    ),
 }
 
 

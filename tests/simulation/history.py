@@ -103,7 +103,8 @@ class History:
         choose = self.random.choice
         names = "abc"[: choose([1, 2, 2, 3])]
         self.is_fleet = len(names) > 1
-        self.saves_promptly = self.random.random() < 0.6
+        self.keeps_log = self.random.random() < 0.8
+        self.is_store_remote = self.is_fleet or self.random.random() < 0.5
         self.slowness, self.bad_luck = choose([5, 100, 1000]), choose([0, 0.03, 0.15])
         self.members, self.present, self.is_catalog_down = {}, {}, False
         self.roster_changed_at = 0
@@ -119,9 +120,9 @@ class History:
     def _optional_actions(self):
         work = [self.deploy, self.deploy, self.promote, self.replace_data, self.replace_data]
         work += [self.back_up, self.drill, self.evict, self.delete, self.stop_box]
-        work += [self.wake_when_due, self.switch_always_on]
+        work += [self.wake_when_due, self.switch_always_on, self.switch_confirming]
         faults = [self.kill_app, self.kill_box, self.fill_disk, self.take_store_down]
-        faults += [self.damage_file, self.damage_piece, self.lose_piece]
+        faults += [self.damage_file, self.damage_piece, self.lose_piece, self.damage_entry]
         in_a_fleet = [self.drain, self.drain, self.rebalance, self.rebalance, self.pause_box]
         in_a_fleet += [self.cut_box_off, self.take_catalog_down, self.lose_disk]
         return work + faults + in_a_fleet * self.is_fleet
@@ -250,6 +251,13 @@ class History:
         record = spec.instance.but(hibernate=not spec.instance.hibernate)
         driver.app.declare(RunSpec(spec.app, record, spec.release))
 
+    def switch_confirming(self, driver):
+        spec, choose = driver.app.spec, self.random.choice
+        app = spec.app.but(
+            confirm_writes=choose([True, False]), replicate=choose([True, True, False])
+        )
+        driver.app.declare(RunSpec(app, spec.instance, spec.release))
+
     def promote(self, driver):
         app = driver.app
         app.declare(app.change_to(self.random.choice(KINDS_OF_RELEASE))(app.spec))
@@ -261,9 +269,8 @@ class History:
         def promote(reply):
             if not reply.error:
                 app.declare(change(app.spec))
-                driver.later(
-                    0.05, driver.ask, m.Confirm("deploy"), lambda _: driver.withdraw(ticket)
-                )
+                driver.later(0.05, driver.withdraw, ticket)
+                driver.later(0.06, driver.ask, m.Confirm("deploy"))
 
         if driver.state.declared:
             ticket = driver.ask(m.Try(change, "deploy"), promote)
@@ -416,6 +423,11 @@ class History:
         if pieces := driver.app.store.pieces:
             pieces[self.random.choice(sorted(pieces))] = False
             driver.app.store.is_harmed = True
+
+    def damage_entry(self, driver):
+        store = driver.app.store
+        if store.log:
+            store.log[max(store.log)], store.is_harmed = (None, None), True
 
     def lose_piece(self, driver):
         if pieces := driver.app.store.pieces:

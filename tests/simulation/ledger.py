@@ -21,12 +21,14 @@ class Ledger:
         self.notices_seen = []
         self.versions_served = {None}
         self.epoch_served = 0
+        self.generation = 0  # rises when the data is replaced, which a late answer does not undo
 
     def note_write(self, write):
         for acknowledged in self.possible:
             acknowledged.add(write)
 
     def note_installed(self, writes):
+        self.generation += 1
         self.possible.append(installed := set(writes))
         return installed
 

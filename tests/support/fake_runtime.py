@@ -169,6 +169,9 @@ class FakeRuntime:
         self.sidecars.append(FakeProcess(self, spec))
         return self.sidecars[-1]
 
+    def process_groups(self, instance_id):
+        return []
+
     async def memory(self, instance_ids):
         return dict.fromkeys(instance_ids, 50 * 2**20)
 

@@ -10,7 +10,8 @@ from carlos.base import files
 from carlos.base.clock import Clock
 from carlos.base.layout import Layout
 from carlos.control.context import caller_for
-from carlos.control.operations import apps, instances, releases, rollouts, schedules, variables, why
+from carlos.control.operations import instances, releases, rollouts, schedules, variables, why
+from carlos.control.operations.settings import AppSettings, set_app
 from carlos.control.sign_in import BOXS_OWN
 from carlos.db.catalog.sqlite import SqliteCatalog
 from carlos.engine.admission import AdmissionLimits
@@ -190,7 +191,7 @@ class World:
         return self.box.instances.living[row.id]
 
     def configure(self, **settings):
-        self.do(apps.set_app, "app", apps.AppSettings(**settings))
+        self.do(set_app, "app", AppSettings(**settings))
 
     def set_env(self, host=None, **values):
         change = variables.VariableChange(set=values)

@@ -66,8 +66,11 @@ def set_app(
         bool | None,
         typer.Option(help="Fork Python instances from a template with their libraries."),
     ] = None,
+    confirm_writes: Annotated[
+        bool | None, typer.Option(help="Hold each response until the store has the app's writes.")
+    ] = None,
     replicate: Annotated[
-        bool | None, typer.Option(help="With an S3 store, save its data within seconds of a write.")
+        bool | None, typer.Option(help="Log each write to the store, or take snapshots only.")
     ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")
@@ -79,6 +82,7 @@ def set_app(
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
     given |= {"webhook": webhook, "memory": memory, "warm": warm, "replicate": replicate}
+    given |= {"confirm_writes": confirm_writes}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")

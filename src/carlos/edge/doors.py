@@ -1,6 +1,6 @@
 """What the edge needs from whoever runs the instances."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from carlos.base.http.upstream import Upstream
@@ -21,6 +21,9 @@ class OpenRequest(Protocol):
     @property
     def version(self) -> bytes:
         """The release's version. Empty if another box answers, as that adds the header itself."""
+
+    def confirmation(self) -> Awaitable[None] | None:
+        """Asked before each piece of the response is passed on. A result is awaited first."""
 
     def leave(self) -> None:
         """End the request. The edge calls this exactly once, however the exchange ends."""

@@ -78,7 +78,8 @@ class Exchange:
             opened.leave()
         return await self.run(doors, retry=False)  # the door starts the app again
 
-    async def _forward(self, opened: OpenRequest, connection: AppConnection) -> None:
+    async def _forward(self, opened: OpenRequest, connection: AppConnection) -> None:  # noqa: C901
+        """Every request takes this path, so it is one coroutine."""
         client, received_before, reusable = self._client, connection.received, False
         opened.on_cut = client.cut
         try:
@@ -93,14 +94,18 @@ class Exchange:
                 else:
                     await connection.more()
             if response.status == 101:
-                return await self._switch_protocols(response, opened.version, connection)
+                return await self._switch_protocols(response, opened, connection)
             method = self._request.method
             body = response_body(response, method)
             # Some apps send a body after HEAD, and it would be read as the next response.
             keep_link = response.keep_alive and self._body.done and method != b"HEAD"
-            chunked = self._begin_response(response, opened.version, body, connection)
+            # The data is taken first: what arrives during the wait may follow later writes.
+            is_unsized, data = response.length is None and not body.done, body.take(connection)
+            if confirmation := opened.confirmation():
+                await confirmation
+            chunked = self._begin_response(response, opened.version, body, data, is_unsized)
             if not body.done:
-                await _copy_response_body(connection, body, client, chunked)
+                await _copy_response_body(connection, body, client, chunked, opened)
             reusable = keep_link
         except ProtocolError as error:
             harmless = self._repeatable and connection.received == received_before
@@ -147,20 +152,21 @@ class Exchange:
             self._client.write_head(headers.response_head(response, version, b""))
 
     async def _switch_protocols(
-        self, response: Response, version: bytes, connection: AppConnection
+        self, response: Response, opened: OpenRequest, connection: AppConnection
     ) -> None:
         if not self._websocket:
             raise ProtocolError("it switched protocols without being asked")
-        self._client.respond(headers.response_head(response, version, headers.WEBSOCKET))
+        if confirmation := opened.confirmation():
+            await confirmation
+        self._client.respond(headers.response_head(response, opened.version, headers.WEBSOCKET))
         self._client.half_closed = False  # a WebSocket has no use for half a connection
-        await _tunnel(self._client, connection)
+        await _tunnel(self._client, connection, opened)
 
     def _begin_response(
-        self, response: Response, version: bytes, body: Body, connection: AppConnection
+        self, response: Response, version: bytes, body: Body, data: bytes, unsized: bool
     ) -> bool:
         """Send the head with what has arrived of the body. Returns whether it goes in chunks."""
         client, request = self._client, self._request
-        unsized = response.length is None and not body.done
         chunked = unsized and request.http11
         unframed = unsized and not chunked
 
@@ -173,7 +179,6 @@ class Exchange:
         elif not request.http11:
             own_lines += headers.KEEP_ALIVE
 
-        data = body.take(connection)
         if chunked:
             data = next_chunk(data, body)
         client.unframed = unframed
@@ -199,25 +204,29 @@ async def _copy_request_body(
 
 
 async def _copy_response_body(
-    connection: AppConnection, body: Body, client: Client, chunked: bool
+    connection: AppConnection, body: Body, client: Client, chunked: bool, opened: OpenRequest
 ) -> None:
     while not body.done:
         await client.drain()
         data = await body.read(connection)
+        if confirmation := opened.confirmation():
+            await confirmation
         client.write(next_chunk(data, body) if chunked else data)
 
 
-async def _tunnel(client: Client, connection: AppConnection) -> None:
+async def _tunnel(client: Client, connection: AppConnection, opened: OpenRequest) -> None:
     """Carry bytes both ways until the app closes."""
     inbound = asyncio.create_task(_copy(client, connection))
     try:
-        await _copy(connection, client)
+        await _copy(connection, client, opened)
     finally:
         inbound.cancel()
 
 
-async def _copy(source: Channel, sink: Channel) -> None:
+async def _copy(source: Channel, sink: Channel, opened: OpenRequest | None = None) -> None:
     while data := await source.read():
+        if opened and (confirmation := opened.confirmation()):
+            await confirmation
         sink.write(data)
         await sink.drain()
     sink.write_eof()

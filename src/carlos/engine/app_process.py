@@ -1,7 +1,7 @@
 """One web process of an instance, with its sidecar, its commands and its open requests."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from pydantic import BaseModel, Field, ValidationError
@@ -20,7 +20,17 @@ _YEAR_9000 = 221_845_392_000
 class OpenRequest:
     """One request, stream or tick, from when it gets a process until `leave` is called."""
 
-    __slots__ = ("_on_leave", "app", "door", "on_cut", "sent", "upstream", "version", "visit")
+    __slots__ = (
+        "_confirmation",
+        "_on_leave",
+        "app",
+        "door",
+        "on_cut",
+        "sent",
+        "upstream",
+        "version",
+        "visit",
+    )
 
     def __init__(
         self,
@@ -28,6 +38,7 @@ class OpenRequest:
         door: Door,
         on_leave: Callable[["OpenRequest"], None],
         visit: tuple[bytes, bytes],
+        confirmation: Callable[["AppProcess"], Awaitable[None] | None],
     ) -> None:
         self.app = app
         self.door = door
@@ -37,7 +48,11 @@ class OpenRequest:
         self.sent = 0
         self.visit = visit  # a visitor's target and user agent
         self._on_leave = on_leave
+        self._confirmation = confirmation
         app.open_requests.add(self)
+
+    def confirmation(self) -> Awaitable[None] | None:
+        return self._confirmation(self.app)
 
     def leave(self) -> None:
         self.app.forget(self)
@@ -62,6 +77,7 @@ class AppProcess:
         self.commands: set[Process] = set()
         self.open_requests: set[OpenRequest] = set()
         self.sidecar: Supervisor | None = None
+        self.has_ended = False
         self._request_ended = asyncio.Event()
 
     def forget(self, request: OpenRequest) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from carlos.base.home import keep_reserve
 from carlos.base.jobs import Priority
-from carlos.base.tasks import in_thread
+from carlos.base.tasks import first_of, in_thread
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ListAgain, list_all
 from carlos.db.journal.audit import Audit
@@ -106,10 +106,13 @@ class BoxBackup(Backup):
         while True:
             try:
                 await asyncio.wait_for(self._until_declared(), _STATUS_WITHIN)
-                return await asyncio.sleep(_PROMPTLY)
+                return await first_of(asyncio.sleep(_PROMPTLY), self._until_awaited())
             except TimeoutError:
                 if self._stale or self._meter_is_due:
                     return None
+
+    async def _until_awaited(self) -> None:
+        await self._instances.effects.records_in_store.is_awaited.wait()
 
     async def _until_declared(self) -> None:
         with suppress(ListAgain):
@@ -143,7 +146,10 @@ class BoxBackup(Backup):
                 self._releases.add(release)
         layout = self._services.layout
         databases = layout.catalog.name, layout.registry.name
+        records = self._instances.effects.records_in_store
+        included = set(records.missing)
         await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
+        records.note_saved(included)
 
         for release in self._releases - wanted:
             await run(Priority.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)

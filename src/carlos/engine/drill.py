@@ -14,6 +14,7 @@ from carlos.model.instance.state import Copy
 from carlos.model.records import Drill
 from carlos.model.snapshots import Occasion, Snapshot
 from carlos.model.times import DAY, HOUR
+from carlos.storage.log.history import rehearse_log
 from carlos.storage.snapshots.restore import rehearse
 from carlos.storage.snapshots.transfer import mend_manifest
 
@@ -66,6 +67,13 @@ async def _rehearse(
             newest, fault, older = await run(
                 priority, rehearse, series, stored, work / "data", everything
             )
+            if not fault and instance.state.replicates:
+                if of_log := await run(priority, rehearse_log, series, work / "log"):
+                    # A running app's chain is begun anew by a repair. An ended one is history.
+                    fault, older = (
+                        (of_log, older) if instance.write_log else (None, [of_log, *older])
+                    )
+                return newest, fault, older
         if fault and stored:
             is_mended = await run(priority, mend_manifest, series, stored, data.paths.basis)
             fault += "; its manifest was uploaded again" * is_mended

@@ -5,12 +5,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from carlos.base import files
+from carlos.base.file_events import FileEvents
 from carlos.base.jobs import Priority
 from carlos.base.process.interface import Process, Server, StartFailed, run_to_success
 from carlos.base.process.isolation import hint_at_refusal
+from carlos.base.process.pausing import resume
 from carlos.base.process.server import until_ready
 from carlos.base.process.supervisor import Supervisor
 from carlos.base.tasks import in_thread
@@ -22,8 +25,9 @@ from carlos.engine.admission import Admission
 from carlos.engine.app_process import AppProcess
 from carlos.engine.fleet.membership import Fleet
 from carlos.engine.instance import Instance
-from carlos.engine.store_health import StoreHealth
-from carlos.model.errors import CarlosError
+from carlos.engine.store_health import RecordsInStore, StoreHealth
+from carlos.engine.write_log import WriteLog
+from carlos.model.errors import CarlosError, StoreDown
 from carlos.model.fleet import Owner
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState
@@ -33,6 +37,7 @@ from carlos.model.timeouts import Timeouts
 from carlos.runtime.interface import Runtime
 from carlos.storage import checking, installing, saving
 from carlos.storage.services import Data, Services
+from carlos.storage.snapshots import manifest
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,8 @@ class Effects:
     store_health: StoreHealth
     timeouts: Timeouts
     fleet: Fleet | None
+    file_events: FileEvents | None  # without them there is no log
+    records_in_store: RecordsInStore
 
     async def perform(self, work: m.Work, instance: Instance, state: InstanceState) -> Any:
         """Do one piece of work. `state` is the state that asked for it."""
@@ -79,7 +86,7 @@ class Effects:
                     data, request.snapshot, is_restorable=request.is_restorable
                 )
             case m.Fetch():
-                return await installing.fetch(data, state.finding)
+                return await installing.fetch(data, state.finding, has_log=state.replicates)
             case m.Install(request):
                 return await installing.install(data, request, state.fault)
             case m.Unstage():
@@ -92,7 +99,12 @@ class Effects:
             case m.Purge():
                 return await self.purge(state.record)
             case m.Capture():
-                return await saving.take_snapshot(data, work, state.version)
+                with self.writers_of(state.record) as writers:
+                    return await saving.take_snapshot(
+                        data, work, state.version, writers, may_pack=self._may_pack
+                    )
+            case m.Append():
+                return await self._append(instance, work, data, state.version)
             case m.Upload(snapshot, is_urgent):
                 await saving.dequeue(data, snapshot.number - 1)
                 async with self.store_health.uploading(is_urgent=is_urgent):
@@ -102,7 +114,13 @@ class Effects:
             case m.Dequeue(snapshot):
                 return await saving.dequeue(data, snapshot.number)
             case m.Thin():
-                return await run(Priority.TRANSFER, saving.thin_store, data.series, data.status)
+                return await run(
+                    Priority.TRANSFER,
+                    saving.thin_store,
+                    data.series,
+                    data.status,
+                    self.services.clock.utc(),
+                )
             case m.Verify(request) if request.snapshot:
                 return await saving.read_back(data, request.snapshot)
             case m.Commit():
@@ -120,6 +138,41 @@ class Effects:
                 lambda ending: instance.log(EventKind.TROUBLE, message=f"the sidecar {ending}"),
                 before=lambda: asyncio.gather(*(other.stop_sidecar() for other in others)),
             )
+
+    def start_log(self, instance: Instance) -> WriteLog:
+        assert self.file_events is not None
+        writers = partial(self.runtime.process_groups, instance.record.id)
+        return WriteLog(instance.data, self.file_events, writers, partial(instance.post, m.Wrote()))
+
+    @contextmanager
+    def writers_of(self, record: InstanceRecord) -> Iterator[list[int]]:
+        """The process groups that a job may pause. They are resumed even if the job is killed."""
+        try:
+            yield self.runtime.process_groups(record.id)
+        finally:
+            resume(self.runtime.process_groups(record.id))
+
+    @property
+    def _may_pack(self) -> bool:
+        """During a rolling upgrade, any box may have to read the next snapshot."""
+        boxes = self.fleet.view.boxes.values() if self.fleet else ()
+        return all(box.snapshot_format >= manifest.FORMAT for box in boxes)
+
+    async def _append(
+        self, instance: Instance, work: m.Append, data: Data, version: str | None
+    ) -> m.Appended:
+        assert instance.write_log is not None
+        if barred := self.store_health.barred:
+            raise StoreDown(barred.message, barred.hint)
+        try:
+            appended = await instance.write_log.append(data, work, version)
+        except StoreDown as error:
+            self.store_health.note(error)
+            raise
+        if appended.has_entry:
+            self.store_health.note(None)
+            await self.records_in_store.until_included(data.record)
+        return appended
 
     async def purge(self, record: InstanceRecord) -> None:
         """The store's part is left to whoever watches the catalog, as the store may be down."""
@@ -204,6 +257,7 @@ class Effects:
             try:
                 await app.terminate()
             finally:
+                app.has_ended = True
                 del instance.processes[process]
 
     async def _commit(self, work: m.Commit, state: InstanceState) -> bool:

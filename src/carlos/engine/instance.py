@@ -7,7 +7,7 @@ work is a task that posts exactly one result. A sleeper has no task and no timer
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,11 +15,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from carlos.base import progress
+from carlos.base.http.messages import UpstreamError
 from carlos.base.tasks import finishing
 from carlos.db.journal.events import EventKind
 from carlos.engine.activity import Activity, Visits
 from carlos.engine.app_process import AppProcess, OpenRequest
-from carlos.engine.write_watcher import WriteWatcher
+from carlos.engine.write_log import WriteLog
 from carlos.model import usage
 from carlos.model.errors import CarlosError, Unavailable
 from carlos.model.instance import messages as m
@@ -52,11 +53,12 @@ class Instance:
     serving: AppProcess | None = None  # takes new requests, which never pass through the machine
     is_closed = False
     screen: Screen | None = None
-    watcher: WriteWatcher | None = None
+    write_log: WriteLog | None = None
     cannot_leave: str | None = None  # why its last handover failed
     _mailbox: list[m.Event] | None = None  # only during a step
     _alarm: asyncio.TimerHandle | None = None
     _changed: asyncio.Event | None = None  # only while somebody waits
+    _flush: tuple[int, asyncio.Future[None]] | None = None  # responses that wait together share it
     _visitors_ticket = 0  # all visitors who wait share one request
 
     def __init__(self, box: "Instances", state: InstanceState) -> None:
@@ -143,7 +145,36 @@ class Instance:
     ) -> OpenRequest:
         self.activity.begin(door, self._box.monotonic(), visit)
         on_leave = partial(self._leave_and_withdraw, ticket) if ticket else self._leave
-        return OpenRequest(app, door, on_leave, visit)
+        return OpenRequest(app, door, on_leave, visit, self.confirmation)
+
+    def confirmation(self, app: AppProcess) -> Awaitable[None] | None:
+        """What must be awaited before anything that a process has sent is passed on, if anything.
+
+        That raises UpstreamError if the process's writes can no longer be confirmed.
+        """
+        if self.state.passes:
+            return None
+        self.notice_writes()
+        state = self.state
+        if app.has_ended and state.confirms:
+            raise UpstreamError("its process ended before its writes were confirmed")
+        if not state.holds_responses:
+            return None
+        if self._flush is None or self._flush[0] != state.written:
+            flush = asyncio.ensure_future(self._wait_for_store())
+            flush.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._flush = state.written, flush
+        return asyncio.shield(self._flush[1])
+
+    async def _wait_for_store(self) -> None:
+        try:
+            await self._wait(m.Flush(ticket=next(_tickets)), None)
+        except CarlosError as error:
+            raise UpstreamError(f"its writes could not be confirmed: {error}") from None
+
+    def notice_writes(self) -> None:
+        if self.write_log and self._box.effects.file_events:
+            self._box.effects.file_events.read()
 
     async def until(self, holds: Callable[[InstanceState], bool]) -> None:
         while not holds(self.state):
@@ -222,11 +253,12 @@ class Instance:
             activity.hibernates = state.record.hibernate
             activity.tell_meter(now)
         self.is_closed = state.closed_by is not None
-        if self.watcher and not state.is_watched:
-            self.watcher.stop()
-            self.watcher = None
-        elif state.is_watched and not self.watcher:
-            self.watcher = WriteWatcher(self.data, state.sealed, partial(self.post, m.Wrote()))
+        if self.write_log and not (state.is_logged or state.append):
+            self.write_log.stop()
+            self.write_log = None
+        elif state.is_logged and not self.write_log:
+            self.write_log = self._box.effects.start_log(self)
+            self.post(m.Wrote())
 
     def _begin(self, work: m.Work) -> None:
         # A context of its own, or its progress would go to whoever posted the last event.
@@ -287,6 +319,8 @@ class Instance:
             case m.Saved(snapshot):
                 facts = {"number": snapshot.number, "occasion": snapshot.occasion}
                 self.log(EventKind.SAVED, size=snapshot.size, **facts)
+            case m.Recovered(message):
+                self.log(EventKind.DATA, message=message)
             case m.Trouble(message, news):
                 self.log(EventKind.TROUBLE, message=message, news=news)
 

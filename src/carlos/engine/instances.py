@@ -75,7 +75,10 @@ class Instances:
         request = await instance.enter(TICK, timer)
         try:
             on_send()
-            return await request.app.server.call("POST", path, headers)
+            reply = await request.app.server.call("POST", path, headers)
+            if confirmation := request.confirmation():
+                await confirmation
+            return reply
         except UpstreamError:
             if instance.is_closed:
                 raise Closed from None
@@ -156,7 +159,10 @@ class Instances:
         return self.effects.fleet is None
 
     def declare(self, spec: RunSpec) -> None:
-        (self.owned.get(spec.instance.id) or self.adopt(spec.instance)).post(m.Declared(spec))
+        if (instance := self.owned.get(spec.instance.id)) is None:
+            instance = self.adopt(spec.instance)
+            self.effects.records_in_store.missing.add(spec.instance.id)
+        instance.post(m.Declared(spec))
 
     async def delete(self, record: InstanceRecord, *, purge: bool) -> None:
         """Stop an instance, and keep or destroy its data. A purge also works for another box's."""
@@ -176,7 +182,8 @@ class Instances:
             run, layout = self.services.jobs.run, self.services.layout
             sizes = await run(Priority.BACKGROUND, sizes_if_saved, layout, copies)
             for instance, size in zip(batch, sizes, strict=True):
-                instance.post(m.Surveyed(None if instance.state.status.replica else size))
+                status = instance.state.status
+                instance.post(m.Surveyed(None if status.replica or status.log_is_ahead else size))
 
     def tell_all(self, event: m.Event) -> None:
         for instance in list(self.owned.values()):

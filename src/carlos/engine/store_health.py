@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager, nullcontext
 from math import inf
 
 from carlos.base.clock import Clock
+from carlos.base.tasks import Signal
 from carlos.model.errors import StoreDown
+from carlos.model.records import InstanceRecord
 
 log = logging.getLogger(__name__)
 
@@ -55,3 +57,25 @@ class StoreHealth:
                 self.note(error)
                 raise
             self.note(None)
+
+
+class RecordsInStore:
+    """Which instances a single box's catalog in the store lacks.
+
+    A recovery finds only the instances that it names, so a new one's writes count only then.
+    """
+
+    def __init__(self) -> None:
+        self.missing: set[str] = set()  # the ids of new instances
+        self._saved = Signal()
+        self.is_awaited = asyncio.Event()
+
+    def note_saved(self, instance_ids: set[str]) -> None:
+        self.missing -= instance_ids
+        self.is_awaited.clear()
+        self._saved.send()
+
+    async def until_included(self, record: InstanceRecord) -> None:
+        while record.id in self.missing:
+            self.is_awaited.set()
+            await self._saved.wait()

@@ -34,6 +34,7 @@ class BoxRecord(Record):
     window: float
     capacity: int  # how many instances it could have awake
     version: str
+    snapshot_format: int = 1  # the highest that it reads
     draining: bool = False
     stopped: bool = False  # on purpose
     # The instances whose data it could not save as it stopped. No other box takes them.
@@ -116,10 +117,11 @@ def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStat
 
     It has a new epoch, so nothing that the former box uploads from now on counts.
     """
-    replica = status.replica
+    replica, is_confirmed = status.replica, status.confirmed_epoch == status.epoch
     status = status.but(
         epoch=status.epoch + 1,
-        dropped=bool(status.stored or replica),
+        confirmed_epoch=status.epoch + 1,
+        dropped=bool(status.stored or replica or status.log_is_ahead),
         replica=replica and replica.but(after=status.number, until=replica.until or now),
     )
     if lost_box is None:
@@ -129,5 +131,7 @@ def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStat
         cutoffs=[*status.cutoffs, (lost_epoch, status.number)][-_CUTOFFS_KEPT:],
         unsearched=status.unsearched or (lost_epoch, now),
     )
+    if is_confirmed:
+        return status
     text = f"box {lost_box} was lost, so the data is what had reached the store"
     return status.with_notice(Notice(at=now, text=text))

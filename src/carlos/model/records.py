@@ -119,6 +119,7 @@ class App(Configurable):
     schedules: dict[str, Schedule] = {}
     past_migrations: list[PastMigration] = []  # oldest first
     replicate: bool = True
+    confirm_writes: bool | None = None  # None: wherever the store is not on the box's own disk
     warm: bool = False
     memory: int | None = None  # the limit, in bytes
     sealed_webhook: str | None = None  # such URLs often hold a secret
@@ -246,6 +247,8 @@ class DataStatus(Record):
     cutoffs: list[tuple[int, int]] = []
     # The epoch and time of a takeover from a box that may have been unable to name its replica.
     unsearched: tuple[int, float] | None = None
+    log_is_ahead: bool = False  # there is no local copy, and the log has more than any snapshot
+    confirmed_epoch: int | None = None  # while this is `epoch`, the store has all that was answered
     spared: list[str] = []  # replicas that were never used, and are not erased
 
     def with_notice(self, notice: Notice) -> Self:

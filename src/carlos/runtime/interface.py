@@ -57,6 +57,9 @@ class Runtime(Protocol):
     async def examine(self, jobs: Jobs) -> list[Check]:
         """Check what an app is kept from on this machine, and that its data can be saved."""
 
+    def process_groups(self, instance_id: str) -> list[int]:
+        """The groups of all the processes that can write the instance's data."""
+
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         """The memory in bytes of those of these instances that have a process."""
 

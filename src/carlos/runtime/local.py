@@ -131,6 +131,9 @@ class LocalRuntime:
     async def examine(self, jobs: Jobs) -> list[Check]:
         return await examination.examine(self.launcher, jobs, self.launches.sockets)
 
+    def process_groups(self, instance_id: str) -> list[int]:
+        return self.launcher.groups_of(instance_id)
+
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         return await self.launcher.memory(instance_ids)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import uvloop
 
 from carlos.base import home
+from carlos.base.file_events import FileEvents
 from carlos.base.jobs import ForkedJobs
 from carlos.base.machine import keep_buffers_on_the_heap, memory_is_below
 from carlos.base.process.cgroups import Cgroups
@@ -78,6 +79,7 @@ def serve(options: Options) -> None:
             options.disk_budget,
             options.rates,
             options.webhook_networks,
+            file_events=stack.enter_context(closing(FileEvents())),
         )
         launch_records = LaunchRecords(layout.running, settings.timeouts.stop)
         launcher = stack.enter_context(closing(Launcher(launch_records, confinement)))

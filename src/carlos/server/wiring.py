@@ -11,6 +11,7 @@ from functools import partial
 
 from carlos.base import progress
 from carlos.base.clock import Clock
+from carlos.base.file_events import FileEvents
 from carlos.base.home import operator_token
 from carlos.base.jobs import Jobs
 from carlos.base.layout import Layout
@@ -46,7 +47,7 @@ from carlos.engine.fleet.router import Router
 from carlos.engine.instances import Instances
 from carlos.engine.reconciler import Reconciler
 from carlos.engine.removal import Remover
-from carlos.engine.store_health import StoreHealth
+from carlos.engine.store_health import RecordsInStore, StoreHealth
 from carlos.engine.sweeper import Sweeper
 from carlos.engine.ticks import Runner
 from carlos.model.addresses import Network, Site
@@ -62,7 +63,7 @@ from carlos.runtime.releases.local import LocalReleases
 from carlos.server.fleet import taking_part
 from carlos.storage.attachment import attach
 from carlos.storage.services import Services
-from carlos.storage.store import S3Store, Store
+from carlos.storage.store import Store, is_elsewhere
 
 _HOSTS_NAMED = 50
 _START_AGAIN = "nothing is lost from this disk; start the box again, and it carries on"
@@ -82,6 +83,7 @@ class EngineSettings:
     timeouts: Timeouts = field(default_factory=Timeouts)
     clock: Clock = field(default_factory=Clock)
     fleet: Fleet | None = None
+    file_events: FileEvents | None = None  # without them no log is kept
 
 
 class Engine:
@@ -111,10 +113,19 @@ class Engine:
         runtime = make_runtime(vault, timers, app_log, local_releases)
         services = Services(layout, settings.store, catalog, journal, meter, settings.jobs, clock)
         admission = Admission(settings.admission, clock, timeouts.start_slot)
-        effects = Effects(services, runtime, timers, admission, StoreHealth(clock), timeouts, fleet)
-        instances = Instances(
-            effects, Settings(timeouts.drain, isinstance(settings.store, S3Store))
+        effects = Effects(
+            services,
+            runtime,
+            timers,
+            admission,
+            StoreHealth(clock),
+            timeouts,
+            fleet,
+            settings.file_events,
+            RecordsInStore(),
         )
+        keeps_log, is_remote = bool(settings.file_events), is_elsewhere(settings.store, layout.root)
+        instances = Instances(effects, Settings(timeouts.drain, keeps_log, is_remote, bool(fleet)))
         self._settings = settings
         self.unsaved: list[InstanceRecord] = []  # known once it has stopped
         self._are_records_saved = False  # whether the stop saved the box's own records
@@ -206,6 +217,8 @@ class Engine:
         loops.spawn(meter.run(self._price_changes), "the meter")
         loops.spawn(self.context.runtime.run(), "the runtime")
         loops.spawn(self._gauge.run(), "the memory gauge")
+        if file_events := self._settings.file_events:
+            loops.spawn(file_events.run(), "the file events")
         try:
             yield
         finally:

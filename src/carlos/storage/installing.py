@@ -18,22 +18,23 @@ from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import Contents, Snapshot
 from carlos.model.times import format_time
 from carlos.storage.local import Label, Plan
+from carlos.storage.log.history import newest_entry, restore_moment
 from carlos.storage.services import Data
 from carlos.storage.snapshots.exchange import copy_tree, copy_with_databases_of
 from carlos.storage.snapshots.replicas import restore_latest
-from carlos.storage.snapshots.restore import Restored, restore_newest
+from carlos.storage.snapshots.restore import Restored
 from carlos.storage.snapshots.tree import survey
 
 _MIGRATIONS_REMEMBERED = 100
 
 
-async def fetch(data: Data, finding: Finding | None) -> Installed:
-    """Restore the copy from the newest snapshot that verifies. Raises NoGoodCopy or Unavailable."""
+async def fetch(data: Data, finding: Finding | None, *, has_log: bool = True) -> Installed:
+    """Restore the latest whole moment that the store has. Raises NoGoodCopy or Unavailable."""
     fault, unreadable = (finding.fault, finding.unreadable) if finding else (None, ())
     with data.services.workspace() as built:
         target = built / ("snapshot" if unreadable else "data")
         try:
-            restored = await restore_newest_of(data, target, unreadable)
+            restored = await _restore_latest(data, target, unreadable, has_log=has_log)
         except (Damaged, Unavailable) as error:
             message = f"{fault or 'the data is in the store alone'}, and {error.message}"
             if isinstance(error, Damaged):
@@ -48,12 +49,24 @@ async def fetch(data: Data, finding: Finding | None) -> Installed:
         return await uninterrupted(_install_fetched(data, built, label, restored))
 
 
-async def restore_newest_of(data: Data, target: Path, sound_in: tuple[str, ...] = ()) -> Restored:
-    run, status = data.services.jobs.run, data.status
-    if (replica := status.replica) is None:
-        return await run(Priority.URGENT, restore_newest, data.series, target, sound_in)
-    highest = max(status.number, replica.after)
-    return await run(Priority.URGENT, restore_latest, data.series, replica, highest, target)
+async def _restore_latest(
+    data: Data, target: Path, sound_in: tuple[str, ...], *, has_log: bool
+) -> Restored:
+    run, status, series = data.services.jobs.run, data.status, data.series
+    if replica := status.replica:
+        entry = await run(Priority.URGENT, newest_entry, series, None)
+        if entry is None or entry.chain.epoch < replica.epoch:
+            highest = max(status.number, replica.after)
+            return await run(Priority.URGENT, restore_latest, series, replica, highest, target)
+    return await run(
+        Priority.URGENT,
+        restore_moment,
+        series,
+        target,
+        expected=data.stored,
+        sound_in=sound_in,
+        has_log=has_log,
+    )
 
 
 async def _keep_sound_files(data: Data, built: Path, old: Label, names: tuple[str, ...]) -> Label:
@@ -74,13 +87,16 @@ def _notice_of(
 ) -> str | None:
     snapshot, newest = restored.snapshot, data.status.number
     skipped = f"snapshot {newest} is missing from the store or damaged"
-    faults = [fault, skipped if snapshot.number < newest else None, restored.passed_over]
+    is_older = restored.moment is None and snapshot.number < newest
+    faults = [fault, skipped if is_older and not restored.has_replica else restored.passed_over]
+    faults += [skipped] if is_older and restored.has_replica else []
     if not any(faults):
         return None
     notice = f"{' and '.join(filter(None, faults))}, so the data went back to"
     if restored.has_replica:
         notice += " what Litestream had shipped, with other files as of"
-    notice += f" {format_time(snapshot.taken_at)} (snapshot {snapshot.number})"
+    notice += f" {format_time(restored.moment or snapshot.taken_at)}"
+    notice += "" if restored.moment else f" (snapshot {snapshot.number})"
     return f"{notice} in {' and '.join(unreadable)} alone" if unreadable else notice
 
 
@@ -88,8 +104,9 @@ async def _install_fetched(data: Data, built: Path, label: Label, restored: Rest
     plan = Plan(label=label.but(epoch=data.status.epoch), at=data.services.clock.utc())
     await in_thread(data.local.stage, built, plan)
     snapshot = restored.snapshot if restored.snapshot.number else None
-    installed = await finish_installation(data, snapshot)
-    sources = filter(None, [snapshot, "what Litestream had shipped" * restored.has_replica])
+    installed = await finish_installation(data, None if restored.moment else snapshot)
+    log = restored.moment and f"the log up to {format_time(restored.moment)}"
+    sources = filter(None, [snapshot, log, "what Litestream had shipped" * restored.has_replica])
     news = DATA_RESTORED if restored.has_replica else None
     data.log(f"fetched {' and '.join(map(str, sources))} from the store", news)
     return installed

@@ -20,6 +20,7 @@ from carlos.model.records import DataStatus, Identity, InstanceRecord, Notice, R
 from carlos.model.snapshots import Occasion, Snapshot
 from carlos.model.times import format_time
 from carlos.storage.box_files import BOX_SERIES, METERS
+from carlos.storage.log.history import newest_entry
 from carlos.storage.releases import fetch_release
 from carlos.storage.snapshots import marker
 from carlos.storage.snapshots.replicas import newest_replica
@@ -121,16 +122,21 @@ async def _take_over(
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
     series = replace(Series.of_instance(store, record.id), cutoffs=status.cutoffs)
     snapshots = series.stored()
-    epoch = max([status.epoch, *(snapshot.epoch for snapshot in snapshots)])
+    entry = newest_entry(series, next(iter(snapshots), None))
+    epoch = max(
+        [status.epoch, entry.chain.epoch if entry else 0, *(one.epoch for one in snapshots)]
+    )
     replica = _replica_to_use(status, snapshots, newest_replica(series), epoch)
     status = status.but(
         epoch=max(epoch, replica.epoch if replica else 0) + 1, replica=None, unsearched=None
     )
-    if not (snapshots or replica):
+    if not (snapshots or replica or entry):
         return status.but(stored=None)
     number = max([status.number, *(snapshot.number for snapshot in snapshots)])
     held = "what Litestream had shipped"
-    if not replica:
+    if entry:
+        held = f"that of {format_time(entry.moment / 1000)}"
+    elif not replica:
         held = f"that of {format_time(snapshots[0].taken_at)} (snapshot {snapshots[0].number})"
     return status.but(
         stored=snapshots[0].name if snapshots else None,
@@ -138,6 +144,7 @@ def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: fl
         replica=replica and replica.but(after=number, until=replica.until or now),
         holds_data=True,
         dropped=True,
+        log_is_ahead=entry is not None,
         drill_due=status.drill_due or now,
     ).with_notice(Notice(at=now, text=f"the box was recovered, so the data is {held}"))
 

@@ -1,5 +1,6 @@
 """Taking an instance's snapshots into its outbox, and from there into the store."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from carlos.model.instance.messages import Capture, Captured, Found
 from carlos.model.records import DataStatus
 from carlos.model.snapshots import Snapshot
 from carlos.storage.local import Label
+from carlos.storage.log.history import newest_entry, thin_log
 from carlos.storage.services import Data
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.replicas import erase_replicas, newest_replica
@@ -19,7 +21,9 @@ from carlos.storage.snapshots.transfer import thin, upload
 from carlos.storage.snapshots.tree import survey
 
 
-async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captured | None:
+async def take_snapshot(
+    data: Data, work: Capture, version: str | None, writers: Collection[int], *, may_pack: bool
+) -> Captured | None:
     """None if there has never been anything to save. `version` last served from the data."""
     status, paths, label = data.status, data.paths, await data.label()
     if not (status.holds_data or status.stored or await in_thread(_has_anything, data)):
@@ -30,7 +34,7 @@ async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captu
         label = label.but(about=label.about | {"version": version})
     order = Order(
         root=paths.data,
-        snapshot=Snapshot(label.epoch, work.number, int(data.services.clock.utc()), work.occasion),
+        snapshot=Snapshot(label.epoch, work.number, work.moment // 1000, work.occasion),
         series=data.series,
         stored=data.stored,
         basis=None if work.is_afresh else paths.basis,
@@ -39,6 +43,10 @@ async def take_snapshot(data: Data, work: Capture, version: str | None) -> Captu
         at_rest=work.at_rest,
         accepts_damage=True,
         is_afresh=work.is_afresh,
+        is_forced=work.is_forced,
+        may_pack=may_pack,
+        moment=work.moment,
+        writers=writers,
     )
     priority = Priority.URGENT if work.is_urgent else Priority.BACKGROUND
     with data.services.workspace() as directory:
@@ -83,13 +91,20 @@ async def read_back(data: Data, snapshot: Snapshot) -> None:
     await data.services.jobs.run(Priority.TRANSFER, verify, in_store, snapshot)
 
 
-def thin_store(series: Series, status: DataStatus) -> None:
-    thin(series, status.epoch)
+def thin_store(series: Series, status: DataStatus, now: float) -> None:
+    thin(series, status.epoch, also_keep=thin_log(series, status.epoch, now))
     in_use = [status.replica.name] if status.replica else []
     erase_replicas(series, status.epoch, [*in_use, *status.spared])
 
 
 def search_store(series: Series, status: DataStatus) -> Found:
+    """Find what a lost box put in the store that the catalog does not name."""
+    found = _unrecorded(series, status)
+    entry = newest_entry(series, found.snapshot or Snapshot.named(status.stored))
+    return replace(found, has_log=entry is not None)
+
+
+def _unrecorded(series: Series, status: DataStatus) -> Found:
     """A box that is cut off from etcd goes on saving to the store, but cannot record that."""
     assert status.unsearched is not None
     epoch, lost_at = status.unsearched

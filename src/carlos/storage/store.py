@@ -87,6 +87,14 @@ class DirectoryStore:
             raise StoreDown(f"cannot use the store {self}: {error.strerror}") from error
 
 
+def is_elsewhere(store: Store, directory: Path) -> bool:
+    """Whether the store would outlive the disk that holds `directory`."""
+    if not isinstance(store, DirectoryStore):
+        return True
+    nearest = next(path for path in (store.root, *store.root.parents) if path.exists())
+    return nearest.stat().st_dev != directory.stat().st_dev
+
+
 def _unless_missing(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
         raise error

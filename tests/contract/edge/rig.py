@@ -35,6 +35,9 @@ class FakeStay:
         self.on_cut = None
         self.leaves = 0
 
+    def confirmation(self):
+        return None
+
     def leave(self):
         self.leaves += 1
 

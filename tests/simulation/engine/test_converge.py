@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from carlos.control.context import find_app
-from carlos.control.operations import apps, deleting, instances
+from carlos.control.operations import deleting, instances
+from carlos.control.operations.settings import AppSettings, set_app
 from carlos.db.catalog import keys
 from carlos.model.errors import CarlosError
 from carlos.model.records import Schedule
@@ -51,5 +52,5 @@ def test_one_apps_broken_timers_stop_no_others(world, instance):
     world.advance_to(70)
     assert world.tick_times == [60]
     with pytest.raises(CarlosError, match=r"not carried out: other.localhost"):
-        world.do(apps.set_app, "other", apps.AppSettings(sidecar=True))
+        world.do(set_app, "other", AppSettings(sidecar=True))
     assert all("cannot set its timers" in error for error in world.take_errors())

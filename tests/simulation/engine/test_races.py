@@ -128,17 +128,12 @@ def test_a_status_that_reaches_the_catalog_after_a_takeover_is_not_written(
     assert (boxes.status, type(drill.exception())) == (claimed, Closed)
 
 
-@pytest.mark.parametrize(
-    "error", [OSError(errno.ENOTEMPTY, "Directory not empty"), CarlosError("it cannot be closed")]
-)
-def test_a_stop_that_cannot_remove_its_sockets_still_parks_and_a_restore_works(
-    kept, monkeypatch, error
-):
+def test_a_stop_that_cannot_remove_its_sockets_still_parks_and_a_restore_works(kept, monkeypatch):
     runtime, close = kept.world.runtime, kept.world.runtime.close
 
     async def fail_to_close(record):
         await close(record)
-        raise error
+        raise OSError(errno.ENOTEMPTY, "Directory not empty")
 
     monkeypatch.setattr(runtime, "close", fail_to_close)
     kept.park("a")

@@ -128,6 +128,11 @@ class Launcher:
     def busy_spawners(self) -> set[Spawner]:
         return {child.spawner for child in self._owners}
 
+    def groups_of(self, owner: str) -> list[int]:
+        """The process groups of an owner's launches."""
+        leaders = (child.tree.leader for child, its in self._owners.items() if its == owner)
+        return [leader for leader in leaders if leader]
+
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
         leaders = {
             child.tree.leader: owner for child, owner in self._owners.items() if child.tree.leader

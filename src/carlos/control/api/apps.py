@@ -13,6 +13,7 @@ from carlos.control.operations import (
     releases,
     rollouts,
     schedules,
+    settings,
     variables,
 )
 from carlos.control.operations.instances import Deleted, InstanceRow
@@ -33,8 +34,8 @@ async def list_apps(
 
 
 @router.patch("/apps/{app}")
-async def set_app(box: Box, who: Who, app: str, settings: apps.AppSettings) -> apps.AppRow:
-    return await apps.set_app(box, who, app, settings)
+async def set_app(box: Box, who: Who, app: str, changes: settings.AppSettings) -> apps.AppRow:
+    return await settings.set_app(box, who, app, changes)
 
 
 @router.delete("/apps/{app}")

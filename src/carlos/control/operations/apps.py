@@ -5,15 +5,12 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from carlos.base.files import new_id
-from carlos.control.context import Caller, Context, Listing, amend, create_named, find_app
+from carlos.control.context import Caller, Context, Listing, create_named, find_app
 from carlos.control.remote_calls import on_every_box
-from carlos.control.reports.posting import checked_url
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Stored, list_all, load
 from carlos.model import names
 from carlos.model.records import App, Name, Release, Swap
-from carlos.model.screen import path_globs
-from carlos.model.sizes import parse_memory_limit
 from carlos.model.times import format_time
 from carlos.model.warmth import TemplateStatus
 
@@ -31,6 +28,7 @@ class AppRow(BaseModel):
     block: list[str]
     webhook: str | None  # its host alone
     replicate: bool
+    confirm_writes: bool | None  # None: wherever the store is not on the box's own disk
     warm: bool
     template: TemplateStatus | None
     memory: int | None
@@ -38,28 +36,16 @@ class AppRow(BaseModel):
     created_at: str
 
 
-class AppSettings(BaseModel, extra="forbid"):
-    sidecar: bool | None = None
-    health: str | None = None
-    swap: Swap | None = None
-    passive: list[str] | None = None
-    block: list[str] | None = None
-    replicate: bool | None = None
-    warm: bool | None = None
-    memory: str | None = None  # a size, or "none"
-    webhook: str | None = None  # an empty one removes it
-
-
 async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
     if caller.token.app_id:  # a page's cursor would name the others
         own = await load(box.catalog, keys.app(caller.token.app_id), App)
-        return Listing(items=[await _row(box, own.record)] if own else [])
+        return Listing(items=[await row(box, own.record)] if own else [])
     prefix = keys.app_name(caller.account.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
     rows = []
     for entry in page.entries:
         if app := await load(box.catalog, Stored.of(entry, Name).record.key, App):
-            rows.append(await _row(box, app.record))
+            rows.append(await row(box, app.record))
     return Listing(items=rows, next=page.cursor(prefix))
 
 
@@ -73,29 +59,12 @@ async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
     return await find_app(box, caller, name)
 
 
-async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings) -> AppRow:
-    if settings.health is not None:
-        names.request_path(settings.health)
-    changes = settings.model_dump(exclude_none=True)
-    changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
-    caller.remarks.extend(n if n == "webhook" else f"{n}={value}" for n, value in changes.items())
-    if settings.memory is not None:
-        changes["memory"] = parse_memory_limit(settings.memory)
-    if (url := changes.pop("webhook", None)) is not None:
-        url = url and checked_url(url, box.webhooks.allowed)
-        changes["sealed_webhook"] = box.vault.seal(url) if url else None
-    app = await amend(box, await find_app(box, caller, name), lambda app: app.but(**changes))
-    if settings.warm is False:
-        await forget_templates(box, app.id)
-    return await _row(box, app)
-
-
 @on_every_box
 async def forget_templates(box: Context, app_id: str) -> None:
     box.runtime.forget_templates(app_id)
 
 
-async def _row(box: Context, app: App) -> AppRow:
+async def row(box: Context, app: App) -> AppRow:
     release = await load(box.catalog, keys.release(app.id, app.release_id or ""), Release)
     return AppRow(
         name=app.name,
@@ -109,6 +78,7 @@ async def _row(box: Context, app: App) -> AppRow:
         passive=app.passive,
         block=app.block,
         replicate=app.replicate,
+        confirm_writes=app.confirm_writes,
         warm=app.warm,
         template=await box.runtime.template_of(app) if app.warm else None,
         memory=app.memory,

@@ -38,6 +38,8 @@ async def run(box: Context, caller: Caller, host: str, command: Command, relay: 
         app.commands.add(running.process)
         try:
             status = await running.relay(relay)
+            if confirmation := request.confirmation():
+                await confirmation
         finally:
             app.commands.discard(running.process)
     finally:

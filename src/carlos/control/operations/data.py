@@ -1,7 +1,9 @@
 """An instance's data: its snapshots, backup, restore, pull, import and verify."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -22,6 +24,7 @@ from carlos.model.snapshots import Occasion, Snapshot
 from carlos.model.times import format_time
 from carlos.storage.saving import read_back
 from carlos.storage.services import Data
+from carlos.storage.snapshots import databases
 from carlos.storage.snapshots.capture import Order, holds_the_same
 from carlos.storage.snapshots.exchange import accept, export_database, export_directory
 from carlos.storage.snapshots.restore import restore
@@ -86,7 +89,7 @@ async def restore_snapshot(
         async with instance.holding(m.Read()):
             snapshot = await _find_snapshot(data := instance.data, settings.snapshot)
             if settings.snapshot is None:
-                await _refuse_if_unchanged(instance, snapshot)
+                await _refuse_if_unchanged(box, instance, snapshot)
             try:
                 run = box.services.jobs.run
                 restored = await run(
@@ -194,15 +197,20 @@ async def exported(
             else:
                 snapshot, root = await _find_snapshot(data, number), work / "data"
                 await box.services.jobs.run(Priority.URGENT, restore, data.series, snapshot, root)
-            out = await export(box, root, work / "out", as_archive=as_archive)
+            with box.instances.effects.writers_of(instance.record) as writers:
+                out = await export(box, root, work / "out", writers, as_archive=as_archive)
         yield out
 
 
-async def export(box: Context, root: Path, out: Path, *, as_archive: bool) -> Path:
+async def export(
+    box: Context, root: Path, out: Path, writers: Collection[int] = (), *, as_archive: bool
+) -> Path:
     job, source = (
         (export_directory, root) if as_archive else (export_database, root / DATABASE_NAME)
     )
-    await box.services.jobs.run(Priority.URGENT, job, source, out)
+    await box.services.jobs.run(
+        Priority.URGENT, job, source, out, partial(databases.copy, writers=writers)
+    )
     return out
 
 
@@ -248,7 +256,7 @@ def choose(newest_first: Iterable[Snapshot], number: int | None, host: str) -> S
     raise NotFound(f"{host} has no snapshot {which}", "see `carlos db snapshots`")
 
 
-async def _refuse_if_unchanged(instance: Instance, newest: Snapshot) -> None:
+async def _refuse_if_unchanged(box: Context, instance: Instance, newest: Snapshot) -> None:
     """Refuse to restore the newest snapshot by default if that would change nothing."""
     data, state = instance.data, instance.state
     if data.status.dropped:
@@ -257,8 +265,11 @@ async def _refuse_if_unchanged(instance: Instance, newest: Snapshot) -> None:
         is_rotten = (await in_thread(data.local.look)).rot
         at_rest = None if state.copy is Copy.IN_USE else state.sealed
         order = Order(data.paths.data, newest, data.series, at_rest=at_rest, accepts_damage=True)
-        with data.services.workspace() as work:
-            run = data.services.jobs.run
+        with (
+            data.services.workspace() as work,
+            box.instances.effects.writers_of(data.record) as writers,
+        ):
+            run, order = data.services.jobs.run, replace(order, writers=writers)
             is_same = not is_rotten and await run(Priority.URGENT, holds_the_same, order, work)
     if is_same:
         earlier = [str(one) for one in await _snapshots(data) if one < newest]

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -29,6 +30,10 @@ from carlos.model.lifecycle import State
 from carlos.model.records import App, InstanceRecord
 from carlos.model.times import format_time
 
+# Whether a write that has been acknowledged would be lost with the box's disk: no, perhaps, or
+# yes, because the store is on that disk too.
+Durability = Literal["confirmed", "behind", "local"]
+
 
 class NoticeRow(BaseModel):
     at: str
@@ -48,6 +53,8 @@ class InstanceRow(BaseModel):
     box: str | None  # in a fleet
     data_dir: str
     saved_at: str | None
+    durability: Durability | None = None  # unknown, from a box of an older version
+    behind_since: str | None = None
     upload_lag_seconds: float | None
     store_error: str | None
     drilled_at: str | None
@@ -105,19 +112,12 @@ def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
 @at_their_owners
 async def _rows(box: Context, instance_ids: list[str]) -> list[InstanceRow]:
     found = filter(None, map(box.instances.living.get, instance_ids))
-    return [await _fresh_row(box, one) for one in found]
+    return [row(box, one) for one in found]
 
 
 @at_its_owner
 async def _one_row(box: Context, instance_id: str) -> InstanceRow:
-    return await _fresh_row(box, box.instances.find(instance_id))
-
-
-async def _fresh_row(box: Context, instance: Instance) -> InstanceRow:
-    """An instance's row, after a look for new writes, so that a lag of none can be relied on."""
-    if instance.watcher:
-        await instance.watcher.look()
-    return row(box, instance)
+    return row(box, box.instances.find(instance_id))
 
 
 @at_its_owner
@@ -191,10 +191,15 @@ async def own_instance_at(
 
 
 def row(box: Context, instance: Instance) -> InstanceRow:
+    instance.notice_writes()  # so that a lag of none can be relied on
     state, record = instance.state, instance.record
     status, stored, failure = state.status, state.stored_snapshot, state.trouble
     lagging_since, running = state.behind_since, state.serving.spec if state.serving else state.spec
     drill_problems = status.drill.problems if status.drill else []
+    durability: Durability = "confirmed" if state.is_confirmed else "behind"
+    if not (state.settings.is_store_remote or state.confirms):
+        durability = "local"
+    since = (state.unconfirmed_since or box.clock.utc()) if durability == "behind" else None
     return InstanceRow(
         host=record.host,
         app=instance.declared.app.name,
@@ -208,6 +213,8 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         box=box.fleet.me.name if box.fleet else None,
         data_dir=str(box.layout.instance(record.app_id, record.id).data),
         saved_at=format_time(stored.taken_at) if stored else None,
+        durability=durability,
+        behind_since=format_time(since) if since else None,
         upload_lag_seconds=round(box.clock.utc() - lagging_since, 1) if lagging_since else None,
         store_error=box.instances.store_health.outage,
         drilled_at=format_time(status.drill.at) if status.drill else None,

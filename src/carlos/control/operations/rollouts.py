@@ -228,7 +228,7 @@ async def _try_and_promote(
 async def try_on(
     instance: Instance,
     change: Callable[[RunSpec], RunSpec],
-    commit: Callable[[], Awaitable[None]],
+    commit: Callable[[], Awaitable[object]],
     command: str,
 ) -> None:
     """Run a change on one instance, and commit it if that answers. Raises WakeFailed.
@@ -237,7 +237,7 @@ async def try_on(
     """
     async with instance.holding(Try(change, command)):
         await commit()
-        await instance.ask(Confirm(command))
+    await instance.ask(Confirm(command))
 
 
 def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:

@@ -1,5 +1,6 @@
 """Variables and secrets, of an app or of one instance. A name is one or the other."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -107,12 +108,7 @@ async def _roll_out(
     scope, chosen = await find_scope(box, caller, app_name, host)
     overridden = sorted(variables.names) if host is None else []
     is_change = variables.applied_to(scope.record) != scope.record
-    try:
-        working = sorted(await _working(box, chosen, overridden)) if is_change else []
-    except CarlosError as error:
-        if error.code != NotFound.code:
-            raise
-        working = []  # in a rolling upgrade, an older owner cannot try a change first
+    working = await first_to_try(box, chosen, overridden) if is_change else []
     if working:
         await _try_first(box, working[0][1], caller, app_name, host, variables)
     await _commit(box, caller, app_name, host, variables)
@@ -128,6 +124,18 @@ async def _roll_out(
         box, [id for id in awake if id not in were_serving], "recorded change"
     )
     return [row.host for row in rows]
+
+
+async def first_to_try(
+    box: Context, ids: list[str], changed: list[str]
+) -> list[tuple[tuple[bool, bool], str]]:
+    """The instances on which a change can be tried, with the best first."""
+    try:
+        return sorted(await _working(box, ids, changed))
+    except CarlosError as error:
+        if error.code != NotFound.code:
+            raise
+        return []  # in a rolling upgrade, an older owner cannot try a change first
 
 
 @at_their_owners
@@ -166,15 +174,24 @@ async def _try_first(
             return replace(declared, app=variables.applied_to(declared.app))
         return replace(declared, instance=variables.applied_to(declared.instance))
 
-    first = box.instances.find(instance_id)
+    commit = partial(_commit, box, caller, app_name, host, variables)
+    await try_if_working(box.instances.find(instance_id), changed, commit, _COMMAND)
+
+
+async def try_if_working(
+    first: Instance,
+    change: Callable[[RunSpec], RunSpec],
+    commit: Callable[[], Awaitable[object]],
+    command: str,
+) -> None:
+    """Try a change on an instance and commit it, unless the instance fails without it too."""
     # Wake it first, so that visitors are served meanwhile and a failure is the change's fault.
     with suppress(WakeFailed):
-        (await first.enter(COMMAND, _COMMAND)).leave()
+        (await first.enter(COMMAND, command)).leave()
     if not _works(first):
         return
-    commit = partial(_commit, box, caller, app_name, host, variables)
     try:
-        await try_on(first, changed, commit, _COMMAND)
+        await try_on(first, change, commit, command)
     except WakeFailed as error:
         error.message = f"{first.record.host}: {error.message}"
         error.hint = "it started without this change, so nothing was changed"

@@ -28,6 +28,7 @@ from carlos.model.errors import BadInput, CarlosError, Conflict
 from carlos.model.fleet import LEASE, BoxRecord, FleetSettings, Presence
 from carlos.model.names import box_name
 from carlos.model.records import Record
+from carlos.storage.snapshots import manifest
 from carlos.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -160,6 +161,7 @@ async def joined(
             window=window,
             capacity=joining.capacity,
             version=__version__,
+            snapshot_format=manifest.FORMAT,
         )
         await _wait_for_old_leases(catalog, me, place_of(layout.box))
         lease = Lease(catalog.gateway, stack.enter_context(closing(Watchdog(layout.running))))

@@ -56,6 +56,9 @@ class Hop:
     def leave(self) -> None:
         self._route.hops.discard(self)
 
+    def confirmation(self) -> None:
+        """The owner has held the response already."""
+
     async def process_died(self) -> bool:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._route.closed.wait(), DEATH_SHOWS_WITHIN)

@@ -16,6 +16,7 @@ from carlos.model.errors import (
     Damaged,
     NoGoodCopy,
     StoreDown,
+    TooLarge,
     Unavailable,
     WakeFailed,
 )
@@ -43,8 +44,12 @@ from carlos.model.times import DAY, MINUTE, back_off
 W = TypeVar("W", bound=m.Work)
 
 UNSAVED_AT_MOST = 5 * MINUTE
-_PROMPT_SAVES_APART = 0.25
-_PROMPT_SAVES_THINNED_EVERY = 100
+LONGEST_HOLD = 1.8  # of a response; with a fleet's commit that stays within two seconds
+BEHIND = "behind"  # as the news for a webhook
+_CAUGHT_UP_WITHIN = 1  # after an append this quick, responses wait again
+_APPENDS_APART = 1  # while no response waits
+_WRITE_ENDS_WITHIN = 0.1  # an append in the middle of a transaction would be wasted
+_LONGEST_APPEND_PAUSE = 4
 _LONGEST_UPLOAD_PAUSE = 15
 _ATTEMPTS_AT_SHUTDOWN = 3
 _STEADY_AFTER = MINUTE  # a crash after so long is not counted as one in a row
@@ -87,8 +92,10 @@ class Step:
                 self._record_failure(work, error)
             case m.Cancelled(work):
                 self._free_slot(work)
-                if isinstance(work, m.Capture):
-                    s.written_at = work.written_at or s.written_at
+                if isinstance(work, m.Append):
+                    self._record_doubtful_append(work)
+            case m.Flush():
+                s.requests += (replace(event, position=s.written, since=self.now),)
             case m.Request():
                 self._record_request(event)
             case m.Withdrawn(ticket):
@@ -96,6 +103,9 @@ class Step:
             case m.Alarm():
                 s.alarm_at = None
             case m.Wrote() if s.copy is Copy.IN_USE:
+                if s.written <= s.logged:
+                    s.append_at = max(s.append_at, self.now + _WRITE_ENDS_WITHIN)
+                self._note_write()
                 s.written_at = s.written_at or self.utc
             case m.Declared(spec):
                 if s.ownership is Ownership.KEPT:
@@ -181,7 +191,7 @@ class Step:
 
     def _free_slot(self, work: m.Work) -> None:
         s = self.s
-        for slot in ("launch", "job", "capture", "transfer", "commit"):
+        for slot in ("launch", "job", "capture", "append", "transfer", "commit"):
             if getattr(s, slot) is work:
                 setattr(s, slot, None)
         if work in s.cancelled:
@@ -201,6 +211,8 @@ class Step:
                 self._record_finding(result)
             case m.Capture():
                 self._record_capture(work, result)
+            case m.Append():
+                self._record_append(work, result)
             case m.Upload(snapshot):
                 self._record_upload(snapshot)
             case m.Dequeue(snapshot):
@@ -245,6 +257,12 @@ class Step:
             case m.Admit() | m.Prepare() | m.Migrate() | m.Launch() | m.Open() | m.KeepMigration():
                 if s.start:
                     self._fail_start(s.start, error)
+            case m.Append():
+                self._record_doubtful_append(work)
+                self._note_retry("append_retry", error, _LONGEST_APPEND_PAUSE)
+                if isinstance(error, TooLarge) and not (s.capture or s.unsent):
+                    s.save_at = self.now
+                self._fall_behind(error.message)
             case m.Thin():
                 self._emit(m.Trouble(f"its old snapshots could not be removed: {error}"))
             case m.Verify(request):
@@ -315,6 +333,7 @@ class Step:
         self._copy_to(Copy.UNCHECKED)
         s.local += 1
         s.is_migrating, s.sealed = False, sealed.fingerprint if sealed else None
+        s.is_lagging, s.append_retry = False, None
         if sealed and sealed.contents.has_files:  # so that its loss shows with no snapshot yet
             self._amend_contents(sealed.contents)
 
@@ -323,6 +342,8 @@ class Step:
         if not s.knows_outbox:
             s.knows_outbox, s.outbox = True, finding.outbox
             s.unsent_since = s.unsent.taken_at if s.unsent else None
+            if s.replicates and finding.has_files and not finding.saved_as:
+                s.log_tail = self._next_moment()  # the last box may have logged
         problem, s.size = s.problem, finding.size
         s.finding = finding if finding.fault else None
         if finding.fault:
@@ -345,8 +366,8 @@ class Step:
             is_captured = is_captured and not (s.repair_from or s.status.replica)
         else:
             is_captured = True
-        if is_captured and not s.capture:
-            s.captured, s.written_at = s.local, None
+        if is_captured and not (s.capture or s.log_tail):
+            s.captured = s.local
         elif s.captured == s.local:
             s.local += 1
         return None
@@ -364,11 +385,13 @@ class Step:
             self._amend(epoch=installed.epoch, replica=None, drill=None, spared=spared)
         if installed.fetched and not s.outbox:
             self._amend(stored=installed.fetched.name)
-        self._amend_contents(installed.contents, dropped=False)
+        self._amend_contents(installed.contents, dropped=False, log_is_ahead=False)
         if installed.notice:
             self._notify(installed.notice, installed.news)
+            s.repair_from = self._next_number()  # the newest snapshot may be what was damaged
         if isinstance(work, m.Install):
             s.next_occasion = Occasion.IMPORTED if work.request.is_import else Occasion.RESTORED
+            s.acknowledged = s.local
             self._update(work.request, installed=installed)
 
     def _record_search(self, found: m.Found) -> None:
@@ -384,15 +407,16 @@ class Step:
             self._amend(stored=snapshot.name, number=number, cutoffs=cutoffs, replica=None)
         elif replica := found.replica:
             self._amend(replica=replica.but(after=status.number, until=lost_at))
-        if found.snapshot or found.replica:
-            self._amend(dropped=True)
+        if found.snapshot or found.replica or found.has_log:
+            self._amend(dropped=True, log_is_ahead=found.has_log)
         self._amend(unsearched=None)
         self._doubt_copy()
 
     def _record_capture(self, work: m.Capture, captured: m.Captured | None) -> None:
         s = self.s
         s.captured, s.job_retry, s.next_occasion = work.position, None, None
-        s.prompt_save_at = self.now + max(_PROMPT_SAVES_APART, self.now - work.began)
+        if s.log_tail and s.log_tail < work.moment:
+            s.log_tail = None
         snapshot = captured.snapshot if captured else None
         self._note_captured(work, snapshot)
         if captured is None or snapshot is None:
@@ -406,14 +430,13 @@ class Step:
             superseded, s.outbox = s.unsent, snapshot
             if superseded and not is_uploading:
                 self._note_superseded(superseded)
-            s.unsent_since = s.unsent_since or work.written_at or snapshot.taken_at
+            s.unsent_since = s.unsent_since or snapshot.taken_at
             if s.transfer_retry and (work.at_rest or work.tickets):
                 s.transfer_retry = replace(s.transfer_retry, at=self.now)
 
     def _record_failed_capture(self, work: m.Capture, error: CarlosError) -> None:
         s = self.s
         s.last_number = work.number  # it may have reached the outbox
-        s.written_at = work.written_at or s.written_at
         s.sealed = None if isinstance(error, Damaged) else s.sealed
         self._doubt_copy()
         self._note_retry("job_retry", error, UNSAVED_AT_MOST)
@@ -432,13 +455,20 @@ class Step:
             s.captured = s.local
         elif not is_hopeless:
             self._doubt_copy()
+        if is_hopeless:
+            self._amend(log_is_ahead=False)
+        may_leave = is_hopeless and s.copy is Copy.ABSENT and not s.status.replica
         self._note_retry("job_retry", error, UNSAVED_AT_MOST)
         for request in s.requests:
             is_replace = isinstance(request, m.Replace)
-            if is_fetch and is_replace and (is_hopeless or s.status.replica):
+            if (
+                is_fetch
+                and is_replace
+                and (is_hopeless or s.status.replica or s.status.log_is_ahead)
+            ):
                 self._update(request, fetch_failed=True)
                 self._retry_now()
-            elif _is_part_of_leaving(request) and is_hopeless and s.copy is Copy.ABSENT:
+            elif _is_part_of_leaving(request) and may_leave:
                 pass
             elif isinstance(request, _WAITING_ON_DATA) and not request.is_granted:
                 self._refuse(request, error)
@@ -447,9 +477,7 @@ class Step:
 
     def _record_upload(self, snapshot: Snapshot) -> None:
         s, status = self.s, self.s.status
-        is_prompt = s.is_watched and snapshot.occasion == Occasion.ONLINE
-        every = _PROMPT_SAVES_THINNED_EVERY if is_prompt else THIN_EVERY
-        s.thin_is_due |= snapshot.number // every > status.number // every
+        s.thin_is_due |= snapshot.number // THIN_EVERY > status.number // THIN_EVERY
         if status.replica and snapshot.number > status.replica.after:
             self._amend(replica=None)
             s.thin_is_due = True
@@ -462,8 +490,26 @@ class Step:
             s.repair_from = None
         s.transfer_retry = None
         s.unsent_since = s.unsent.taken_at if s.unsent else None
-        if not is_prompt:
-            self._emit(m.Saved(snapshot))
+        self._emit(m.Saved(snapshot))
+        if s.append_retry:  # a change that was too large for the log is now in its base
+            s.append_retry = replace(s.append_retry, at=self.now)
+
+    def _record_append(self, work: m.Append, appended: m.Appended) -> None:
+        s = self.s
+        s.logged, s.append_retry = work.position, None
+        s.written_at = work.moment / 1000 if s.written > s.logged else None
+        if appended.has_entry:
+            s.log_tail = work.moment
+            self._amend(holds_data=s.status.holds_data or appended.has_files)
+        if appended.wants_snapshot and not (s.capture or s.unsent):
+            s.save_at = self.now
+        if s.is_lagging and self.now - work.began < _CAUGHT_UP_WITHIN:
+            s.is_lagging = False
+            self._emit(m.Recovered("its writes reach the store in time again"))
+
+    def _record_doubtful_append(self, work: m.Append) -> None:
+        """Its entry may have reached the store, so later ones must not build on the chain."""
+        self.s.log_tail, self.s.needs_chain, self.s.needs_entry = work.moment, True, True
 
     def _record_failed_upload(self, work: m.Upload | m.Dequeue, error: CarlosError) -> None:
         s = self.s
@@ -652,10 +698,13 @@ class Step:
 
     def close_copy(self) -> None:
         s = self.s
-        if s.copy is not Copy.IN_USE or s.job or s.launch or s.has_processes:
+        if s.copy is not Copy.IN_USE or s.job or s.launch or s.has_processes or s.asked(m.Flush):
             return
         if s.process is State.STOPPING or (s.start and s.start.stage is Stage.CLEARING):
-            s.job = self._begin(m.Close())
+            if s.append:
+                self._cancel(s.append)
+            else:
+                s.job = self._begin(m.Close())
 
     def finish_stop(self) -> None:
         s = self.s
@@ -674,11 +723,11 @@ class Step:
     def cancel_unneeded_work(self) -> None:
         """Nobody waits behind background work on a copy, and a former owner saves nothing."""
         s = self.s
-        if not (s.job or s.capture or s.transfer):
+        if not (s.job or s.capture or s.append or s.transfer):
             return
         if s.ownership in (Ownership.FENCED, Ownership.PURGING):
             is_stoppable = isinstance(s.job, m.Search | m.Check | m.Fetch | m.Compare | m.Open)
-            self._cancel(s.job if is_stoppable else None, s.capture, s.transfer)
+            self._cancel(s.job if is_stoppable else None, s.capture, s.append, s.transfer)
             return
         if self._is_copy_awaited():
             if isinstance(s.job, m.Compare) or (isinstance(s.job, m.Check) and not s.job.is_urgent):
@@ -722,13 +771,17 @@ class Step:
         s = self.s
         if s.stored != s.captured and not s.unsent:
             s.stored = s.captured
+        if s.written_at and s.stored >= s.written:
+            s.written_at = None
         if s.captured != s.local:
             if s.save_at is None and not s.awaits_survey:
                 s.save_at = self.now + UNSAVED_AT_MOST
         elif s.save_at is not None:
             s.save_at = None
-        if s.job_retry and s.captured == s.local and s.copy is Copy.SOUND and not s.job:
-            s.job_retry = None
+        if (retry := s.job_retry) and s.captured == s.local and self._is_copy_known():
+            is_fetch_owed = self._wants_fetch() or isinstance(retry.error, NoGoodCopy)
+            if s.copy is Copy.SOUND or (s.copy is Copy.ABSENT and not is_fetch_owed):
+                s.job_retry = None
         is_here = s.status.dropped and s.copy in (Copy.SOUND, Copy.IN_USE) and s.is_responsible
         if is_here and not (s.asked(m.Evict) or isinstance(s.job, m.Drop)):
             self._amend(dropped=False)
@@ -746,10 +799,12 @@ class Step:
         for_start = self._occasion_for_start()
         served = [] if for_start else self._requests_for_capture(is_at_rest=bool(at_rest))
         occasion = for_start or next((_occasion_of(one) for one in served), None)
-        is_prompt = occasion is None and self._is_prompt_save_due()
-        if occasion is None and not (is_prompt or self._is_routine_save_due(bool(at_rest))):
+        if occasion is None and not self._is_routine_save_due(bool(at_rest)):
             return
         if not (for_start or self._may_capture()):
+            return
+        if s.append:  # an entry with an earlier moment must not confirm what the snapshot lacks
+            self._cancel(s.append if self._is_due(s.append.began + LONGEST_HOLD) else None)
             return
         if occasion is None or occasion in ROUTINE:
             occasion = s.next_occasion or (Occasion.PARK if at_rest else Occasion.ONLINE)
@@ -760,18 +815,64 @@ class Step:
             s.local,
             at_rest,
             is_afresh=bool(s.repair_from or s.status.replica),
-            is_urgent=bool(for_start or is_prompt or (served and is_deliberate)),
+            is_urgent=bool(for_start or (served and is_deliberate)),
             tickets=frozenset(
                 one.ticket for one in served if _occasion_of(one) in (*ROUTINE, occasion)
             ),
             for_start=s.start.spec if s.start and for_start else None,
-            written_at=s.written_at,
-            began=self.now,
+            is_forced=s.log_tail is not None,
+            moment=self._next_moment(),
         )
-        s.capture, s.written_at = self._begin(capture), None
+        s.capture, s.needs_entry = self._begin(capture), not at_rest
         if not at_rest:
             s.local += 1  # the app goes on writing
             s.save_at = self.now + UNSAVED_AT_MOST
+
+    def append_to_log(self) -> None:
+        s = self.s
+        if s.append or s.written <= s.logged or not (s.is_logged and s.is_responsible):
+            return
+        is_awaited = s.confirms and bool(s.asked(m.Flush))
+        if s.job or s.is_migrating or not (is_awaited or s.has_processes or s.launch):
+            return
+        if not (is_awaited or self._is_due(s.append_at)):
+            return
+        if s.append_retry and not self._is_due(s.append_retry.at):
+            return
+        base = None if s.repair_from else s.stored_snapshot
+        append = m.Append(
+            s.local, self._next_moment(), base, s.needs_chain, s.needs_entry, self.now
+        )
+        s.append, s.append_at = self._begin(append), self.now + _APPENDS_APART
+        s.needs_chain = s.needs_entry = False
+
+    def confirm_writes(self) -> None:
+        """Let each response go once the store has what was written before it.
+
+        If responses are not to wait, or cannot, a fleet's catalog hears so before the first goes.
+        """
+        s = self.s
+        wants_to_pass = s.copy is Copy.IN_USE and (s.is_lagging or not s.confirms)
+        if s.passes and not wants_to_pass:
+            s.passes = False
+            if s.copy is Copy.IN_USE:
+                self._note_write()  # in case one has not been noticed yet
+            s.acknowledged = s.local
+        if s.settings.is_fleet and s.is_responsible:
+            is_confirmed = s.is_confirmed and not wants_to_pass
+            self._amend(confirmed_epoch=s.status.epoch if is_confirmed else None)
+        is_known = not s.settings.is_fleet or (s.status is s.recorded_status and s.is_responsible)
+        if wants_to_pass and is_known and not s.passes:
+            s.passes = True
+        if s.is_confirmed != (s.unconfirmed_since is None) and not s.awaits_survey:
+            s.unconfirmed_since = None if s.is_confirmed else s.written_at or self.utc
+        for flush in s.asked(m.Flush) if s.requests else ():
+            if s.passes or s.logged >= flush.position:
+                self._reply(flush)
+            elif not s.is_responsible or s.copy is not Copy.IN_USE:
+                self._refuse(flush, Closed())
+            elif s.append_retry or self._is_due(flush.since + LONGEST_HOLD):
+                self._fall_behind("the store is too slow, or its data too large")
 
     def use_store(self) -> None:
         s = self.s
@@ -780,7 +881,7 @@ class Step:
         if s.outbox and self._may_retry(s.transfer_retry):
             if s.unsent:
                 is_awaited = any(isinstance(one, m.Save | m.Replace) for one in s.requests)
-                s.transfer = self._begin(m.Upload(s.outbox, is_awaited or s.is_watched))
+                s.transfer = self._begin(m.Upload(s.outbox, is_awaited))
             elif s.recorded_status.stored == s.outbox.name:
                 s.transfer = self._begin(m.Dequeue(s.outbox))
         if s.transfer or s.unsent or s.status is not s.recorded_status:
@@ -789,7 +890,7 @@ class Step:
             if save.reads_back and save.is_captured and save.snapshot and s.copy is not Copy.ABSENT:
                 s.transfer = self._begin(m.Verify(save))
                 return
-        is_read = s.asked(m.Read) or isinstance(s.job, m.Fetch)
+        is_read = s.asked(m.Read) or isinstance(s.job, m.Fetch) or s.append
         if s.thin_is_due and not (is_read or s.status.unsearched or s.closed_by):
             s.transfer, s.thin_is_due = self._begin(m.Thin()), False
 
@@ -910,9 +1011,11 @@ class Step:
     def _open(self, spec: RunSpec) -> None:
         s = self.s
         self._copy_to(Copy.IN_USE)
-        if s.is_watched and s.captured < s.local:
-            s.written_at = s.written_at or self.utc
-        s.local += 1
+        s.needs_entry = s.stored < s.local
+        if stored := s.stored_snapshot:  # the clock may have been set back
+            s.moment = max(s.moment, stored.taken_at * 1000)
+        self._note_write()
+        s.append_at = self.now
         s.is_migrating, s.stopped_cleanly = bool(s.migrations_for(spec)), False
         s.job = self._begin(m.Open(spec))
         if s.is_migrating:
@@ -987,7 +1090,7 @@ class Step:
         self._emit(m.Trouble(str(s.failure)))
 
     def _set_back_from(self, failed: RunSpec, reason: str, output: str) -> LastGood | None:
-        """The standing that sends it back from a failed spec, if there is one to go back to."""
+        """The record that sends it back from a failed spec, if there is one to go back to."""
         s = self.s
         assert s.wanted is not None
         # If it is set back already, it is the fallback that failed, perhaps on a new variable.
@@ -1060,11 +1163,12 @@ class Step:
         s = self.s
         if s.copy not in (Copy.ABSENT, Copy.DAMAGED):
             return False
-        only_in_replica = s.copy is Copy.ABSENT and s.status.replica is not None
+        # Snapshots are what a pull, a backup and an older box read.
+        lacks_snapshot = s.copy is Copy.ABSENT and bool(s.status.replica or s.status.log_is_ahead)
         if replacement := self._replacement():
             lacks_files = replacement.keeps_other_files and not s.size
-            return not replacement.fetch_failed and (lacks_files or only_in_replica)
-        if self._is_opening() or (only_in_replica and not s.closed_by):
+            return not replacement.fetch_failed and (lacks_files or lacks_snapshot)
+        if self._is_opening() or (lacks_snapshot and not s.closed_by):
             return True
         if s.copy is Copy.ABSENT or s.finding is None:
             return False
@@ -1103,10 +1207,20 @@ class Step:
             saves = [save for save in saves if save.occasion not in ROUTINE]
         return [*sorted(saves, key=lambda save: save.occasion in ROUTINE)]
 
-    def _is_prompt_save_due(self) -> bool:
+    def _note_write(self) -> None:
+        self.s.local += 1
+        self.s.written = self.s.local
+
+    def _next_moment(self) -> int:
+        self.s.moment = max(self.s.moment + 1, int(self.utc * 1000))
+        return self.s.moment
+
+    def _fall_behind(self, reason: str) -> None:
         s = self.s
-        is_waiting = s.written_at and s.serving and s.is_watched and not s.unsent
-        return bool(is_waiting) and self._is_due(s.prompt_save_at)
+        if s.confirms and not s.is_lagging:
+            s.is_lagging = True
+            text = f"it is behind, and answers without waiting for the store: {reason}"
+            self._emit(m.Trouble(text, BEHIND))
 
     def _is_routine_save_due(self, is_at_rest: bool) -> bool:
         s = self.s
@@ -1134,8 +1248,10 @@ class Step:
         """The store has lost or damaged something that the next snapshot would build on."""
         s = self.s
         s.local += 1
-        s.repair_from = self._next_number()
+        s.repair_from, s.acknowledged = self._next_number(), s.local
         s.save_at = self.now
+        if s.is_logged:
+            s.written, s.needs_chain, s.needs_entry = s.local, True, True
         if s.sealed is None or s.copy is not Copy.SOUND:
             self._doubt_copy()
 
@@ -1242,7 +1358,8 @@ class Step:
         elif leave.only_if_asleep and not s.is_down:
             self._reply(leave, result=False)
         elif s.process is not State.WAKING and all(
-            one is leave or (isinstance(one, m.Enter) and not one.is_granted) for one in s.requests
+            one is leave or (isinstance(one, m.Enter | m.Flush) and not one.is_granted)
+            for one in s.requests
         ):
             self._ownership_to(Ownership.LEAVING)
 
@@ -1342,6 +1459,9 @@ class Step:
             self._reply(request, result)
 
     def _refuse(self, request: m.Request, error: CarlosError) -> None:
+        if isinstance(request, m.Replace) and request.installed:
+            message = f"the data has been replaced, but that is not recorded yet: {error.message}"
+            error = Unavailable(message, "the box keeps trying, and then serves the new data")
         self.record(m.Withdrawn(request.ticket))
         self._emit(m.Reply(request.ticket, error=error))
 
@@ -1371,6 +1491,8 @@ RULES: list[Callable[[Step], None]] = [
     Step.make_copy_sound,
     Step.take_snapshot,
     Step.use_store,
+    Step.confirm_writes,
+    Step.append_to_log,
     Step.write_catalog,
     Step.finish_ownership,
 ]

@@ -56,6 +56,14 @@ class Try(Request):
 
 
 @dataclass(frozen=True)
+class Flush(Request):
+    """Reply once a response may go out: the store has all writes so far, or waiting is given up."""
+
+    position: int = 0
+    since: float = 0
+
+
+@dataclass(frozen=True)
 class Save(Request):
     """Reply with a snapshot of the present data once the store has it, or None for no data.
 
@@ -316,7 +324,19 @@ class Capture(Work):
     is_urgent: bool
     tickets: frozenset[int]  # the requests that it serves
     for_start: RunSpec | None
-    written_at: float | None
+    is_forced: bool  # even if nothing has changed, because it must supersede the log
+    moment: int  # in Unix milliseconds; it orders snapshots and the log's entries
+
+
+@dataclass(frozen=True, eq=False)
+class Append(Work):
+    """Put what the running app has changed in the log. Gives Appended."""
+
+    position: int
+    moment: int
+    base: Snapshot | None  # for a new chain of entries
+    begins_chain: bool
+    is_forced: bool  # even if nothing has changed, because it must supersede a snapshot or the log
     began: float
 
 
@@ -379,6 +399,14 @@ class Cancelled(NamedTuple):
 class Found:
     snapshot: Snapshot | None
     replica: Replica | None
+    has_log: bool = False  # that is later than the newest snapshot
+
+
+@dataclass(frozen=True)
+class Appended:
+    has_entry: bool
+    has_files: bool
+    wants_snapshot: bool  # its chain is so long that a restore would be slow
 
 
 @dataclass(frozen=True)
@@ -476,10 +504,15 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Recovered:
+    message: str
+
+
+@dataclass(frozen=True)
 class Trouble:
     message: str
     news: str | None = None  # for the webhook
 
 
-Note = Reply | Cancel | SetAlarm | Cut | Woke | Serve | Slept | Saved | Trouble
+Note = Reply | Cancel | SetAlarm | Cut | Woke | Serve | Slept | Saved | Recovered | Trouble
 Effect = Work | Note

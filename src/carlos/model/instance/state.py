@@ -5,6 +5,7 @@ The state has three parts that move independently: ownership, process and local 
 Whether the store has everything is told by three positions. `local` rises whenever the files may
 have changed. `captured` is the position that the newest snapshot holds. `stored` follows it once
 the store has that snapshot. They start at 1, 0 and 0, so data is unsaved until shown otherwise.
+Between snapshots, `logged` is the position that the log in the store holds.
 """
 
 from dataclasses import dataclass
@@ -125,7 +126,9 @@ class Settings:
     """The same for every instance of a box."""
 
     drain: float  # the seconds that open requests get when their instance must stop
-    saves_promptly: bool  # an app that replicates is saved within about a second of a write
+    keeps_log: bool
+    is_store_remote: bool  # it is not on the box's own disk
+    is_fleet: bool
 
 
 @dataclass(frozen=True)
@@ -226,12 +229,23 @@ class InstanceState:
     next_occasion: Occasion | None = None
     repair_from: int | None = None  # snapshots build on nothing until this number is uploaded
     save_at: float | None = None
-    prompt_save_at = 0.0
-    written_at: float | None = None  # UTC: the oldest known write that no capture has
     unsent_since: float | None = None  # UTC: the oldest capture that the store lacks
     thin_is_due = False
 
-    # The catalog. A crash must find `standing_on_crash` there, and not `standing`.
+    # The log, and the responses that wait for it.
+    written = 0  # the position of the last write that was noticed
+    logged = 0
+    written_at: float | None = None  # UTC: the oldest noticed write that the store lacks
+    append_at = 0.0  # when it is next due, unless a response waits
+    moment = 0  # that of the last capture or append
+    log_tail: int | None = None  # the moment of an entry that no snapshot has superseded yet
+    needs_entry = False
+    needs_chain = False
+    is_lagging = False  # the log could not keep up, so responses have stopped waiting for it
+    passes = False  # responses go out unconfirmed, and a fleet's catalog says so
+    unconfirmed_since: float | None = None  # UTC
+
+    # The catalog. A crash must find `last_good_on_crash` there, and not `last_good`.
     last_good_on_crash: LastGood | None = None
 
     # What is asked of it, and the work under way: at most one of each kind.
@@ -239,11 +253,13 @@ class InstanceState:
     launch: m.Work | None = None
     job: m.Work | None = None  # has the local copy to itself, but for an online capture
     capture: m.Capture | None = None
+    append: m.Append | None = None
     transfer: m.Work | None = None
     commit: m.Work | None = None
     cancelled: frozenset[m.Work] = frozenset()
     job_retry: Retry | None = None  # for captures too
     transfer_retry: Retry | None = None
+    append_retry: Retry | None = None
     commit_retry: Retry | None = None
     alarm_at: float | None = None
 
@@ -261,6 +277,8 @@ class InstanceState:
         self.status = self.recorded_status = status
         self.last_good = last_good
         self.recorded_last_good: LastGood | None = last_good  # None: unknown
+        # Whatever has been answered is in the store once that has this position.
+        self.acknowledged = 0 if status.confirmed_epoch == status.epoch else 1
 
     def clone(self) -> "InstanceState":
         clone = object.__new__(InstanceState)
@@ -374,17 +392,34 @@ class InstanceState:
         return outbox if outbox and outbox.name != self.status.stored else None
 
     @property
-    def is_watched(self) -> bool:
-        """Whether each write is to be reported to the machine."""
-        if self.copy is not Copy.IN_USE or not self.settings.saves_promptly:
-            return False
-        return self.spec is not None and self.spec.app.replicate
+    def is_logged(self) -> bool:
+        """Whether each write is to be reported to the machine, and put in the log."""
+        return self.copy is Copy.IN_USE and self.replicates
+
+    @property
+    def replicates(self) -> bool:
+        return self.settings.keeps_log and (self.spec is None or self.spec.app.replicate)
+
+    @property
+    def confirms(self) -> bool:
+        """Whether responses are meant to wait for the store."""
+        choice = self.spec.app.confirm_writes if self.spec else None
+        return self.replicates and (self.settings.is_store_remote if choice is None else choice)
+
+    @property
+    def holds_responses(self) -> bool:
+        """Whether a response that is ready now must first ask for a Flush."""
+        return self.written > self.logged and not self.passes and self.copy is Copy.IN_USE
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether nothing that was acknowledged would be lost with this box's disk."""
+        return not self.passes and max(self.logged, self.stored) >= self.acknowledged
 
     @property
     def behind_since(self) -> float | None:
-        """In UTC, the oldest snapshot or known write that the store does not have."""
-        capturing = self.capture.written_at if self.capture else None
-        return min(filter(None, [self.unsent_since, capturing, self.written_at]), default=None)
+        """In UTC, the oldest snapshot or noticed write that the store does not have."""
+        return min(filter(None, [self.unsent_since, self.written_at]), default=None)
 
     @property
     def fault(self) -> str | None:
@@ -397,9 +432,12 @@ class InstanceState:
         if self.fault:
             return f"{self.fault}; the next wake restores the newest good snapshot"
         if retry := self.job_retry or self.commit_retry:
-            return f"its data could not be saved: {retry.error}"
+            is_fetch = retry is self.job_retry and self.status.dropped
+            return f"its data could not be {'fetched' if is_fetch else 'saved'}: {retry.error}"
         if (retry := self.transfer_retry) and not isinstance(retry.error, StoreDown):
             return f"its snapshot could not be uploaded: {retry.error}"
+        if (retry := self.append_retry) and not isinstance(retry.error, StoreDown):
+            return f"its writes are not reaching the store: {retry.error}"
         return self.damage
 
 
@@ -411,7 +449,7 @@ def check(state: InstanceState) -> None:
     has_left = s.ownership in (Ownership.RELEASING, Ownership.RELEASED)
     if (s.serving is not None) != (s.process is State.AWAKE):
         broken = "a process serves exactly while the instance is awake"
-    elif s.is_down and (s.start or s.launch or not is_at_rest):
+    elif s.is_down and (s.start or s.launch or s.append or not is_at_rest):
         broken = "nothing of a sleeper runs"
     elif is_at_rest and s.has_processes:
         broken = "a process runs only on a copy that was opened for it"
@@ -419,6 +457,8 @@ def check(state: InstanceState) -> None:
         broken = "data that may yet be undone is never served"
     elif captures_at_rest and (s.job or not is_at_rest):
         broken = "a capture at rest has the copy to itself"
+    elif s.append and s.is_migrating:
+        broken = "data that may yet be undone is never logged"
     elif not s.stored <= s.captured <= s.local:
         broken = "the positions are in order"
     elif has_left and not (s.is_down and s.is_safe):

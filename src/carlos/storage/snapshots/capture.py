@@ -1,5 +1,7 @@
 """Turning a directory into a manifest and the chunks that the store does not have yet."""
 
+import base64
+import hashlib
 import os
 import stat
 import time
@@ -22,6 +24,8 @@ from carlos.storage.snapshots.tree import COMPANIONS, Found, survey, walk
 
 # A write this soon after the last might not change a file's stamp.
 _STAMPS_SETTLE_AFTER = 2.0
+_PACKED_FROM = 32  # so many new small files share a chunk; fewer get one each
+_FLUSHED_ONE_BY_ONE = 200  # for more files, one flush of the whole file system is quicker
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Order:
     only: Collection[str] | None = None
     accepts_damage: bool = False  # save a database that fails its check as it is, and mark that
     is_afresh: bool = False  # build on nothing, and make a snapshot even if nothing has changed
+    is_forced: bool = False  # make a snapshot even if nothing has changed
+    may_pack: bool = False  # small files may share chunks, which needs format 2
+    moment: int = 0
+    writers: Collection[int] = ()  # the process groups that can change the directory
 
 
 def capture(order: Order, out: Path) -> Captured:
@@ -51,7 +59,7 @@ def capture(order: Order, out: Path) -> Captured:
     if order.at_rest and survey(order.root).fingerprint != order.at_rest:
         raise CarlosError("the files changed while they were being saved")
 
-    if order.snapshot.occasion in ROUTINE and not order.is_afresh:
+    if order.snapshot.occasion in ROUTINE and not (order.is_afresh or order.is_forced):
         latest, previous = order.stored, basis
         for latest in order.series.waiting()[:1]:
             assert order.series.outbox is not None
@@ -68,10 +76,12 @@ def holds_the_same(order: Order, work: Path) -> bool:
     """Whether the directory has the same files and contents as `order.snapshot`."""
 
     def contents(manifest: Manifest) -> list[object]:
-        return [(e.path, e.target, e.chunks) for e in manifest.files if e.kind != "directory"]
+        entries = (entry for entry in manifest.files if entry.kind != "directory")
+        return [(e.path, e.target, e.pieces if has_pieces else e.chunks) for e in entries]
 
     try:
         saved = order.series.manifest(order.snapshot)
+        has_pieces = all(entry.pieces for entry in saved.files if entry.size)
         return contents(saved) == contents(_Reader(order, work, saved).read())
     except Damaged:
         return False
@@ -100,11 +110,14 @@ class _Reader:
         self._before = {entry.path: entry for entry in self._basis.files}
         self._have = self._basis.chunks
         self._filled: list[str] = []
+        self._small: dict[str, bytes] = {}  # new small files that have no chunk yet, by path
+        self._small_bytes = self._flushed = 0
+        self._places: dict[str, tuple[str, int | None]] = {}  # the chunk and offset of each
         self.faults: dict[str, str] = {}  # what is wrong, by path
         self._stage = Stage("saving", survey(order.root).size if order.only is None else None)
 
     def read(self) -> Manifest:
-        order, entries = self._order, []
+        order, entries = self._order, list[Entry]()
         if not order.root.is_dir():
             raise Damaged("the data directory is missing")
         companions: set[str] = set()
@@ -121,10 +134,21 @@ class _Reader:
                 companions.update(found.path + suffix for suffix in COMPANIONS)
             elif entry.path in self.faults:
                 companions.add(f"{found.path}-shm")
+        entries = self._finish(entries)
         self.faults |= lost(order.known, [*self._filled, *self.faults], app_ran=True)
         if self.faults and not order.accepts_damage:
             raise Damaged(" and ".join(self.faults.values()))
-        return Manifest(entries, self._filled, order.about, list(self.faults))
+        return Manifest(entries, self._filled, order.about, list(self.faults), order.moment)
+
+    def _finish(self, entries: list[Entry]) -> list[Entry]:
+        """Flush what is left, and give the small files their chunks."""
+        self._store_small_files()
+        if self._flushed > _FLUSHED_ONE_BY_ONE:
+            files.sync_all(self._order.root)
+        for index, entry in enumerate(entries):
+            if place := self._places.get(entry.path):
+                entries[index] = replace(entry, chunks=[place[0]], offset=place[1])
+        return entries
 
     def _entry(self, found: Found) -> Entry:
         if found.is_link:
@@ -134,7 +158,12 @@ class _Reader:
             return Entry(found.path, "directory", mode)
 
         before = None if found.path in self._basis.damaged else self._before.get(found.path)
-        if before and before.stamp == found.stamp and not (found.log_size() or before.on_disk):
+        is_as_before = before and before.stamp == found.stamp and (before.pieces or not before.size)
+        if (
+            before
+            and is_as_before
+            and not (before.on_disk or (before.kind == "database" and found.log_size()))
+        ):
             self._stage.advance(before.size)
             if found.path in self._basis.databases:
                 self._filled.append(found.path)
@@ -159,7 +188,7 @@ class _Reader:
         else:
             duplicate = self._out / "duplicate"
             try:
-                databases.copy(path, found.path, duplicate)
+                databases.copy(path, found.path, duplicate, self._order.writers)
                 filled = databases.check(duplicate, found.path)
                 with duplicate.open("rb") as file:
                     entry = self._chunked(file, entry)
@@ -176,21 +205,59 @@ class _Reader:
     def _verbatim(self, found: Found, entry: Entry) -> Entry:
         settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
         with found.open() as file:
-            if self._order.at_rest:
+            self._flushed += bool(self._order.at_rest)
+            if self._order.at_rest and self._flushed <= _FLUSHED_ONE_BY_ONE:
                 os.fsync(file.fileno())  # a parked copy is trusted, after a power cut too
-            entry = self._chunked(file, entry)
+            is_small = entry.kind == "file" and 0 < found.stat.st_size <= chunks.PIECE
+            content = file.read(chunks.PIECE + 1) if is_small else b""
+            if 0 < len(content) <= chunks.PIECE:
+                entry = self._small_file(content, entry)
+            else:
+                file.seek(0)
+                entry = self._chunked(file, entry)
         return replace(entry, stamp=found.stamp) if self._order.at_rest or settled else entry
 
+    def _small_file(self, content: bytes, entry: Entry) -> Entry:
+        pieces, before = _in_base64(chunks.piece_hashes(content)), self._before.get(entry.path)
+        self._stage.advance(len(content))
+        if before and before.pieces == pieces:
+            self._places[entry.path] = before.chunks[0], before.offset
+        else:
+            if self._small_bytes + len(content) > chunks.SIZE:
+                self._store_small_files()
+            self._small[entry.path] = content
+            self._small_bytes += len(content)
+        return replace(entry, size=len(content), pieces=pieces)
+
+    def _store_small_files(self) -> None:
+        small, self._small, self._small_bytes = self._small, {}, 0
+        if not (self._order.may_pack and len(small) >= _PACKED_FROM):
+            self._places |= {path: (self._store(content), None) for path, content in small.items()}
+            return
+        name, offset = self._store(b"".join(small.values())), 0
+        for path, content in small.items():
+            self._places[path] = name, offset
+            offset += len(content)
+
     def _chunked(self, file: BinaryIO, entry: Entry) -> Entry:
-        names, size = [], 0
-        for name, content in chunks.split(file):
-            if name not in self._have:
-                with (self._out / name).open("wb") as chunk:
-                    chunk.write(chunks.encode(content))
-                    chunk.flush()
-                    os.fsync(chunk.fileno())
-                self._have.add(name)
-            names.append(name)
+        names, pieces, size = [], [], 0
+        while content := file.read(chunks.SIZE):
+            names.append(self._store(content))
+            pieces.append(chunks.piece_hashes(content))
             size += len(content)
             self._stage.advance(len(content))
-        return replace(entry, size=size, chunks=names)
+        return replace(entry, size=size, chunks=names, pieces=_in_base64(b"".join(pieces)))
+
+    def _store(self, content: bytes) -> str:
+        name = hashlib.sha256(content).hexdigest()
+        if name not in self._have:
+            with (self._out / name).open("wb") as chunk:
+                chunk.write(chunks.encode(content))
+                chunk.flush()
+                os.fsync(chunk.fileno())
+            self._have.add(name)
+        return name
+
+
+def _in_base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -4,18 +4,20 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Literal
-from urllib.parse import quote
 
-from carlos.base.sandbox import landlock
+from carlos.base.process.pausing import paused
 from carlos.model.errors import CarlosError, Damaged, Unreadable
-from carlos.storage.snapshots.tree import SQLITE_MAGIC
+from carlos.storage.snapshots.tree import COMPANIONS, LOGS, SQLITE_MAGIC, Found, find
 
-_LOCK_TIMEOUT = 30.0
+_TIMEOUT = 30.0
+_BLOCK = 1024 * 1024
+_STAMPS_MOVE_EVERY = 0.012  # at least; a write sooner after the last may leave a file's times alone
+_TORN_COPIES_REPEATED = 20  # an app may hold its lock for ever
 
 # Only the app has the functions and collations that such an index was built with.
 _HAS_CUSTOM_INDEX = """
@@ -91,31 +93,84 @@ def checkpoint(path: Path) -> None:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def copy(path: Path, name: str, target: Path) -> None:
-    """One moment of a database that may be in use, with what is in its WAL.
+def copy(path: Path, name: str, target: Path, writers: Collection[int] = ()) -> None:
+    """Copy an app's database as a power cut would leave it, and recover the copy.
 
-    SQLite opens it by name, and a running app could meanwhile make that a link to another's. So
-    the copy is made on a thread that can reach only the directory in which `name` lies.
+    The database itself is never connected to or locked. If it changes during the copy, the
+    process groups `writers` are paused while the copy is brought up to date.
     """
+    root, raw = path.parents[name.count("/")], target.with_name(f"{target.name}.raw")
+    deadline, torn_copies = time.monotonic() + _TIMEOUT, count(1)
+    groups: Collection[int] = ()
+    try:
+        while True:
+            with paused(groups):
+                time.sleep(_STAMPS_MOVE_EVERY if groups else 0)
+                is_whole, is_torn = _copy_files(root, name, raw)
+            if is_whole and (not is_torn or next(torn_copies) > _TORN_COPIES_REPEATED):
+                break
+            if time.monotonic() > deadline:
+                raise CarlosError(f"{name} kept changing for {_TIMEOUT:g}s")
+            groups = writers
+            time.sleep(0.002)
+        if any(Path(f"{raw}{suffix}").exists() for suffix in LOGS):
+            back_up(raw, name, target, "mode=rw")
+        else:
+            raw.rename(target)
+    except OSError as error:
+        raise CarlosError(f"cannot read or copy {name}: {error.strerror}") from None
+    finally:
+        for suffix in ("", *COMPANIONS):
+            Path(f"{raw}{suffix}").unlink(missing_ok=True)
 
-    def confined() -> None:
-        if landlock.abi() >= landlock.OLDEST_ABI:
-            root = path.parents[name.count("/")]
-            landlock.restrict(["/dev/urandom"], [str(root), str(target.parent)])
-        _copy(path, name, target)
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(confined).result()
+def _copy_files(root: Path, name: str, raw: Path) -> tuple[bool, bool]:
+    """Returns whether nothing changed meanwhile, and whether it was in the middle of a commit."""
+
+    def stamps() -> list[tuple[str, float] | None]:
+        seen = []
+        for suffix in ("", *LOGS):
+            with find(root, name + suffix) as found:
+                is_there = found and found.is_file and not found.is_transient
+                seen.append((found.stamp, found.stat.st_mtime) if found and is_there else None)
+        return seen
+
+    began, before, is_torn = time.time(), stamps(), False
+    if before[0] is None:
+        raise Unreadable(f"{name} is missing or no longer a plain file")
+    for suffix, stamp in zip(("", *LOGS), before, strict=True):
+        with find(root, name + suffix) as found, suppress(FileNotFoundError):
+            if found and stamp:
+                is_torn |= not suffix and found.is_torn()
+                _bring_up_to_date(Path(f"{raw}{suffix}"), found)
+            else:
+                Path(f"{raw}{suffix}").unlink()
+    is_settled = all(
+        abs(began - modified) >= _STAMPS_MOVE_EVERY for _, modified in filter(None, before)
+    )
+    return is_settled and stamps() == before, is_torn
 
 
-def _copy(path: Path, name: str, target: Path) -> None:
-    deadline = time.monotonic() + _LOCK_TIMEOUT
+def _bring_up_to_date(duplicate: Path, found: Found) -> None:
+    duplicate.touch()
+    with found.open() as source, duplicate.open("r+b") as file:
+        while content := source.read(_BLOCK):
+            at = file.tell()
+            if file.read(len(content)) != content:
+                file.seek(at)
+                file.write(content)
+        file.truncate()
+
+
+def back_up(path: Path, name: str, target: Path, access: Access = "mode=ro") -> None:
+    """Copy a database through SQLite, with what is in its WAL. It may be in use."""
+    deadline = time.monotonic() + _TIMEOUT
 
     def give_up_if_locked(status: int, *_: int) -> None:
         if status != sqlite3.SQLITE_DONE and time.monotonic() > deadline:
-            raise CarlosError(f"{name} stayed locked for {_LOCK_TIMEOUT:g}s")
+            raise CarlosError(f"{name} stayed locked for {_TIMEOUT:g}s")
 
-    with _opened(path, name, "mode=ro") as db, closing(sqlite3.connect(target)) as duplicate:
+    with _opened(path, name, access) as db, closing(sqlite3.connect(target)) as duplicate:
         duplicate.execute("PRAGMA journal_mode = OFF")
         duplicate.execute("PRAGMA synchronous = OFF")
         # In one step: a backup in several restarts for ever under steady writes.
@@ -130,8 +185,7 @@ def _opened(
     if not _header(path).startswith(SQLITE_MAGIC):
         raise Unreadable(f"{name} is {'not a SQLite database' if _header(path) else 'empty'}")
     try:
-        # From Python 3.14 Path.as_uri imports a module, which the thread of `copy` cannot do.
-        uri = f"file://{quote(bytes(path.absolute()))}?{access}"
+        uri = f"{path.absolute().as_uri()}?{access}"
         with closing(sqlite3.connect(uri, uri=True, timeout=timeout)) as db:
             db.text_factory = lambda text: text.decode(errors="replace")
             yield db

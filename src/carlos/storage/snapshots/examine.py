@@ -1,5 +1,6 @@
 """Judging a local copy: is it sound, is anything lost, and is it still what was saved?"""
 
+import base64
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,11 +77,16 @@ def compare(root: Path, manifest_path: Path, snapshot: Snapshot) -> list[Differe
     differences = []
     for found in walk(root):
         if found.is_file and (entry := unseen.pop(found.path, None)):
-            names = []
+            names, pieces = [], b""
             with found.open() as file:
                 for name, content in chunks.split(file):
                     names.append(name)
+                    pieces += chunks.piece_hashes(content) if entry.offset is not None else b""
                     stage.advance(len(content))
-            if names != (entry.on_disk or entry.chunks):
+            if entry.offset is None:
+                is_same = names == (entry.on_disk or entry.chunks)
+            else:
+                is_same = pieces == base64.b64decode(entry.pieces)
+            if not is_same:
                 differences.append(Difference(found.path, found.stat.st_mtime == entry.modified))
     return differences + [Difference(path, silent=False) for path in unseen]

@@ -2,7 +2,7 @@
 
 import shutil
 import tarfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,17 +16,19 @@ from carlos.storage.snapshots import databases
 from carlos.storage.snapshots.examine import is_vital, settle
 from carlos.storage.snapshots.tree import COMPANIONS, Found, walk
 
+Copier = Callable[[Path, str, Path], None]  # makes one file of a database that may be in use
 
-def export_database(path: Path, target: Path) -> None:
+
+def export_database(path: Path, target: Path, copy: Copier = databases.back_up) -> None:
     """One checked file that needs no WAL, from a database that may be in use."""
     if path.is_symlink() or not path.is_file():
         raise NotFound(f"there is no {path.name}", "--dir takes the whole data directory")
     Stage("copying")
-    databases.copy(path, path.name, target)
+    copy(path, path.name, target)
     databases.check(target, path.name)
 
 
-def export_directory(root: Path, target: Path) -> None:
+def export_directory(root: Path, target: Path, copy: Copier = databases.back_up) -> None:
     Stage("packing")
     companions: set[str] = set()
     duplicate = target.with_name(f"{target.name}.database")
@@ -34,7 +36,7 @@ def export_directory(root: Path, target: Path) -> None:
         for found in walk(root):
             if found.path in companions:
                 continue
-            if _copied_as_database(root, found, duplicate):
+            if _copied_as_database(root, found, duplicate, copy):
                 companions.update(found.path + suffix for suffix in COMPANIONS)
                 with duplicate.open("rb") as file:
                     tar.addfile(_member(found, duplicate.stat().st_size), file)
@@ -85,11 +87,11 @@ def copy_with_databases_of(other: Path, names: Collection[str], root: Path, targ
         files.publish(other / name, target / name)
 
 
-def _copied_as_database(root: Path, found: Found, duplicate: Path) -> bool:
+def _copied_as_database(root: Path, found: Found, duplicate: Path, copy: Copier) -> bool:
     """A damaged one travels as it is."""
     with suppress(Damaged, FileNotFoundError):
         if found.is_database():
-            databases.copy(root / found.path, found.path, duplicate)
+            copy(root / found.path, found.path, duplicate)
             return True
     return False
 

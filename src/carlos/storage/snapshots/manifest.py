@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +10,7 @@ from carlos.base.files import require_known_format
 from carlos.model.errors import Damaged
 from carlos.model.snapshots import Contents, Snapshot
 
-FORMAT = 1
+FORMAT = 2  # a manifest in which no files share a chunk is still written as format 1
 MANIFEST = "manifest.json"  # its name beside the chunks of a snapshot that awaits upload
 
 
@@ -27,6 +27,8 @@ class Entry:
     on_disk: list[str] = field(default_factory=list)
     # While the file has this stamp, it should match those hashes, or else its chunks.
     stamp: str = field(default="", compare=False)
+    offset: int | None = None  # in its one chunk, if it shares that with other small files
+    pieces: str = field(default="", compare=False)  # their hashes, in base64
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Manifest:
     databases: list[str]
     about: dict[str, str]
     damaged: list[str] = field(default_factory=list)  # databases that failed, or had gone
+    moment: int = field(default=0, compare=False)  # when its capture began, in Unix milliseconds
 
     @property
     def chunks(self) -> set[str]:
@@ -51,7 +54,9 @@ class Manifest:
         return Contents(tuple(self.databases), has_files, damaged)
 
     def encode(self, unnamed: Snapshot) -> tuple[Snapshot, bytes]:
-        document = {"format": FORMAT, "epoch": unnamed.epoch, **asdict(self)}
+        format = FORMAT if any(entry.offset is not None for entry in self.files) else 1
+        document = {"format": format, "epoch": unnamed.epoch, **vars(self)}
+        document["files"] = [vars(entry) for entry in self.files]
         encoded = json.dumps(document).encode()
         return replace(unnamed, size=self.size, checksum=_checksum(encoded)), encoded
 
@@ -63,7 +68,13 @@ class Manifest:
         require_known_format(snapshot, document["format"], FORMAT)
         known = [entry_field.name for entry_field in fields(Entry)]
         files = [Entry(**{k: entry[k] for k in known if k in entry}) for entry in document["files"]]
-        return cls(files, document["databases"], document["about"], document.get("damaged", []))
+        return cls(
+            files,
+            document["databases"],
+            document["about"],
+            document.get("damaged", []),
+            document.get("moment", 0),
+        )
 
     @classmethod
     def at(cls, path: Path, snapshot: Snapshot | None) -> "Manifest | None":

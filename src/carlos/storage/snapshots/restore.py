@@ -1,8 +1,8 @@
 """Turning a snapshot back into a directory, with every byte verified on the way."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from carlos.base import files
@@ -13,6 +13,8 @@ from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.snapshots.examine import examine
 from carlos.storage.snapshots.series import Series
 
+_SHARED_CHUNKS_KEPT = 16
+
 
 @dataclass(frozen=True)
 class Restored:
@@ -20,7 +22,8 @@ class Restored:
     contents: Contents
     about: dict[str, str]
     has_replica: bool = False  # its database is a replica's
-    passed_over: str | None = None  # why it is not
+    passed_over: str | None = None  # why something newer was not used
+    moment: float | None = None  # if the log took it on from `snapshot`, up to this time
 
 
 def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
@@ -30,6 +33,7 @@ def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
         Stage(f"restoring snapshot {snapshot.number}", manifest.size),
         TreeWriter(target),
     )
+    shared_chunk = lru_cache(_SHARED_CHUNKS_KEPT)(partial(series.chunk, snapshot))
     for entry in manifest.files:
         if entry.kind == "directory":
             writer.directory(entry.path, entry.mode)
@@ -37,22 +41,20 @@ def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
             writer.link(entry.path, entry.target)
         else:
             with writer.file(entry.path, entry.mode, entry.modified) as file:
+                if (at := entry.offset) is not None:
+                    stage.advance(file.write(shared_chunk(entry.chunks[0])[at : at + entry.size]))
+                    continue
                 for name in entry.chunks:
                     stage.advance(file.write(series.chunk(snapshot, name)))
     writer.finish()
     return Restored(snapshot, manifest.contents, manifest.about)
 
 
-def restore_newest(series: Series, target: Path, sound_in: Collection[str] = ()) -> Restored:
-    """Restore the newest snapshot that verifies, and in which these databases were sound.
-
-    A store that is down does not lead to an older one.
-    """
+def restore_newest(series: Series, target: Path) -> Restored:
+    """Restore the newest snapshot that verifies. A store that is down leads to no older one."""
     faults = []
-    for snapshot in _newest_first(series):
+    for snapshot in series.stored():
         try:
-            if snapshot.is_damaged and {*sound_in} & {*series.manifest(snapshot).damaged}:
-                raise Damaged(f"{snapshot} holds the same damage")
             return restore(series, snapshot, target)
         except Damaged as error:
             faults.append(error.message)
@@ -88,10 +90,3 @@ def _fault(check: Callable[[], object]) -> str | None:
     except Damaged as error:
         return error.message
     return None
-
-
-def _newest_first(series: Series) -> Iterator[Snapshot]:
-    """The store is not asked if the one that waits for it will do."""
-    waiting = series.waiting()
-    yield from waiting
-    yield from (snapshot for snapshot in series.stored() if snapshot not in waiting)

@@ -1,6 +1,7 @@
 """Putting snapshots into the store, and taking old ones out."""
 
 import sys
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -41,11 +42,12 @@ def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
     series.store.put(series.manifest_key(snapshot), (source / MANIFEST).read_bytes())
 
 
-def thin(series: Series, epoch: int = sys.maxsize) -> None:
+def thin(series: Series, epoch: int = sys.maxsize, also_keep: Collection[int] = ()) -> None:
     """Apply retention up to this epoch, in which no upload to the series may be under way."""
     stored = [snapshot for snapshot in series.listed() if snapshot.epoch <= epoch]
     valid = {*series.stored()}
     kept = retained({*stored} & valid) | {*stored} - valid  # never used, but never destroyed
+    kept |= {snapshot for snapshot in stored if snapshot.number in also_keep}
     needed: set[str] = set()
     unreadable = False
     for snapshot in (*kept, *series.waiting()):

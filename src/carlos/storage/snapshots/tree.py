@@ -1,10 +1,12 @@
 """Walking a data directory without ever following a link out of it."""
 
+import fcntl
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -14,7 +16,12 @@ from carlos.base.layout import DATABASE_NAME, HOME_NAME
 SQLITE_MAGIC = b"SQLite format 3\0"
 LOGS = ("-wal", "-journal")
 COMPANIONS = (*LOGS, "-shm")
-_CACHE = f"{HOME_NAME}/.cache"
+CACHE = f"{HOME_NAME}/.cache"
+_LOCK = struct.Struct("hhqqi4x")
+_SQLITE_SHARED_BYTES = 0x40000002, 510  # a writer locks these while it changes the file
+_DIRECTORY = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
+
+OnDirectory = Callable[[int, str], None]  # is given an open directory, and its path with a slash
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,26 @@ class Found:
         size = int.from_bytes(header[16:])
         return (65536 if size <= 1 else size) if header.startswith(SQLITE_MAGIC) else None
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether it is a file that a mere reader of a database makes, and that holds no data."""
+        if self.name.endswith(LOGS):
+            return not self.stat.st_size
+        database = self.name.removesuffix("-shm")
+        return database != self.name and os.access(database, os.F_OK, dir_fd=self.parent)
+
+    def is_torn(self) -> bool:
+        """Whether SQLite is writing this database with no journal on disk that could undo that.
+
+        This asks about the lock, and does not take it.
+        """
+        if self.log_size():
+            return False
+        with self.open() as file:
+            wanted = _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, *_SQLITE_SHARED_BYTES, 0)
+            held: int = _LOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, wanted))[0]
+        return held == fcntl.F_WRLCK
+
     def log_size(self, suffixes: tuple[str, ...] = LOGS) -> int:
         """How much of a database lies in its WAL or rollback journal."""
         size = 0
@@ -72,30 +99,51 @@ class Found:
         return size
 
 
-def walk(root: Path) -> Iterator[Found]:
+def walk(root: Path, on_directory: OnDirectory | None = None) -> Iterator[Found]:
     """Files, directories and links by name, parents first. A missing root is empty.
 
     The app's ~/.cache is left out, and so is a home directory that holds nothing else.
+    `on_directory` is called before each directory is listed.
     """
     if root.is_dir():
-        yield from _walk(os.open(root, os.O_RDONLY), "")
+        yield from _walk(os.open(root, os.O_RDONLY), "", on_directory)
 
 
-def _walk(directory: int, prefix: str) -> Iterator[Found]:
+def _walk(directory: int, prefix: str, on_directory: OnDirectory | None) -> Iterator[Found]:
     try:
+        if on_directory:
+            on_directory(directory, prefix)
         for name in sorted(os.listdir(directory)):
             with suppress(FileNotFoundError):  # a running app removes files
                 found = Found(prefix + name, directory, name, os.lstat(name, dir_fd=directory))
-                if found.path == _CACHE or (found.path == HOME_NAME and _is_unused_home(found)):
+                if found.path == CACHE:
                     continue
                 if found.is_file or found.is_link:
                     yield found
                 elif found.is_directory:
-                    yield found
-                    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
-                    yield from _walk(os.open(name, flags, dir_fd=directory), f"{found.path}/")
+                    if not (found.path == HOME_NAME and _is_unused_home(found)):
+                        yield found
+                    inner = os.open(name, _DIRECTORY, dir_fd=directory)
+                    yield from _walk(inner, f"{found.path}/", on_directory)
     finally:
         os.close(directory)
+
+
+@contextmanager
+def find(root: Path, path: str) -> Iterator[Found | None]:
+    """What is at one path, reached through no link. None if there is nothing."""
+    *parents, name = path.split("/")
+    with ExitStack() as opened:
+        try:
+            opened.callback(os.close, directory := os.open(root, os.O_RDONLY))
+            for parent in parents:
+                opened.callback(
+                    os.close, directory := os.open(parent, _DIRECTORY, dir_fd=directory)
+                )
+            found = Found(path, directory, name, os.lstat(name, dir_fd=directory))
+        except (FileNotFoundError, NotADirectoryError):
+            found = None
+        yield found
 
 
 @dataclass(frozen=True)
@@ -113,12 +161,9 @@ def survey(root: Path) -> Survey:
     digest, size = hashlib.sha256(), 0
     has_files = has_database = has_logs = False
     for found in walk(root):
-        is_log = found.name.endswith(LOGS)
-        has_logs |= is_log
-        if _is_shared_memory(found):
-            continue  # a mere reader makes these,
-        if is_log and not found.stat.st_size:
-            continue  # and these
+        has_logs |= found.name.endswith(LOGS)
+        if found.is_transient:
+            continue
         digest.update(os.fsencode(f"{found.path}\0{found.is_directory or found.stamp}\0"))
         if not found.is_directory:
             has_files, size = True, size + found.stat.st_size
@@ -130,13 +175,8 @@ def survey(root: Path) -> Survey:
 def _is_unused_home(found: Found) -> bool:
     if not found.is_directory:
         return False
-    home = os.open(found.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=found.parent)
+    home = os.open(found.name, _DIRECTORY, dir_fd=found.parent)
     try:
         return set(os.listdir(home)) <= {".cache"}  # noqa: PTH208
     finally:
         os.close(home)
-
-
-def _is_shared_memory(found: Found) -> bool:
-    database = found.name.removesuffix("-shm")
-    return database != found.name and os.access(database, os.F_OK, dir_fd=found.parent)
