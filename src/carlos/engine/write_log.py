@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _SCANNED_EVERY = 10  # for writes through mmap, of which the kernel tells nobody
 _MOST_READS = 50
+_MOST_READ_IN_A_PAUSE = 2 * 2**30  # bytes, or about half a second
 _READS_FOR_A_TORN_DATABASE = 20  # an app may hold its lock for ever
 _LONG_CHAIN = 2000  # entries; a restore fetches them all
 _LONG_CHAIN_BYTES = 64 * 2**20
@@ -121,6 +122,9 @@ class WriteLog:
                 break
             if reads == _MOST_READS:
                 raise CarlosError("its files kept changing while its processes were paused")
+            known = filter(None, map(self._table.get, self._changed))
+            if sum(file.size for file in known) > _MOST_READ_IN_A_PAUSE:
+                raise CarlosError("the files that it keeps changing are too large to be paused for")
             writers = self._writers()
             if is_torn:
                 await asyncio.sleep(0.001)

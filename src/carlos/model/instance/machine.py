@@ -48,6 +48,8 @@ LONGEST_HOLD = 1.8  # of a response; with a fleet's commit that stays within two
 BEHIND = "behind"  # as the news for a webhook
 _CAUGHT_UP_WITHIN = 1  # after an append this quick, responses wait again
 _APPENDS_APART = 1  # while no response waits
+_REST_AFTER_APPEND = 4  # times as long as it took, so that large files are not read without end
+_LONGEST_REST = 10
 _WRITE_ENDS_WITHIN = 0.1  # an append in the middle of a transaction would be wasted
 _LONGEST_APPEND_PAUSE = 4
 _LONGEST_UPLOAD_PAUSE = 15
@@ -497,6 +499,7 @@ class Step:
     def _record_append(self, work: m.Append, appended: m.Appended) -> None:
         s = self.s
         s.logged, s.append_retry = work.position, None
+        self._rest_after(work)
         s.written_at = work.moment / 1000 if s.written > s.logged else None
         if appended.has_entry:
             s.log_tail = work.moment
@@ -510,6 +513,11 @@ class Step:
     def _record_doubtful_append(self, work: m.Append) -> None:
         """Its entry may have reached the store, so later ones must not build on the chain."""
         self.s.log_tail, self.s.needs_chain, self.s.needs_entry = work.moment, True, True
+        self._rest_after(work)
+
+    def _rest_after(self, work: m.Append) -> None:
+        rest = min(_REST_AFTER_APPEND * (self.now - work.began), _LONGEST_REST)
+        self.s.append_at = max(self.s.append_at, self.now + rest)
 
     def _record_failed_upload(self, work: m.Upload | m.Dequeue, error: CarlosError) -> None:
         s = self.s
