@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.box import Box
 from tests.support.fleet import Fleet
+from tests.support.minio import Minio
 
 settings.register_profile(
     "seeded",
@@ -41,6 +42,13 @@ def start_box(tmp_path):
         print(box.log)
     for box in boxes:
         assert "Traceback" not in box.log
+
+
+@pytest.fixture
+def minio(tmp_path):
+    server = Minio(tmp_path / "minio").start()
+    yield server
+    server.stop()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The same cases against the simulation's fake data effects and the real ones."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -295,7 +296,18 @@ def test_a_fetch_from_a_store_that_is_down_is_unavailable(rig):
     assert rig.fetch().notice is None
 
 
-def test_a_fetch_uses_the_outbox_while_the_store_is_down(rig):
+def test_a_fetch_waits_for_a_store_whose_log_may_be_ahead_of_the_outbox(rig):
+    rig.run_app("a")
+    rig.check()
+    rig.capture()
+    rig.wreck()
+    with rig.store_down(), pytest.raises(Unavailable):
+        rig.fetch()
+    assert (bool(rig.fetch().notice), rig.writes) == (True, ["a"])
+
+
+def test_without_a_log_a_fetch_uses_the_outbox_while_the_store_is_down(rig):
+    rig.state.settings = replace(rig.state.settings, keeps_log=False)
     rig.run_app("a")
     rig.check()
     rig.capture()

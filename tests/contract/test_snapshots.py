@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import random
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -17,7 +18,7 @@ from carlos.model.errors import BadInput, Damaged, TooLarge
 from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.snapshots import manifest as manifests
 from carlos.storage.snapshots.capture import Order, capture
-from carlos.storage.snapshots.examine import examine
+from carlos.storage.snapshots.examine import Difference, compare, examine
 from carlos.storage.snapshots.exchange import export_directory
 from carlos.storage.snapshots.manifest import MANIFEST
 from carlos.storage.snapshots.restore import restore, restore_newest, verify
@@ -176,13 +177,66 @@ def test_a_broken_database_that_a_visitor_uploaded_is_just_a_file(bench):
     assert data.tree(bench.restored(bench.save(known=MAIN))) == data.tree(bench.root)
 
 
+def write_small_files(root, how_many=100, size=1000):
+    for number in range(how_many):
+        (root / f"small-{number:03}").write_bytes(random.Random(number).randbytes(size + number))
+
+
+def format_of(bench, snapshot):
+    return json.loads((bench.store / bench.series.manifest_key(snapshot)).read_text())["format"]
+
+
+@pytest.mark.parametrize(
+    ("may_pack", "size", "sent", "format"),
+    [(True, 1000, 1, 2), (True, 64_000, 2, 2), (False, 1000, 100, 1)],
+)
+def test_small_files_share_chunks_where_that_is_allowed(bench, may_pack, size, sent, format):
+    write_small_files(bench.root, size=size)
+    (bench.root / "blank").touch()
+    snapshot = bench.save(may_pack=may_pack)
+    assert (bench.sent, format_of(bench, snapshot)) == (sent, format)
+    assert data.tree(bench.restored(snapshot)) == data.tree(bench.root)
+
+
+def test_a_shared_chunk_is_not_sent_again_and_outlives_the_snapshot_that_sent_it(bench):
+    write_small_files(bench.root)
+    first = bench.save(may_pack=True)
+    for number in range(25):
+        (bench.root / f"small-{number:03}").write_text(f"changed {number}")
+        (bench.root / f"small-{number + 30:03}").unlink()
+        (bench.root / "small-099").touch()
+        last = bench.save(may_pack=True)
+        assert bench.sent == 1
+    thin(bench.series)
+    assert first not in bench.series.stored()
+    assert data.tree(bench.restored(last)) == data.tree(bench.root)
+
+
+def test_a_damaged_shared_chunk_is_caught(bench):
+    write_small_files(bench.root)
+    snapshot = bench.save(may_pack=True)
+    (key,) = bench.series.chunk_keys()
+    data.flip_bit(bench.store / key, 50_000)
+    with pytest.raises(Damaged):
+        bench.restored(snapshot)
+
+
+def test_rot_in_the_local_copy_of_a_packed_file_is_found(bench):
+    write_small_files(bench.root)
+    snapshot, manifest = bench.save(may_pack=True), bench.directory / "out-1" / MANIFEST
+    assert compare(bench.root, manifest, snapshot) == []
+    data.flip_bit(bench.root / "small-050", 500)
+    assert compare(bench.root, manifest, snapshot) == [Difference("small-050", silent=True)]
+
+
 def test_a_newer_format_is_refused_rather_than_passed_over(bench, monkeypatch, tmp_path):
     data.write(bench.db, "a")
     bench.save()
+    write_small_files(bench.root)
     with monkeypatch.context() as later:
-        later.setattr(manifests, "FORMAT", 2)
-        newer = bench.save()
-    assert json.loads((bench.store / bench.series.manifest_key(newer)).read_text())["format"] == 2
+        later.setattr(manifests, "FORMAT", 3)
+        newer = bench.save(may_pack=True)
+    assert format_of(bench, newer) == 3
     with pytest.raises(NewerFormat, match="upgrade carlos"):
         restore_newest(bench.series, tmp_path / "target")
 

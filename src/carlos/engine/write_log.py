@@ -42,7 +42,7 @@ class WriteLog:
         writers: Callable[[], list[int]],
         on_write: Callable[[], None],
     ) -> None:
-        """`on_write` is called for the first change after each append has read the files."""
+        """`on_write` is called for the first change after an append begins, or reads the files."""
         self._root = data.paths.data
         self._events = file_events
         self._writers = writers
@@ -50,6 +50,7 @@ class WriteLog:
         self._watches: set[int] = set()
         self._changed: set[str] = set()
         self._must_walk = True
+        self._has_reported = True
         self._is_appending = False
         self._chain: entries.Chain | None = None
         self._base: Snapshot | None = None
@@ -65,13 +66,17 @@ class WriteLog:
 
     async def append(self, data: Data, work: Append, version: str | None) -> Appended:
         """Put in the store all that has changed, as one moment."""
-        self._is_appending = True
+        self._events.read()
+        # A snapshot that begins from now on counts as later, but may lack what this entry gets.
+        self._is_appending, self._has_reported = True, False
         try:
             may_move_on = work.base != self._base and (self._is_long or not self._entries)
+            is_forced = work.is_forced
             if self._chain is None or work.begins_chain or may_move_on:
+                is_forced |= bool(self._entries)  # the files may be back to what the base has
                 await self._begin_chain(data, work)
             listed, pieces = (changes := await self._read()).listed()
-            if has_entry := bool(listed or work.is_forced):
+            if has_entry := bool(listed or is_forced):
                 about = self._about | ({"version": version} if version else {})
                 base = self._base.name if self._base else None
                 head = entries.Head(format=entries.FORMAT, base=base, about=about, changes=listed)
@@ -134,6 +139,7 @@ class WriteLog:
     async def _read_changed(self, changes: Changes) -> None:
         paths, self._changed = self._changed | changes.torn, set()
         must_walk, self._must_walk = self._must_walk, False
+        self._has_reported = False
         if must_walk:
             await in_thread(changes.read_all, paths, self._watch)
         elif paths:
@@ -148,14 +154,15 @@ class WriteLog:
         self._watches.add(self._events.watch(directory, partial(self._hear, prefix)))
 
     def _hear(self, prefix: str, name: str, flags: int) -> None:
-        path, had_news = prefix + name, self._has_news
+        path = prefix + name
         if path == CACHE or self._is_a_readers(path, flags):
             return
         if flags & (events.IS_DIRECTORY | events.OVERFLOWED):
             self._must_walk = True
         else:
             self._changed.add(path)
-        if not had_news:
+        if not self._has_reported:
+            self._has_reported = True
             self._on_write()
 
     def _is_a_readers(self, path: str, flags: int) -> bool:

@@ -70,7 +70,7 @@ def test_the_box_is_not_led_out_of_a_data_directory_by_a_link(tmp_path):
     with closing(sqlite3.connect(tmp_path / "theirs/app.db")) as db:
         db.execute("CREATE TABLE secrets (text)")
     (tmp_path / "ours/swapped").symlink_to(tmp_path / "theirs")
-    with pytest.raises((CarlosError, PermissionError)):
+    with pytest.raises(CarlosError, match="no longer a plain file"):
         databases.copy(tmp_path / "ours/swapped/app.db", "swapped/app.db", tmp_path / "out/copy")
     databases.copy(tmp_path / "theirs/app.db", "app.db", tmp_path / "out/copy")
 

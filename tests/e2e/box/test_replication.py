@@ -5,35 +5,29 @@ import os
 import shutil
 import sqlite3
 import sys
+import threading
 import time
-from contextlib import closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 
 from carlos.base.process.launch_records import LaunchRecords
-from carlos.base.process.tree import all_processes
 from carlos.model.errors import Damaged
 from carlos.storage.box_files import BOX_SERIES
+from carlos.storage.log.history import restore_moment
 from carlos.storage.snapshots.restore import restore_newest
 from carlos.storage.snapshots.series import Series
 from carlos.storage.store import parse_store
 from tests.support import data
 from tests.support.box import APP_SOURCE
 from tests.support.etcd import require
-from tests.support.minio import Minio
 from tests.support.released import released_command
 from tests.support.waiting import until
 
 STORE = "--store", "s3://bucket"
-
-
-@pytest.fixture
-def minio(tmp_path):
-    server = Minio(tmp_path / "minio").start()
-    yield server
-    server.stop()
 
 
 def replicas(minio):
@@ -44,13 +38,28 @@ def snapshots(box):
     return box.call("GET", "/hosts/app.localhost/snapshots")["items"]
 
 
-def is_open_elsewhere(path):
-    for process in all_processes():
-        with suppress(OSError):
-            descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
-            if process.pid != os.getpid() and path in map(Path.readlink, descriptors):
-                return True
-    return False
+@contextmanager
+def never_still(database, link):
+    """Keeps a snapshot copying this database. Through a link elsewhere, the log hears nothing."""
+    link.hardlink_to(database)
+    is_over = threading.Event()
+
+    def keep_touching():
+        while not is_over.wait(0.001):
+            os.utime(link)
+
+    with closing(sqlite3.connect(database)) as lock, ThreadPoolExecutor(1) as pool:
+        lock.execute("BEGIN EXCLUSIVE")
+        pool.submit(keep_touching)
+        try:
+            yield
+        finally:
+            is_over.set()
+
+
+def is_being_copied(box, content):
+    with suppress(FileNotFoundError):
+        return any(content in copy.read_bytes() for copy in box.data.rglob("duplicate.raw"))
 
 
 def until_saved(box, value):
@@ -67,16 +76,16 @@ def declarations(catalog):
         return db.execute("SELECT * FROM entries WHERE key LIKE 'declared/%'").fetchall()
 
 
-def newest_in_store(minio, prefix, name, read):
-    """What `read` finds in one file of a series' newest snapshot. None if there is no snapshot."""
+def newest_in_store(minio, prefix, name, read, restore=restore_moment):
+    """What `read` finds in one file of a series' latest moment. None if there is none."""
     with TemporaryDirectory() as directory, suppress(Damaged):
         series = Series(parse_store(STORE[1], minio.env), prefix)
-        restore_newest(series, stored := Path(directory, "stored"))
+        restore(series, stored := Path(directory, "stored"))
         return read(stored / name)
 
 
-def stored_notes(box, minio):
-    return newest_in_store(minio, f"instances/{box.instance()['id']}", "app.db", data.read)
+def stored_notes(box, minio, restore=restore_moment):
+    return newest_in_store(minio, f"instances/{box.instance()['id']}", "app.db", data.read, restore)
 
 
 def until_catalog_is_stored(box, minio):
@@ -154,11 +163,9 @@ def test_a_backup_that_outlasts_a_sleep_does_not_displace_later_writes(minio, st
     box.sql("CREATE TABLE notes (value)")
     data.write(last := Path(box.instance()["data_dir"], "z.db"), "read last")
     until_saved(box, 1)
-    with closing(sqlite3.connect(last)) as lock:
-        lock.execute("BEGIN EXCLUSIVE")
-        os.utime(last)  # a file that seems unchanged would not be read
+    with never_still(last, box.directory / "link"):
         backup = box.start_cli("db", "backup")
-        until(lambda: is_open_elsewhere(last), "a snapshot to have passed app.db")
+        until(lambda: is_being_copied(box, b"read last"), "a snapshot to have passed app.db")
         box.sql("INSERT INTO notes VALUES (2)")
         box.open_gate("leave")
         assert visit.getresponse().status == 200
@@ -166,7 +173,7 @@ def test_a_backup_that_outlasts_a_sleep_does_not_displace_later_writes(minio, st
     backup.communicate()
     assert backup.returncode == 0
     box.until_parked()
-    assert stored_notes(box, minio) == [1, 2]
+    assert stored_notes(box, minio) == stored_notes(box, minio, restore_newest) == [1, 2]
 
 
 def test_a_wake_that_only_reads_saves_nothing(minio, start_box):
@@ -191,14 +198,14 @@ def test_a_link_in_place_of_the_database_saves_nothing_of_anothers(minio, start_
     assert not any(minio.directory.glob(f"bucket/{prefix}/chunks"))
 
 
-def test_an_app_can_do_without(box):
+def test_an_app_can_do_without(minio, box):
     box.cli("apps", "set", "--no-replicate")
     box.until_events("listening", 2)
     box.until_uploaded()
     before = snapshots(box)
     box.sql("INSERT INTO notes VALUES (1)")
     assert box.request("POST", "/sql?takes=2", "SELECT * FROM notes").json() == [[1]]
-    assert snapshots(box) == before
+    assert (snapshots(box), stored_notes(box, minio)) == (before, [])
 
 
 # What an app may do with its own database while that is being saved.
@@ -216,9 +223,7 @@ def test_steady_writes_in_wal_mode_survive_the_loss_of_the_box(minio, start_box,
         acknowledged.append(time.monotonic())
         time.sleep(0.005)
 
-    kept = recovered(box, minio, start_box).get("/all").json()
-    assert kept == list(range(len(kept)))
-    assert [at for at in acknowledged[len(kept) :] if at < acknowledged[-1] - 2] == []
+    assert recovered(box, minio, start_box).get("/all").json() == list(range(len(acknowledged)))
 
 
 @pytest.mark.parametrize("mode", ["delete", "wal"])
@@ -276,7 +281,7 @@ def test_a_replica_is_recovered_and_then_gives_way_to_a_snapshot(minio, old_box,
     assert box.sql("SELECT * FROM notes") == [[1]]
     box.until_parked()
     until(lambda: not replicas(minio), "the replica to give way to the snapshot")
-    assert stored_notes(box, minio) == [1]
+    assert stored_notes(box, minio, restore_newest) == [1]
 
 
 def spoil_each(store, keys):
@@ -310,4 +315,4 @@ def test_a_box_that_still_has_its_copy_needs_no_litestream(minio, old_box, start
     kill(old_box)
     box = start_box("1s", *STORE, env=minio.env | {"PATH": os.defpath})
     until(lambda: not replicas(minio), "the replica to give way, with no visit")
-    assert stored_notes(box, minio) == [1]
+    assert stored_notes(box, minio, restore_newest) == [1]

@@ -2,8 +2,8 @@
 
 import pytest
 
+from carlos.control.operations import apps, releases, rollouts, variables
 from carlos.control.operations import data as data_operations
-from carlos.control.operations import releases, rollouts, variables
 from carlos.model.errors import WakeFailed
 from tests.support import data
 from tests.support.keeping import Kept
@@ -70,6 +70,23 @@ def test_a_variable_that_a_later_instance_cannot_start_with_is_undone(world):
         world.set_env(MODE="typo", NEW="1")
     world.advance(1000)
     assert (listed(world), world.visit(later.record.host)) == ({"MODE": "good"}, "v1")
+
+
+@pytest.mark.parametrize("is_asleep", [True, False])
+def test_a_health_path_that_is_down_is_tried_on_one_instance_and_not_kept(world, is_asleep):
+    answer_probes(world, lambda spec: 503 if spec.app.health == "/down" else 200)
+    hosts = [world.add(f"{number}.localhost").record.host for number in range(3)]
+    world.configure(health="/up")
+    for host in hosts:
+        world.visit(host)
+    world.advance(1000 * is_asleep)
+    with pytest.raises(WakeFailed, match="nothing was changed"):
+        world.configure(health="/down", sidecar=True)
+    row = world.do(apps.list_apps, "", 1).items[0]
+    assert (row.health, row.sidecar) == ("/up", False)
+    world.advance(1000)
+    assert [world.visit(host) for host in hosts] == ["v1"] * 3
+    assert [server.spec.app.health for server in world.runtime.servers].count("/down") == 1
 
 
 def test_a_failing_app_takes_its_cure_one_variable_at_a_time(world, instance):
