@@ -2,17 +2,18 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 import typer
 
 from carlos.base import files
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client, Refused
-from carlos.cli.options import App, Json, KeptId, OneHost
+from carlos.cli.options import App, At, Json, KeptId, OneHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_rows
 from carlos.model import names
 from carlos.model.errors import BadInput, CarlosError, NotFound
@@ -54,14 +55,19 @@ def restore(
     host: OneHost = None,
     app: App = None,
     snapshot: Number = None,
+    at: At = None,
 ) -> None:
-    """Put a snapshot back, the newest by default. The present data is saved first."""
+    """Put back a moment or a snapshot, the newest by default. The present data is saved first."""
     client = Client()
-    host, chosen = client.host(host, app), {"snapshot": snapshot}
+    host = client.host(host, app)
+    chosen = {"snapshot": snapshot} | ({} if at is None else {"at": at})
     with bars() as bar:
         result = client.follow("POST", f"/hosts/{host}/restore", bar.hear, json=chosen)
-    restored = result["restored"]
-    say(f"{host} now has its data of {restored['taken_at']} (snapshot {restored['id']})")
+    if restored := result["restored"]:
+        say(f"{host} now has its data of {restored['taken_at']} (snapshot {restored['id']})")
+    else:
+        say(f"{host} now has its data of {result['used']['moment']}")
+        say_passed_over(result["used"]["passed_over"])
     _say_how_to_undo(host, result)
 
 
@@ -73,9 +79,10 @@ def pull(
     out: Annotated[Path | None, typer.Option(help="A new file; with --dir, a directory.")] = None,
     whole: Whole = False,
     snapshot: Number = None,
+    at: At = None,
     kept_id: KeptId = None,
 ) -> None:
-    """Download the database as it is now, or as a snapshot holds it. Wakes nothing.
+    """Download the database as it is now, at a time or in a snapshot. Wakes nothing.
 
     It also takes the host of a deleted instance whose data is kept.
     """
@@ -83,10 +90,13 @@ def pull(
     _require_vacant(out, whole=whole)
     client = Client()
     kind, host = _source_of_pull(client, host, app, kept_id)
-    query = {"snapshot": snapshot, "dir": whole, "id": kept_id}
+    query = {"snapshot": snapshot, "at": at, "dir": whole, "id": kept_id}
     with bars() as bar:
-        size = _download(client, f"/{kind}/{host}/data", query, out, bar)
-    say(f"pulled {'the deleted ' * (kind == 'kept')}{host} to {out} ({format_size(size)})")
+        size, headers = _download(client, f"/{kind}/{host}/data", query, out, bar)
+    source = f"{'the deleted ' * (kind == 'kept')}{host}"
+    source += "" if at is None else f" as of {headers['carlos-moment']}"
+    say(f"pulled {source} to {out} ({format_size(size)})")
+    say_passed_over(unquote(headers.get("carlos-passed-over", "")))
 
 
 @cli.command("import")
@@ -171,6 +181,11 @@ def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:
     return path
 
 
+def say_passed_over(reason: str | None) -> None:
+    if reason:
+        say(f"warning: a later moment may have been passed over, as {reason}")
+
+
 def _say_how_to_undo(host: str, result: dict[str, Any]) -> None:
     for warning in result["warnings"]:
         say(f"warning: {warning}")
@@ -199,8 +214,10 @@ def _require_vacant(out: Path, *, whole: bool) -> None:
             raise BadInput(f"{str(taken)!r} already exists", "remove it, or choose another path")
 
 
-def _download(client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars) -> int:
-    """Download to `out`, which appears whole or not at all. Returns the bytes received."""
+def _download(
+    client: Client, route: str, query: dict[str, Any], out: Path, bar: Bars
+) -> tuple[int, Mapping[str, str]]:
+    """Download to `out`, which appears whole or not at all. Returns the size and the headers."""
     from carlos.base.trees import unpack
 
     bar.show("preparing")
@@ -211,6 +228,8 @@ def _download(client: Client, route: str, query: dict[str, Any], out: Path, bar:
             client.stream("GET", route, query=query) as response,
             arrived.open("wb") as file,
         ):
+            if query["at"] is not None and "carlos-moment" not in response.headers:
+                raise CarlosError("the box is too old for --at", "upgrade it")
             for piece in response.iter_bytes():
                 file.write(piece)
                 bar.show("receiving", file.tell(), int(response.headers["content-length"]))
@@ -219,7 +238,7 @@ def _download(client: Client, route: str, query: dict[str, Any], out: Path, bar:
             bar.show("unpacking")
             unpack(arrived, arrived := Path(work, "data"))
         files.publish(arrived, out)
-    return size
+    return size, response.headers
 
 
 @contextmanager

@@ -20,6 +20,10 @@ Account = Annotated[
 ]
 Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+At = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="The data as it was then: RFC 3339, or a duration ago."),
+]
 Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for good.")]
 KeptId = Annotated[
     str | None,

@@ -62,8 +62,8 @@ def test_kept_data_is_pulled_and_comes_back_with_its_variables(world, restarts):
         world.start("1m")
 
     async def pull(box, caller):
-        async with deleting.pulled(box, caller, HOST, None, None, as_archive=False) as path:
-            return data.read(path)
+        async with deleting.pulled(box, caller, HOST, None, None, as_archive=False) as pulled:
+            return data.read(pulled.path)
 
     assert world.do(pull) == ["mine"]
     world.do(deleting.undelete, HOST, None, None)

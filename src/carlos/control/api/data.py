@@ -3,8 +3,8 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import quote
 
 from fastapi import APIRouter
 from starlette.responses import Response, StreamingResponse
@@ -55,18 +55,28 @@ async def import_data(
 
 @router.get("/data")
 async def pull(
-    box: Box, who: Who, host: str, snapshot: int | None = None, dir: bool = False
+    box: Box,
+    who: Who,
+    host: str,
+    snapshot: int | None = None,
+    at: str | None = None,
+    dir: bool = False,
 ) -> Response:
-    async with data.pulled(box, who, host, snapshot, as_archive=dir) as path:
-        return download(path, is_archive=dir)
+    async with data.pulled(box, who, host, snapshot, as_archive=dir, at=at) as pulled:
+        return download(pulled, is_archive=dir)
 
 
-def download(path: Path, *, is_archive: bool) -> Response:
-    file = path.open("rb")  # it stays readable once its name has gone
+def download(pulled: data.Pulled, *, is_archive: bool) -> Response:
+    file = pulled.path.open("rb")  # it stays readable once its name has gone
+    headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
+    if used := pulled.used:
+        headers["Carlos-Moment"] = used.moment
+        if used.passed_over:
+            headers["Carlos-Passed-Over"] = quote(used.passed_over, safe=" :'")
     return StreamingResponse(
         _pieces(file),
         media_type="application/x-tar" if is_archive else "application/vnd.sqlite3",
-        headers={"Content-Length": str(os.fstat(file.fileno()).st_size)},
+        headers=headers,
     )
 
 

@@ -70,10 +70,11 @@ async def pull_kept(
     host: str,
     id: str | None = None,
     snapshot: int | None = None,
+    at: str | None = None,
     dir: bool = False,
 ) -> Response:
-    async with deleting.pulled(box, who, host, id, snapshot, as_archive=dir) as path:
-        return download(path, is_archive=dir)
+    async with deleting.pulled(box, who, host, id, snapshot, as_archive=dir, at=at) as pulled:
+        return download(pulled, is_archive=dir)
 
 
 @router.get("/hosts/{host}")

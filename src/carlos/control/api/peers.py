@@ -34,7 +34,13 @@ log = logging.getLogger(__name__)
 
 _TOKEN_HEADER = "x-carlos-token"
 _OF_A_HOST = re.compile(r"/v1/accounts/[^/]+/hosts/([^/]+)/.+")
-_PASSED_ON = (b"accept", b"content-type", b"content-length")
+_PASSED_ON = (
+    b"accept",
+    b"content-type",
+    b"content-length",
+    b"carlos-moment",
+    b"carlos-passed-over",
+)
 _MOST_UNSENT = 1000  # past this a slow box misses news, but never the outcome
 
 

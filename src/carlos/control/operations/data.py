@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -21,13 +22,15 @@ from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, Damaged
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
 from carlos.model.snapshots import Occasion, Snapshot
-from carlos.model.times import format_time
+from carlos.model.times import format_time, parse_moment
+from carlos.storage.log.history import moment_of, restore_moment
 from carlos.storage.saving import read_back
 from carlos.storage.services import Data
 from carlos.storage.snapshots import databases
 from carlos.storage.snapshots.capture import Order, holds_the_same
 from carlos.storage.snapshots.exchange import accept, export_database, export_directory
-from carlos.storage.snapshots.restore import restore
+from carlos.storage.snapshots.restore import Restored, restore
+from carlos.storage.snapshots.series import Series
 
 _EARLIER_SHOWN = 5
 
@@ -43,10 +46,24 @@ class SnapshotRow(BaseModel):
 
 class RestoreSettings(BaseModel, extra="forbid"):
     snapshot: int | None = None  # the newest by default
+    at: str | None = None  # a time or a duration ago, in place of a snapshot
+
+
+class Used(BaseModel):
+    """The moment that was found for a time."""
+
+    moment: str
+    passed_over: str | None  # why a later one could not be used
+
+
+class Pulled(NamedTuple):
+    path: Path
+    used: Used | None  # if a time was given
 
 
 class Replacement(BaseModel):
-    restored: SnapshotRow | None
+    restored: SnapshotRow | None  # None for a time
+    used: Used | None = None
     undo: SnapshotRow | None
     set_aside: bool
     warnings: list[str]
@@ -85,6 +102,8 @@ async def restore_snapshot(
     box: Context, caller: Caller, host: str, settings: RestoreSettings
 ) -> Replacement:
     instance = await _instance(box, caller, host)
+    if (until := time_asked_for(box, settings.at, settings.snapshot)) is not None:
+        return await _restore_time(box, instance, until)
     with box.services.workspace() as built:
         async with instance.holding(m.Read()):
             snapshot = await _find_snapshot(data := instance.data, settings.snapshot)
@@ -99,7 +118,51 @@ async def restore_snapshot(
                 error.hint = "the data is as it was; choose an older --snapshot"
                 raise
         request = m.Replace(str(built), restored.contents, restored.about, is_import=False)
-        return await _replace(instance, request, snapshot)
+        result = await _replace(instance, request, str(snapshot))
+    result.restored = _row(snapshot)
+    return result
+
+
+async def _restore_time(box: Context, instance: Instance, until: float) -> Replacement:
+    with box.services.workspace() as built:
+        async with instance.holding(m.Read()):
+            data = instance.data
+            restored, used = await as_of(box, data.series, data.stored, until, built / "data")
+        request = m.Replace(str(built), restored.contents, restored.about, is_import=False)
+        result = await _replace(instance, request, f"the data of {used.moment}")
+    result.used = used
+    result.warnings += [f"{name} was damaged at that moment" for name in restored.contents.damaged]
+    return result
+
+
+def time_asked_for(box: Context, at: str | None, number: int | None = None) -> float | None:
+    """Parse the time of `--at`. `number` is that of `--snapshot`, which excludes it."""
+    if at is None:
+        return None
+    if number is not None:
+        raise BadInput("--at and --snapshot cannot be used together", "choose one")
+    if (until := parse_moment(at, now := box.clock.utc())) > now:
+        raise BadInput(f"{at!r} is in the future", f"the box's time is {format_time(now)}")
+    return until
+
+
+async def as_of(
+    box: Context, series: Series, newest: Snapshot | None, until: float, target: Path
+) -> tuple[Restored, Used]:
+    """Build in `target` the last whole moment up to a time."""
+    run = box.services.jobs.run
+    try:
+        restored = await run(
+            Priority.URGENT, restore_moment, series, target, until=until, expected=newest
+        )
+    except Damaged as error:
+        message = f"there is no data of {format_time(until)} to be had: {error.message}"
+        raise Damaged(message, "nothing was changed") from None
+    moment = restored.moment
+    if moment is None:
+        moment = await run(Priority.URGENT, moment_of, series, restored.snapshot) / 1000
+    shown = format_time(moment, milliseconds=True)  # so that it names the same data as --at
+    return restored, Used(moment=shown, passed_over=restored.passed_over)
 
 
 async def import_data(
@@ -131,9 +194,7 @@ async def import_data(
     return result
 
 
-async def _replace(
-    instance: Instance, request: m.Replace, restored: Snapshot | None
-) -> Replacement:
+async def _replace(instance: Instance, request: m.Replace, restored: str | None) -> Replacement:
     before, aside = await instance.ask(request)
     if aside and before:
         before = await _discard_if_saved(instance, Path(aside), before)
@@ -149,7 +210,7 @@ async def _replace(
     except CarlosError as error:  # the command has done its work all the same
         warnings.append(f"the new data is not saved yet: {error}")
     return Replacement(
-        restored=_row(restored) if restored else None,
+        restored=None,
         undo=_row(before) if before else None,
         set_aside=bool(aside and not before),
         warnings=warnings,
@@ -175,31 +236,40 @@ async def _discard_if_saved(instance: Instance, aside: Path, before: Snapshot) -
 
 @asynccontextmanager
 async def pulled(
-    box: Context, caller: Caller, host: str, number: int | None, *, as_archive: bool
-) -> AsyncIterator[Path]:
-    """Yield a file of the data as it is now, or as a snapshot holds it. This wakes nothing."""
-    instance = await _instance(box, caller, host)
-    async with exported(box, instance, number, as_archive=as_archive) as out:
+    box: Context,
+    caller: Caller,
+    host: str,
+    number: int | None,
+    *,
+    as_archive: bool,
+    at: str | None = None,
+) -> AsyncIterator[Pulled]:
+    """Yield a file of the data as it is now, in a snapshot or at a time. This wakes nothing."""
+    instance, until = await _instance(box, caller, host), time_asked_for(box, at, number)
+    async with exported(box, instance, number, until, as_archive=as_archive) as out:
         yield out
 
 
 @asynccontextmanager
 async def exported(
-    box: Context, instance: Instance, number: int | None, *, as_archive: bool
-) -> AsyncIterator[Path]:
+    box: Context, instance: Instance, number: int | None, until: float | None, *, as_archive: bool
+) -> AsyncIterator[Pulled]:
+    is_present, used = number is None and until is None, None
     with box.services.workspace() as work:
         async with instance.holding(m.Read()):
-            if number is None and (fault := await instance.ask(m.Examine())) and not as_archive:
+            if is_present and (fault := await instance.ask(m.Examine())) and not as_archive:
                 raise NotFound(fault, "pull a --snapshot, or the files as they are by --dir")
-            data = instance.data
-            if number is None and instance.state.copy is not Copy.ABSENT:
+            data, root = instance.data, work / "data"
+            if is_present and instance.state.copy is not Copy.ABSENT:
                 root = data.paths.data
+            elif until is not None:
+                _, used = await as_of(box, data.series, data.stored, until, root)
             else:
-                snapshot, root = await _find_snapshot(data, number), work / "data"
+                snapshot = await _find_snapshot(data, number)
                 await box.services.jobs.run(Priority.URGENT, restore, data.series, snapshot, root)
             with box.instances.effects.writers_of(instance.record) as writers:
                 out = await export(box, root, work / "out", writers, as_archive=as_archive)
-        yield out
+        yield Pulled(out, used)
 
 
 async def export(

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -142,20 +141,26 @@ async def pulled(
     number: int | None,
     *,
     as_archive: bool,
-) -> AsyncIterator[Path]:
-    """A deleted instance's last data, or one of its snapshots, as a file."""
+    at: str | None = None,
+) -> AsyncIterator[data.Pulled]:
+    """A deleted instance's data as a file: its last, or as it was in a snapshot or at a time."""
+    until, used = data.time_asked_for(box, at, number), None
     record, services = (await _one_kept(box, caller, host, kept_id)).record, box.services
     if instance := box.instances.owned.get(record.id):
-        async with data.exported(box, instance, number, as_archive=as_archive) as path:
-            yield path
+        async with data.exported(box, instance, number, until, as_archive=as_archive) as out:
+            yield out
         return
     await _upload_kept(box, record.id)
-    cutoffs = (await _status(box, record)).cutoffs
-    series = replace(Series.of_instance(services.store, record.id), cutoffs=cutoffs)
-    snapshot = data.choose(await services.jobs.run(Priority.URGENT, series.stored), number, host)
+    status, run = await _status(box, record), services.jobs.run
+    series = replace(Series.of_instance(services.store, record.id), cutoffs=status.cutoffs)
     with services.workspace() as work:
-        await services.jobs.run(Priority.URGENT, restore, series, snapshot, work / "data")
-        yield await data.export(box, work / "data", work / "out", as_archive=as_archive)
+        root = work / "data"
+        if until is None:
+            snapshot = data.choose(await run(Priority.URGENT, series.stored), number, host)
+            await run(Priority.URGENT, restore, series, snapshot, root)
+        else:
+            _, used = await data.as_of(box, series, Snapshot.named(status.stored), until, root)
+        yield data.Pulled(await data.export(box, root, work / "out", as_archive=as_archive), used)
 
 
 async def undelete(

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain as in_turn
 from math import inf
@@ -47,9 +48,10 @@ def restore_moment(
     `expected` is a snapshot that the store should have. The result says if anything later had to
     be passed over. A store that is down leads to nothing older. Raises Damaged.
     """
-    logs = _chains_until(series, until, has_log=has_log)
-    snapshots = (one for one in _newest_first(series, expected) if one.taken_at <= until)
-    snapshot, faults = next(snapshots, None), list[str]()
+    last = round(until * 1000, 3)  # or a float's error could leave out that very millisecond
+    logs, faults = _chains_until(series, last, has_log=has_log)
+    snapshots = (one for one in _newest_first(series, expected) if _is_by(series, one, last))
+    snapshot = next(snapshots, None)
     while snapshot or logs:
         keys = max(logs, key=lambda keys: keys[-1].order, default=None)
         try:
@@ -59,9 +61,6 @@ def restore_moment(
             else:
                 assert snapshot is not None
                 tried, snapshot = snapshot, None
-                if until < inf and series.manifest(tried).moment > until * 1000:
-                    snapshot = next(snapshots, None)  # it is from later in the same second
-                    continue
                 restored = _restore_snapshot(series, tried, target, sound_in)
             return replace(restored, passed_over=next(iter(faults), None))
         except Damaged as error:
@@ -78,9 +77,15 @@ def restore_moment(
 def earliest(series: Series) -> int | None:
     """The first whole second for which the data can be restored."""
     moments = [keys[0].moment for keys in chains(series)]
-    for snapshot in series.stored()[-1:]:
-        moments.append(series.manifest(snapshot).moment or snapshot.taken_at * 1000)
+    moments += [moment_of(series, one) for one in (*series.stored()[-1:], *series.waiting())]
     return -(-min(moments) // 1000) if moments else None
+
+
+def moment_of(series: Series, snapshot: Snapshot) -> int:
+    """When a snapshot was begun, in Unix milliseconds. Its name has only the second."""
+    with suppress(Damaged):
+        return series.manifest(snapshot).moment or snapshot.taken_at * 1000
+    return snapshot.taken_at * 1000
 
 
 def newest_entry(series: Series, after: Snapshot | None) -> Key | None:
@@ -137,14 +142,31 @@ def _new_bytes(series: Series, snapshot: Snapshot, counted: set[str]) -> int:
     return min(snapshot.size, new * chunks.SIZE)
 
 
-def _chains_until(series: Series, until: float, *, has_log: bool) -> list[list[Key]]:
+def _chains_until(
+    series: Series, last: float, *, has_log: bool
+) -> tuple[list[list[Key]], list[str]]:
+    """The chains as they were at a moment, and the gaps that may hide an entry up to it."""
     try:
         found = chains(series)
     except StoreDown:
         if has_log:
             raise
-        return []  # a snapshot that waits in the outbox may do
-    return list(filter(None, ([k for k in keys if k.moment <= until * 1000] for keys in found)))
+        return [], []  # a snapshot that waits in the outbox may do
+    logs, gaps = list[list[Key]](), list[str]()
+    for keys in found:
+        early = [key for key in keys if key.moment <= last]
+        for following in keys[len(early) :][:1]:
+            expected = early[-1].place + 1 if early else 1
+            if following.chain.began <= last and following.place != expected:
+                gaps.append(f"an entry before {following} is missing")
+        logs += [early] if early else []
+    return logs, gaps
+
+
+def _is_by(series: Series, snapshot: Snapshot, last: float) -> bool:
+    if (snapshot.taken_at + 1) * 1000 <= last:
+        return True
+    return snapshot.taken_at * 1000 <= last and moment_of(series, snapshot) <= last
 
 
 def _newest_first(series: Series, expected: Snapshot | None) -> Iterator[Snapshot]:
