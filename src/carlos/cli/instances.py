@@ -6,7 +6,8 @@ import typer
 
 from carlos.cli import assignments
 from carlos.cli.client import Client, Refused
-from carlos.cli.options import App, AppFilter, Host, Json, KeptId, Purge, Yes, confirm
+from carlos.cli.db import say_passed_over
+from carlos.cli.options import App, AppFilter, At, Host, Json, KeptId, Purge, Yes, confirm
 from carlos.cli.output import quoted, relative, say, say_json, say_rows, say_table
 from carlos.model import names
 from carlos.model.errors import NotFound
@@ -51,14 +52,43 @@ def create(
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Start it, and wait for an answer.")] = False,
     hibernate: Annotated[bool | None, typer.Option(help="Whether it sleeps when idle.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="HOST", help="Copy its data and variables.")
+    ] = None,
+    at: At = None,
+    with_secrets: Annotated[
+        bool, typer.Option("--with-secrets", help="Give the copy its source's and app's secrets.")
+    ] = False,
+    with_schedules: Annotated[
+        bool, typer.Option("--with-schedules", help="Give the copy ticks and timers.")
+    ] = False,
 ) -> None:
-    """Create an instance with its own database. Safe to repeat."""
+    """Create an instance with its own database, empty or a copy. Safe to repeat."""
     host = names.host_name(host)
-    settings = {"env": assignments.from_arguments(env or []), "hibernate": hibernate, "wait": wait}
+    settings: dict[str, object] = {"hibernate": hibernate, "wait": wait}
+    settings["env"] = assignments.from_arguments(env or [])
+    copy = {
+        "from": source,
+        "at": at,
+        "with_secrets": with_secrets,
+        "with_schedules": with_schedules,
+    }
+    # Only what is set is sent, because an older box refuses names that it does not know.
+    settings |= {name: value for name, value in copy.items() if value not in (None, False)}
     client = Client()
-    row = client.send("PUT", f"/apps/{client.app(app)}/instances/{host}", json=settings)
+    route = f"/apps/{client.app_for(source, app)}/instances/{host}"
+    row = client.send("PUT", route, json=settings)
     verb = "is" if row.get("created", True) else "was already"
     say(f"{row['url']} {verb} an instance of {row['app']} ({row['state']})")
+    if origin := row.get("copy_of"):
+        say(f"it is {_as_copy(origin)}")
+        say_passed_over(origin["passed_over"])
+
+
+def _as_copy(origin: dict[str, Any]) -> str:
+    lacks = [what for what in ("secrets", "schedules") if not origin[f"with_{what}"]]
+    without = f", made without {' or '.join(lacks)}" if lacks else ""
+    return f"a copy of {origin['host']} as of {origin['moment']}{without}"
 
 
 @cli.command()
@@ -132,6 +162,8 @@ def _say_data_news(rows: list[dict[str, Any]]) -> None:
     for outage in {row["store_error"] for row in rows} - {None}:
         say(f"warning: {outage}")
     for row in rows:
+        if origin := row.get("copy_of"):
+            say(f"{row['host']} is {_as_copy(origin)}")
         for problem in row["data_problems"]:
             say(f"warning: {row['host']}: {problem}")
         for notice in row["notices"]:

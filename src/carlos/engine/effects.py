@@ -101,7 +101,7 @@ class Effects:
             case m.Capture():
                 with self.writers_of(state.record) as writers:
                     return await saving.take_snapshot(
-                        data, work, state.version, writers, may_pack=self._may_pack
+                        data, work, state.version, writers, may_pack=not self.has_older_box
                     )
             case m.Append():
                 return await self._append(instance, work, data, state.version)
@@ -153,10 +153,10 @@ class Effects:
             resume(self.runtime.process_groups(record.id))
 
     @property
-    def _may_pack(self) -> bool:
-        """During a rolling upgrade, any box may have to read the next snapshot."""
+    def has_older_box(self) -> bool:
+        """Whether a rolling upgrade is under way, so that an older box may get any instance."""
         boxes = self.fleet.view.boxes.values() if self.fleet else ()
-        return all(box.snapshot_format >= manifest.FORMAT for box in boxes)
+        return any(box.snapshot_format < manifest.FORMAT for box in boxes)
 
     async def _append(
         self, instance: Instance, work: m.Append, data: Data, version: str | None
@@ -245,7 +245,7 @@ class Effects:
         if not work.asks_next_due:
             await app.stop_sidecar()
         await app.drain(self.timeouts.drain)
-        if work.asks_next_due:
+        if work.asks_next_due and instance.record.gets_timers:
             due = await app.next_due(self.timeouts.next_due)
             try:
                 await self.timers.record_next_due(instance.record.id, due)

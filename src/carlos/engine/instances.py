@@ -41,6 +41,7 @@ class Instances:
         self.living: dict[str, Instance] = {}
         self.awake: dict[str, Instance] = {}
         self.routes: dict[str, Instance] = {}  # by host
+        self.first_statuses: dict[str, DataStatus] = {}  # of copies that are about to be declared
         self.sweep_wakeup = Wakeup()
         self.on_saved: list[Callable[[], None]] = []  # told when an instance has become safe
 
@@ -160,7 +161,8 @@ class Instances:
 
     def declare(self, spec: RunSpec) -> None:
         if (instance := self.owned.get(spec.instance.id)) is None:
-            instance = self.adopt(spec.instance)
+            status = self.first_statuses.pop(spec.instance.id, _NO_DATA_YET)
+            instance = self.adopt(spec.instance, status)
             self.effects.records_in_store.missing.add(spec.instance.id)
         instance.post(m.Declared(spec))
 

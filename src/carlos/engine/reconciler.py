@@ -149,9 +149,7 @@ class Reconciler:
 
         A batch that fails is tried again one instance at a time.
         """
-        behind = [
-            spec for spec in specs if self._schedules.get(spec.instance.id) != spec.app.schedules
-        ]
+        behind = [spec for spec in specs if self._schedules.get(spec.instance.id) != spec.schedules]
         batches = [behind[at : at + _BATCH] for at in range(0, len(behind), _BATCH)]
         errors: dict[str, str] = {}
         for batch in batches:
@@ -162,7 +160,7 @@ class Reconciler:
                 for spec in batch:
                     self._schedules.pop(spec.instance.id, None)
                 await self._timers.declare(batch)
-                self._schedules |= {spec.instance.id: spec.app.schedules for spec in batch}
+                self._schedules |= {spec.instance.id: spec.schedules for spec in batch}
             except Exception as error:
                 if len(batch) > 1:
                     batches += ([spec] for spec in batch)

@@ -138,6 +138,19 @@ class Tenure(Record):
         return cls(id=app.id, name=app.name, began=app.created_at, ended=until)
 
 
+class Origin(Record):
+    """What a copy was made from, and what it was allowed."""
+
+    id: str
+    host: str
+    at: str | None  # the time as it was asked for
+    moment: str  # that of the data, in RFC 3339
+    passed_over: str | None
+    with_secrets: bool
+    with_schedules: bool
+    data_began: float
+
+
 class InstanceRecord(Configurable):
     app_id: str
     host: str
@@ -147,6 +160,25 @@ class InstanceRecord(Configurable):
     sealed_instance_key: str
     key_lost: bool = False  # the box was recovered without the key that sealed those two
     deleted_at: float | None = None  # of one whose data was kept
+    origin: Origin | None = None  # of a copy
+
+    @property
+    def gets_apps_secrets(self) -> bool:
+        return self.origin is None or self.origin.with_secrets
+
+    @property
+    def gets_timers(self) -> bool:
+        """Whether it has schedules, one-shot timers and a next-due time."""
+        return self.origin is None or self.origin.with_schedules
+
+    @property
+    def data_began(self) -> float:
+        """Its data may lack the migration of any release that was replaced after this time."""
+        return self.origin.data_began if self.origin else self.created_at
+
+    def scopes(self, app: App) -> list[Configurable]:
+        """Where its variables come from. The later scope overrides the earlier."""
+        return [app if self.gets_apps_secrets else app.but(secrets={}), self]
 
     @property
     def hosts(self) -> list[str]:

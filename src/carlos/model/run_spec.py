@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from carlos.model.records import App, InstanceRecord, Release
+from carlos.model.records import App, InstanceRecord, Release, Schedule
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +24,16 @@ class RunSpec:
             return "sidecar" in self.release.procfile
         return self.app.sidecar
 
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        return self.app.schedules if self.instance.gets_timers else {}
+
     def migrations_after(self, done: Collection[str]) -> list[Release]:
         """The releases whose `release:` lines have yet to run, given the ids of those that have."""
         owed = [
             past.release
             for past in self.app.past_migrations
-            if past.replaced_at > self.instance.created_at
+            if past.replaced_at > self.instance.data_began
         ]
         owed += [self.release] if self.release and self.release.migration else []
         return [release for release in owed if release.id not in done]

@@ -31,6 +31,7 @@ class Occasion(StrEnum):
     BEFORE_IMPORT = "before-import"
     RESTORED = "restored"
     IMPORTED = "imported"
+    COPIED = "copied"
     REPAIR = "repair"
 
 

@@ -55,6 +55,8 @@ class ControlSockets:
         name = names.timer_name(call.target.removeprefix(_ROUTE))
         if call.method == "PUT":
             at, path = self._parse_setting(call.body)
+            if not instance.gets_timers:  # an error would fail the app's own request
+                return Reply(200, _TEXT, f"{name} is ignored, as this is a copy\n".encode())
             await self._timers.set_once(instance, name, at, path)
             return Reply(200, _TEXT, f"{name} recorded for {format_time(at)}\n".encode())
         if call.method == "DELETE":

@@ -47,7 +47,7 @@ class Environments:
         key = self._vault.unseal(instance.sealed_instance_key, or_stand_in=instance.key_lost)
         return self._assemble(
             self._base(release) | _homes(sockets / "home", sockets / "tmp") | _NO_BYTECODE,
-            [spec.app, instance],
+            instance.scopes(spec.app),
             self._where(instance.hosts, paths) | more,
             {"CARLOS_ADMIN_TOKEN": self.token(spec), "CARLOS_INSTANCE_KEY": key},
         )

@@ -82,11 +82,11 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
     def row(instance: Instance, subject: Subject, result: Replayed) -> CapacityRow:
         # A new instance's first minutes must not stand for its whole day.
         days = max(now - subject.start, min(now - start, DAY), 1) / DAY
-        app = instance.declared.app
+        app, schedules = instance.declared.app, instance.declared.schedules
 
         def under(window: float, use: Use) -> UnderWindow:
-            kind: Class = "schedule beyond the window" if app.schedules else "no schedule"
-            if any(holds_awake(one.rhythm(""), window, now) for one in app.schedules.values()):
+            kind: Class = "schedule beyond the window" if schedules else "no schedule"
+            if any(holds_awake(one.rhythm(""), window, now) for one in schedules.values()):
                 kind = "schedule within the window"
             return UnderWindow(kind=kind, **_daily(use, days))
 

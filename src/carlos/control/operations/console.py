@@ -52,7 +52,7 @@ async def _looks(box: Context, instance_ids: list[str]) -> list[tuple[str, _Look
     now, window = box.clock.utc(), box.sweeper.window
 
     def look(instance: Instance) -> _Look:
-        schedules, failure = instance.declared.app.schedules, instance.state.trouble
+        schedules, failure = instance.declared.schedules, instance.state.trouble
         tight = [name for name, s in schedules.items() if holds_awake(s.rhythm(""), window, now)]
         problem = failure.reason if failure else instance.state.problem
         return instance.state.process, tight, problem

@@ -16,7 +16,7 @@ from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ABSENT, Stored, load
 from carlos.model import names
 from carlos.model.errors import BadInput, Conflict, NotFound
-from carlos.model.records import App, InstanceRecord, Name
+from carlos.model.records import App, DataStatus, InstanceRecord, Name
 
 MAX_DOMAINS = 20
 
@@ -79,17 +79,19 @@ async def take_name(
     instance: InstanceRecord,
     conditions: dict[str, int],
     deletes: Sequence[str] = (),
+    status: DataStatus | None = None,
 ) -> bool:
-    """Store an instance, and reserve this host name for it.
+    """Store an instance, and reserve this host name for it. `status` is that of a copy's data.
 
     Returns False if another commit came first.
     """
     key = keys.instance(instance.app_id, instance.id)
     zone_conditions, zone_keys = await require_right_to(box, caller, host)
     leading_there = dict.fromkeys([keys.host_name(host), *zone_keys], Name(key=key))
+    statuses = {keys.data(instance.id): status} if status else {}
     return await box.catalog.commit(
         conditions={keys.host_name(host): ABSENT, **zone_conditions, **conditions},
-        puts={key: instance, **leading_there},
+        puts={key: instance, **leading_there, **statuses},
         deletes=deletes,
     )
 

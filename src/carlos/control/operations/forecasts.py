@@ -36,6 +36,10 @@ async def forecast_app(
     """Forecast an app or one instance. An app with no instance is forecast as if it had one."""
     app, records = await chosen_instances(box, caller, app_name, host)
     app = app.but(schedules={**app.schedules, **unsaved})
+    if host is None:  # a copy without ticks costs nothing with no visitors, unless it is always on
+        records = [record for record in records if record.gets_timers or not record.hibernate]
+    elif not records[0].gets_timers:
+        app = app.but(schedules={})
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
     measured = await _measured(box, ids, list(app.schedules))

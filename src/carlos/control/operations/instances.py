@@ -17,17 +17,18 @@ from carlos.control.context import (
     named,
     until_observed,
 )
+from carlos.control.operations import copies
 from carlos.control.operations.configuring import Variables
 from carlos.control.operations.domains import require_right_to, take_name, taken
 from carlos.control.remote_calls import at_its_owner, at_their_owners, on_every_box
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import Stored
+from carlos.db.catalog.interface import ABSENT, Stored
 from carlos.engine.instance import Instance
 from carlos.model import names
 from carlos.model.errors import AlreadyExists, Conflict
 from carlos.model.instance.messages import Confirm
 from carlos.model.lifecycle import State
-from carlos.model.records import App, InstanceRecord
+from carlos.model.records import App, DataStatus, InstanceRecord
 from carlos.model.times import format_time
 
 # Whether a write that has been acknowledged would be lost with the box's disk: no, perhaps, or
@@ -60,13 +61,14 @@ class InstanceRow(BaseModel):
     drilled_at: str | None
     data_problems: list[str]
     notices: list[NoticeRow]
+    copy_of: copies.OriginRow | None = None
 
 
 class CreatedInstance(InstanceRow):
     created: bool  # False: it was there already
 
 
-class InstanceSettings(BaseModel, extra="forbid"):
+class InstanceSettings(copies.CopySettings, BaseModel):
     """A repeat may change `hibernate`, and nothing else."""
 
     env: dict[str, str] = {}
@@ -105,6 +107,7 @@ def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
                 "data_dir": "",
                 "data_problems": [],
                 "notices": [],
+                "copy_of": copies.origin_row(record),
             }
             yield InstanceRow.model_validate(unknown | known)
 
@@ -139,7 +142,7 @@ async def create_instance(
     *,
     only_if_new: bool = False,
 ) -> CreatedInstance:
-    host = names.host_name(host)
+    host, source = names.host_name(host), await copies.find_source(box, caller, settings)
 
     def variables_for(instance: InstanceRecord) -> Variables:
         return Variables.sealed(box, instance, settings.env, settings.secrets)
@@ -153,6 +156,7 @@ async def create_instance(
         if existing := await own_instance_at(box, caller, app.record, host):
             if only_if_new:
                 raise AlreadyExists(f"there is already an instance at {host!r}")
+            copies.require_same_request(existing.record, source, settings)
             # Otherwise a second customer who picks this name would get the first one's data.
             if variables_for(existing.record).applied_to(existing.record) != existing.record:
                 raise Conflict(
@@ -162,13 +166,30 @@ async def create_instance(
             instance = await amend(box, existing, with_hibernate)
             break
         instance = _new_instance(box, app.record, host)
+        instance = copies.with_variables_of(source, instance, settings) if source else instance
         instance = with_hibernate(variables_for(instance).applied_to(instance))
-        if await take_name(box, caller, host, instance, app.unchanged):
+        if source:
+            async with copies.copying(box, source, instance, settings) as (instance, status):
+                is_made = await _declare_copy(box, caller, app.record, instance, status)
+        else:
+            is_made = await take_name(box, caller, host, instance, app.unchanged)
+        if is_made:
             await until_observed(box, keys.instance(instance.app_id, instance.id), instance)
             break
     if settings.wait:
         await _until_it_answers(box, instance.id)
     return CreatedInstance(**dict(await _one_row(box, instance.id)), created=existing is None)
+
+
+async def _declare_copy(
+    box: Context, caller: Caller, app: App, copy: InstanceRecord, status: DataStatus
+) -> bool:
+    """The app may have changed while the data was copied, so it is read again."""
+    stored = await find_app(box, caller, app.name)
+    conditions = stored.unchanged | {keys.purged(copy.id): ABSENT}  # or a late commit could land
+    return stored.record.id == app.id and await take_name(
+        box, caller, copy.host, copy, conditions, status=status
+    )
 
 
 async def own_instance_at(
@@ -223,6 +244,7 @@ def row(box: Context, instance: Instance) -> InstanceRow:
             *(f"the last drill found that {problem}" for problem in drill_problems),
         ],
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
+        copy_of=copies.origin_row(record),
     )
 
 

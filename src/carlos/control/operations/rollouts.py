@@ -241,6 +241,8 @@ async def try_on(
 
 
 def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
+    if not instance.record.gets_apps_secrets:  # a sound release may fail there for want of them
+        return (True,) * 4
     return (
         instance.state.is_down,
         bool(instance.state.current_failure),

@@ -87,6 +87,11 @@ async def request_run(
     living = [stored.record for stored in instances if not stored.record.deletion]
     if not living:
         raise Conflict(f"{app.name} has no instance to run it on", "see `carlos instances create`")
+    if not (living := [record for record in living if record.gets_timers]):
+        raise Conflict(
+            f"{host or 'each instance'} is a copy that gets no ticks",
+            "make another with --with-schedules",
+        )
     await _request_runs(box, [instance.id for instance in living], name)
     return Listing(items=[instance.host for instance in living])
 

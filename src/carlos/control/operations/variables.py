@@ -46,10 +46,11 @@ async def list_variables(
     box: Context, caller: Caller, app_name: str, kind: Kind, host: str | None
 ) -> Listing[VariableRow]:
     """An app's variables and, with a host, that instance's, which override them."""
-    scopes: dict[str | None, Configurable] = {None: (await find_app(box, caller, app_name)).record}
+    app = (await find_app(box, caller, app_name)).record
+    scopes: dict[str | None, Configurable] = {None: app}
     if host is not None:
         instance = (await find_instance(box, caller, host, app_name))[1].record
-        scopes[instance.host] = instance
+        scopes[None], scopes[instance.host] = instance.scopes(app)
     rows: dict[str, VariableRow] = {}
     for owner, scope in scopes.items():
         for name in (*scope.env, *scope.secrets):
@@ -144,13 +145,14 @@ async def _working(
 ) -> list[tuple[tuple[bool, bool], str]]:
     """The instances that have started before and are not failing, each with its rank.
 
-    The lowest rank is tried first. One that overrides a changed name would prove less, and a
-    sleeper would have to wake.
+    The lowest rank is tried first. One that overrides a changed name or lacks the app's secrets
+    would prove less, and a sleeper would have to wake.
     """
 
     def rank(instance: Instance) -> tuple[bool, bool]:
         own = {*instance.record.env, *instance.record.secrets}
-        return not own.isdisjoint(changed), instance.state.is_down
+        proves_less = not (own.isdisjoint(changed) and instance.record.gets_apps_secrets)
+        return proves_less, instance.state.is_down
 
     found = here(box, ids)
     return [

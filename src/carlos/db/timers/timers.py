@@ -115,7 +115,7 @@ class Timers:
         """Make these instances' schedules their apps', under the present window."""
 
         def declared(spec: RunSpec, name: str, timer: Timer | None) -> Timer | None:
-            if (schedule := spec.app.schedules.get(name)) is None:
+            if (schedule := spec.schedules.get(name)) is None:
                 return None
             timer = timer or _blank(spec.instance, name)
             return timer.declared(schedule, self._window, self._clock.utc())
@@ -125,7 +125,7 @@ class Timers:
             for instance_id in by_id:
                 await locks.enter_async_context(self._lock(instance_id))
             wanted = await self._registry.schedule_keys(by_id)
-            wanted |= {TimerKey(id, "schedule", n) for id in by_id for n in by_id[id].app.schedules}
+            wanted |= {TimerKey(id, "schedule", n) for id in by_id for n in by_id[id].schedules}
             changes = {key: partial(declared, by_id[key.instance_id], key.name) for key in wanted}
             await self._change(changes, publish_unchanged=False)
 
