@@ -71,7 +71,7 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 $(TOOLS)/installed: Makefile $(HOSTED) | $(INSTALLED)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
-		minio-server etcd litestream jq zstd nodejs
+		minio-server etcd litestream zstd nodejs
 	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED)) radicale
 	touch $@
 

@@ -77,7 +77,8 @@ class WriteLog:
                 await self._begin_chain(data, work)
             listed, pieces = (changes := await self._read()).listed()
             if has_entry := bool(listed or is_forced):
-                about = self._about | ({"version": version} if version else {})
+                about = self._about | {"host": data.record.host}
+                about |= {"version": version} if version else {}
                 base = self._base.name if self._base else None
                 head = entries.Head(format=entries.FORMAT, base=base, about=about, changes=listed)
                 assert self._chain is not None

@@ -1,5 +1,6 @@
 """The db commands and recovery, against real boxes."""
 
+import json
 import os
 import re
 import resource
@@ -137,21 +138,43 @@ def test_a_member_is_told_where_the_data_went_and_a_visitor_is_not(start_box):
     assert "there is no snapshot" in box.cli("instances", "list")
 
 
-@pytest.mark.skipif(not (shutil.which("jq") and shutil.which("zstd")), reason="needs jq and zstd")
+def run_the_docs_recipe(box, out):
+    page = (Path(__file__).parents[3] / "docs" / "snapshot-format.md").read_text()
+    recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
+    recipe = recipe.replace("shop.example.com", "app.localhost").replace("/tmp", str(out))
+    out.mkdir()
+    subprocess.run(["sh", "-ec", recipe], cwd=box.data / "store", check=True)
+    return data.read(out / "app.db")
+
+
+@pytest.mark.skipif(not shutil.which("zstd"), reason="needs zstd")
 def test_the_docs_recipe_gets_a_database_out_of_the_store(start_box, tmp_path):
     box = start_box()
-    data.fill(with_notes(box, "A") / "app.db", 6)
+    directory = with_notes(box)
+    box.call("PATCH", "/apps/app", json={"confirm_writes": True})
+    box.sql("INSERT INTO notes VALUES ('A')")
+    assert run_the_docs_recipe(box, tmp_path / "log") == ["A"]
+
+    data.fill(directory / "app.db", 6)
+    (directory / "media").mkdir()
+    for number in range(40):
+        (directory / "media" / str(number)).write_text(f"small file {number}")
     box.cli("db", "backup")
     # An earlier instance at the same host, with an id that sorts last.
     (series,) = box.data.glob("store/instances/*")
     (manifest,) = series.glob("snapshots/*.json")
+    assert json.loads(manifest.read_text())["format"] == 2
     (earlier := series.with_name("f" * 16) / "snapshots").mkdir(parents=True)
     shutil.copy(manifest, earlier / re.sub(r"_\d{8}T", "_20200101T", manifest.name))
-    page = (Path(__file__).parents[3] / "docs" / "snapshot-format.md").read_text()
-    recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
-    recipe = recipe.replace("shop.example.com", "app.localhost").replace("/tmp", str(tmp_path))
-    subprocess.run(["sh", "-ec", recipe], cwd=box.data / "store", check=True)
-    assert data.read(tmp_path / "app.db") == ["A"]
+    assert run_the_docs_recipe(box, tmp_path / "snapshot") == ["A"]
+    assert data.tree(tmp_path / "snapshot/files/media") == data.tree(directory / "media")
+
+    (directory / "media" / "1").unlink()
+    (directory / "media" / "2").write_text("changed")
+    data.leave_in_wal(directory / "app.db", "B")
+    box.get()  # its answer waits for those writes
+    assert run_the_docs_recipe(box, tmp_path / "later") == ["A", "B"]
+    assert data.tree(tmp_path / "later/files/media") == data.tree(directory / "media")
 
 
 @pytest.mark.parametrize("kind", ["directory", "s3"])
