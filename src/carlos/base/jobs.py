@@ -95,7 +95,7 @@ async def _outcome(reader: asyncio.StreamReader) -> Any:
             (size,) = forker.LENGTH.unpack(await reader.readexactly(forker.LENGTH.size))
             kind, value = pickle.loads(await reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise CarlosError("a helper process died", "is the box out of memory?") from None
+            raise CarlosError("a job's process died", "is the box out of memory?") from None
         if kind == "result":
             return value
         if kind == "error":

@@ -79,7 +79,7 @@ _KNOWN: dict[str, RemoteCall] = {}
 
 def find_call(name: str) -> RemoteCall:
     if name not in _KNOWN:
-        raise NotFound(f"another box does not know the errand {name}", "finish the upgrade")
+        raise NotFound(f"another box does not know the call {name}", "finish the upgrade")
     return _KNOWN[name]
 
 

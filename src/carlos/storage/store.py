@@ -1,11 +1,4 @@
-"""What the box needs from a store.
-
-A store in a directory. obstore's own does not fsync.
-
-A store in an S3 bucket.
-
-From `--store` and the environment to a store.
-"""
+"""The store: named bytes in a directory or an S3 bucket. Every call blocks."""
 
 import os
 import re
@@ -39,6 +32,8 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class DirectoryStore:
+    """obstore has a directory store too, but that does not fsync."""
+
     root: Path
     may_be_unmounted: bool = False  # then without its marker it is down, not empty
 
@@ -187,7 +182,7 @@ def _unless_no_such_key() -> Iterator[None]:
 
 @cache
 def _client(store: S3Store) -> "obstore.store.S3Store":
-    # Imported here, in the helper that uses it: a box on a directory store never pays for it.
+    # Imported here, so that a box on a directory store never pays for it.
     import obstore.store
 
     settings: Any = dict(store.settings)

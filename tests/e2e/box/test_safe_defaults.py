@@ -154,7 +154,7 @@ def test_a_stop_that_leaves_data_unsaved_names_the_instance_and_fails(tmp_path, 
     box.sql("CREATE TABLE notes (value)")
     assert box.stop() == 1
     assert "not in the store: 1 (app.localhost)" in box.log
-    assert not any("saved snapshot" in log.read_text() for log in box.data.rglob("output.log"))
+    assert "saved snapshot" not in box.log
 
 
 def test_a_body_with_too_many_values_is_refused_before_it_is_parsed(start_box):

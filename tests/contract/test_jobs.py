@@ -22,7 +22,7 @@ async def test_a_job_runs_elsewhere_and_its_news_result_or_error_comes_back():
         assert heard == [{"stage": "one"}]
         with pytest.raises(BadInput, match="bad size 'x'; expected"):
             await jobs.run(Priority.URGENT, parse_size, "x")
-        with pytest.raises(CarlosError, match="helper process died"):
+        with pytest.raises(CarlosError, match="job's process died"):
             await jobs.run(Priority.URGENT, signal.raise_signal, signal.SIGKILL)
 
 
