@@ -54,7 +54,9 @@ def main() -> None:
         raise BenchError("; ".join(misses))
 
 
-def measure(wrk: list[str], load: Load, ports: Mapping[str, int]) -> dict[str, list[float]]:
+def measure(
+    wrk: list[str], load: Load, ports: Mapping[str, int], seconds: int = SECONDS
+) -> dict[str, list[float]]:
     """The proxies take turns, so that a noisy spell falls on all of them."""
     for port in ports.values():
         check_answer(load, port)
@@ -62,7 +64,7 @@ def measure(wrk: list[str], load: Load, ports: Mapping[str, int]) -> dict[str, l
     rates: dict[str, list[float]] = {name: [] for name in ports}
     for _ in range(ROUNDS):
         for name, port in ports.items():
-            rates[name].append(run_wrk(wrk, load, port, SECONDS) * load.units_per_request)
+            rates[name].append(run_wrk(wrk, load, port, seconds) * load.units_per_request)
     return rates
 
 
@@ -101,8 +103,11 @@ def check_answer(load: Load, port: int) -> None:
 
 def run_wrk(wrk: list[str], load: Load, port: int, seconds: int) -> float:
     options = ["-t1", f"-c{load.connections}", f"-d{seconds}s", "-H", f"Host: {HOST}"]
-    command = [*wrk, *options, f"http://127.0.0.1:{port}{load.path}"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 30)
+    return wrk_rate([*wrk, *options, f"http://127.0.0.1:{port}{load.path}"])
+
+
+def wrk_rate(command: list[str]) -> float:
+    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
     rate = re.search(r"Requests/sec:\s+([\d.]+)", run.stdout)
     if not rate or not float(rate[1]) or "Non-2xx" in run.stdout or "Socket errors" in run.stdout:
         raise BenchError(f"requests failed:\n{run.stdout}{run.stderr}")

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -20,7 +21,7 @@ from carlos.db.catalog.sqlite import SqliteCatalog
 from carlos.model.records import DataStatus, InstanceRecord, LastGood, Name, Record
 from carlos.storage.local import LocalCopy
 from carlos.storage.snapshots.tree import survey
-from tests.support.box import Box
+from tests.support.box import CARLOS, Box
 
 SIZES = (1_000, 10_000)
 STARTS = 3
@@ -53,13 +54,19 @@ def main() -> None:
         raise BenchError("; ".join(misses))
 
 
-def measure(boxes: list[Box]) -> dict[str, list[float]]:
+def measure(
+    boxes: list[Box], meanwhile: Callable[[], None] = lambda: None
+) -> dict[str, list[float]]:
+    """`meanwhile` runs while the boxes are left idle, and must not use them."""
     starts = [[restart(box) for box in boxes] for _ in range(STARTS)]
     serving, settled = zip(
         *(map(median, zip(*one, strict=True)) for one in zip(*starts, strict=True)), strict=True
     )
     before = [cpu_seconds(box.process.pid) for box in boxes]
-    time.sleep(IDLE_SECONDS)
+    began = time.monotonic()
+    meanwhile()
+    time.sleep(max(0, began + IDLE_SECONDS - time.monotonic()))
+    idle = time.monotonic() - began
     used = [cpu_seconds(box.process.pid) - then for box, then in zip(boxes, before, strict=True)]
     descriptors = [len(os.listdir(f"/proc/{box.process.pid}/fd")) for box in boxes]  # noqa: PTH208
 
@@ -74,7 +81,7 @@ def measure(boxes: list[Box]) -> dict[str, list[float]]:
     return {
         "serving after, s": list(serving),
         "all caught up after, s": list(settled),
-        "idle, % of a core": [100 * seconds / IDLE_SECONDS for seconds in used],
+        "idle, % of a core": [100 * seconds / idle for seconds in used],
         "descriptors": descriptors,
         "wake, ms": in_turns([f"{number}.localhost" for number in range(WAKES)], 0.05),
         "request, ms": in_turns(["0.localhost"] * REQUESTS, 0),
@@ -101,10 +108,10 @@ def until_quiet(box: Box) -> None:
     poll(is_quiet, "catching up")
 
 
-def populate(directory: Path, tiny: Path, size: int) -> Box:
+def populate(directory: Path, tiny: Path, size: int, command: list[str] = CARLOS) -> Box:
     """One instance is made through the API and given data. The rest are copies of it."""
     directory.mkdir()
-    box = Box(directory, "15m").start()
+    box = Box(directory, "15m", command=command).start()
     box.cli("deploy", tiny, "--app", "app")
     box.schedule(cron=f"0 {(datetime.now(UTC) + timedelta(hours=12)).hour} * * *")
     box.cli("run", "--", "sh", "-c", "echo some data > file")

@@ -64,7 +64,8 @@ def main() -> None:
             box.cli("deploy", tiny, "--app", "c")
             wakes = {"c": take_turns(box, Peer(activate, [tiny], root, {}), ["c"])}
             for name, (project, line) in PROJECTS.items():
-                peer = deploy_both_ways(box, name, project, activate, line)
+                deploy_both_ways(box, name, project)
+                peer = peer_of(box, name, activate, line)
                 wakes[name] = take_turns(box, peer, [name, f"warm-{name}"])
             memory = {name: [pss(box, name), pss(box, f"warm-{name}")] for name in PROJECTS}
         finally:
@@ -91,12 +92,15 @@ def main() -> None:
         raise BenchError("; ".join(misses))
 
 
-def deploy_both_ways(box: Box, name: str, project: Path, activate: str, line: str) -> Peer:
+def deploy_both_ways(box: Box, name: str, project: Path) -> None:
     box.cli("deploy", project, "--app", name)
     box.cli("ship", project, "--app", f"warm-{name}")
     box.cli("apps", "set", f"warm-{name}", "--warm")
     box.cli("deploy", project, "--app", f"warm-{name}")
     poll(lambda: template_of(box, f"warm-{name}")["state"] == "ready", "a template")
+
+
+def peer_of(box: Box, name: str, activate: str, line: str) -> Peer:
     run = ["run", "--host", f"{name}.localhost", "--", "python", "-c", _SURROUNDINGS]
     directory, variables = json.loads(box.cli(*run))
     program, *arguments = line.split()
@@ -107,21 +111,26 @@ def template_of(box: Box, app: str) -> dict:
     return next(row for row in box.call("GET", "/apps")["items"] if row["name"] == app)["template"]
 
 
+def wake_and_rest(box: Box, host: str) -> float:
+    took = first_byte(box.port, host)
+    until_at_rest(box, host)
+    return took
+
+
+def until_at_rest(box: Box, host: str) -> None:
+    awake = Path(box.instance(host)["data_dir"]).with_name("awake")
+    poll(lambda: not awake.exists(), "a sleep")
+    time.sleep(0.1)
+
+
 def take_turns(box: Box, peer: Peer, apps: list[str]) -> list[float]:
-    def wake(host: str) -> float:
-        took = first_byte(box.port, host)
-        until_at_rest(host)
-        return took
-
-    def until_at_rest(host: str) -> None:
-        awake = Path(box.instance(host)["data_dir"]).with_name("awake")
-        poll(lambda: not awake.exists(), "a sleep")
-        time.sleep(0.1)
-
     hosts = [f"{app}.localhost" for app in apps]
     for host in hosts:
-        until_at_rest(host)
-    ways: list[Callable[[], float]] = [peer.wake, *(partial(wake, host) for host in hosts)]
+        until_at_rest(box, host)
+    ways: list[Callable[[], float]] = [
+        peer.wake,
+        *(partial(wake_and_rest, box, host) for host in hosts),
+    ]
     rounds = [[way() for way in ways] for _ in range(ROUNDS)]
     return [median(column) for column in zip(*rounds, strict=True)]
 

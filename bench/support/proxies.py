@@ -111,7 +111,9 @@ def proxies(
         yield ports
 
 
-def deploy_backend(root: Path, data: Path, tools: Mapping[str, str], core: int) -> str:
+def deploy_backend(
+    root: Path, data: Path, tools: Mapping[str, str], core: int, command: list[str] = _CARLOS
+) -> str:
     """Deploy nginx as an app, and return the socket that the box gave it."""
     (root / "large").write_bytes(os.urandom(LARGE_SIZE))
     http = _BACKEND.format(small=SMALL_BODY, root=root)
@@ -129,7 +131,7 @@ def deploy_backend(root: Path, data: Path, tools: Mapping[str, str], core: int) 
     # Any CARLOS_CONSOLE of the user's would send this deploy to their real box.
     env = {name: value for name, value in os.environ.items() if not name.startswith("CARLOS_")}
     deploy = subprocess.run(
-        [*_CARLOS, "deploy", str(launcher), "--app", "bench"],
+        [*command, "deploy", str(launcher), "--app", "bench"],
         env=env | {"CARLOS_DATA": str(data)},
         capture_output=True,
         text=True,

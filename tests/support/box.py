@@ -57,7 +57,7 @@ class Box:
         self.directory = directory
         self.data = directory / "data"
         self.env = {"CARLOS_DATA": str(self.data), "PIP_CONFIG_FILE": os.devnull} | (env or {})
-        self._command = command
+        self.command = command
         self.shared = shared or directory / "shared"  # for the test app's events and gates
         self.shared.mkdir(exist_ok=True)
         self._options = ["--idle", idle, "--allow-write", *map(str, (self.shared, *options))]
@@ -68,7 +68,7 @@ class Box:
         addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*self._command, "serve", *addresses, *self._options],
+                [*self.command, "serve", *addresses, *self._options],
                 env=os.environ | self.env,
                 cwd=self.directory,
                 stdout=log,
@@ -109,11 +109,11 @@ class Box:
 
     def try_cli(self, *arguments, **options):
         return run_cli(
-            *arguments, env=self.env, command=self._command, cwd=self.directory, **options
+            *arguments, env=self.env, command=self.command, cwd=self.directory, **options
         )
 
     def start_cli(self, *arguments, **options):
-        command = [*self._command, *map(str, arguments)]
+        command = [*self.command, *map(str, arguments)]
         return subprocess.Popen(command, env=os.environ | self.env, text=True, **options)
 
     def cli(self, *arguments, **options):
