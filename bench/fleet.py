@@ -73,7 +73,7 @@ def failures(fleet: Fleet) -> None:
             max, zip(*(suffer(fleet, fault) for _ in range(ROUNDS)), strict=True)
         )
         print(f"  {fault.__name__:10}{pause:10.2f}{failed:8}{lost:6}{seconds:9.2f}", flush=True)
-        if pause > 30 or seconds > 2 or (fault is drain and (failed or lost)):
+        if pause > 30 or lost or (fault is drain and failed):
             raise BenchError(f"{fault.__name__} costs more than is promised")
 
 

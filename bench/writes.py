@@ -224,10 +224,14 @@ def rates(box: Box) -> Iterator[Row]:
         for subject in subjects:
             subject.set_mode(mode)
         before = confirmed.times_behind()
-        writes = in_turns(RATE_ROUNDS, *(partial(one.rate, "POST") for one in (confirmed, unconfirmed)))
+        writes = in_turns(
+            RATE_ROUNDS, *(partial(one.rate, "POST") for one in (confirmed, unconfirmed))
+        )
         require_confirmed(confirmed, before)
         yield Row.ratio(f"Writes/s, 16 clients, 10 MB, {name}", writes, "--no-confirm-writes", 0.5)
-        reads = in_turns(RATE_ROUNDS, *(partial(one.rate, "GET") for one in (confirmed, unreplicated)))
+        reads = in_turns(
+            RATE_ROUNDS, *(partial(one.rate, "GET") for one in (confirmed, unreplicated))
+        )
         yield Row.ratio(f"Reads/s, 16 clients, {name}", reads, "--no-replicate", 0.95)
 
 
