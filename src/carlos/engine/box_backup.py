@@ -133,6 +133,8 @@ class BoxBackup(Backup):
         catalog, store = self._services.catalog, self._services.store
         run, epoch = self._services.jobs.run, self._identity.epoch
         await in_thread(keep_reserve, self._services.layout)
+        records = self._instances.effects.records_in_store
+        included = set(records.missing)  # one that comes later may need a release not listed here
         declared = await list_all(catalog, keys.RELEASES)
         self._revision, self._stale = declared.revision, False
         wanted = {entry.key.removeprefix(keys.RELEASES) for entry in declared.entries}
@@ -146,8 +148,6 @@ class BoxBackup(Backup):
                 self._releases.add(release)
         layout = self._services.layout
         databases = layout.catalog.name, layout.registry.name
-        records = self._instances.effects.records_in_store
-        included = set(records.missing)
         await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
         records.note_saved(included)
 
