@@ -34,7 +34,7 @@ def list_apps(json: Json = False) -> None:
         say_json(apps)
     elif apps:
         say_table(
-            ["APP", "VERSION", "INSTANCES", "MEMORY", "SCHEDULES"],
+            ["APP", "VERSION", "INSTANCES", "MEMORY", "CONFIRM WRITES", "SCHEDULES"],
             map(_cells, apps),
         )
         for app in apps:
@@ -109,7 +109,12 @@ def delete(name: Name = None, app: App = None, purge: Purge = False, yes: Yes = 
 
 def _cells(app: dict[str, Any]) -> list[object]:
     limit = app["memory"] and format_size(app["memory"])
-    return [app["name"], app["version"], app["instances"], limit, " ".join(app["schedules"])]
+    choice = app["replicate"] and app.get("confirm_writes")  # only a log can confirm
+    confirms, schedules = (
+        "auto" if choice is None else _in_words(choice),
+        " ".join(app["schedules"]),
+    )
+    return [app["name"], app["version"], app["instances"], limit, confirms, schedules]
 
 
 def _say_template(app: str, template: dict[str, Any]) -> None:

@@ -35,9 +35,8 @@ def list_instances(
         say_json(rows)
     elif rows:
         in_fleet = ["BOX"] if rows[0].get("box") else []
-        say_table(
-            ["HOST", "APP", *in_fleet, "STATE", "VERSION", "SAVED", "REASON"], map(_cells, rows)
-        )
+        headings = ["HOST", "APP", *in_fleet, "STATE", "VERSION", "SAVED", "DURABILITY", "REASON"]
+        say_table(headings, map(_cells, rows))
         _say_data_news(rows)
     else:
         say("no instances; add one with `carlos instances create --host HOST`")
@@ -154,6 +153,9 @@ def _cells(row: dict[str, Any]) -> list[object]:
         state,
         row["version"],
         saved,
+        f"behind since {relative(since)}"
+        if (since := row.get("behind_since"))
+        else row.get("durability"),
         row["reason"],
     ]
 

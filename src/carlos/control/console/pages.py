@@ -1,5 +1,6 @@
 """The console's read-only pages. None of them wakes an instance."""
 
+import asyncio
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -30,6 +31,7 @@ router = APIRouter()
 _ROWS = 100
 _LOG_LINES = 100
 _SNAPSHOTS = 10
+_STORE_ANSWERS_WITHIN = 5
 _DONE = {
     "saved": "The schedule is recorded.",
     "removed": "The schedule's removal is recorded.",
@@ -120,6 +122,9 @@ def _paged(rows: list[Any], start: int) -> dict[str, Any]:
 async def _snapshots(box: Context, who: Caller, host: str) -> list[data.SnapshotRow] | str:
     """An instance's snapshots, or the error. A store that is down must not hide the whole page."""
     try:
-        return (await data.list_snapshots(box, who, host)).items[:_SNAPSHOTS]
+        async with asyncio.timeout(_STORE_ANSWERS_WITHIN):
+            return (await data.list_snapshots(box, who, host)).items[:_SNAPSHOTS]
+    except TimeoutError:
+        return f"the store did not list them within {_STORE_ANSWERS_WITHIN}s"
     except CarlosError as error:
         return str(error)

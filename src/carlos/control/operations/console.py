@@ -55,6 +55,8 @@ async def _looks(box: Context, instance_ids: list[str]) -> list[tuple[str, _Look
         schedules, failure = instance.declared.schedules, instance.state.trouble
         tight = [name for name, s in schedules.items() if holds_awake(s.rhythm(""), window, now)]
         problem = failure.reason if failure else instance.state.problem
+        if instance.state.is_behind and instance.state.confirms:
+            problem = problem or "it is behind, and answers without waiting for the store"
         return instance.state.process, tight, problem
 
     return [(instance.record.id, look(instance)) for instance in here(box, instance_ids)]

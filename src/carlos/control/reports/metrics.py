@@ -97,6 +97,15 @@ class Metrics(Collector):
             "The age of the oldest save not in the store.",
             now - oldest,
         )
+        behind = [one.unconfirmed_since or now for one in owned if one.is_behind]
+        yield GaugeMetricFamily(
+            "carlos_behind", "Instances whose acknowledged writes could be lost.", len(behind)
+        )
+        yield GaugeMetricFamily(
+            "carlos_behind_seconds",
+            "The longest time for which one of those has been behind.",
+            now - min(behind, default=now),
+        )
         problems = sum(bool(one.problem) for one in owned)
         yield GaugeMetricFamily(
             "carlos_unsaved", "Instances whose data is damaged or cannot be saved.", problems

@@ -417,6 +417,11 @@ class InstanceState:
         return not self.passes and max(self.logged, self.stored) >= self.acknowledged
 
     @property
+    def is_behind(self) -> bool:
+        """Whether acknowledged writes could be lost, though the store would outlive the disk."""
+        return not self.is_confirmed and (self.settings.is_store_remote or self.confirms)
+
+    @property
     def behind_since(self) -> float | None:
         """In UTC, the oldest snapshot or noticed write that the store does not have."""
         return min(filter(None, [self.unsent_since, self.written_at]), default=None)
