@@ -33,6 +33,7 @@ class Client:
             self.compare()
             self.soak.count("cycles", has_slept)
             self.write_some()
+            self.note_what_is_confirmed()
             if self.random.random() < 0.12:
                 self.import_a_database()
             if self.random.random() < 0.12:
@@ -54,6 +55,13 @@ class Client:
                     if turn == kill_at:
                         self.kill_app(int(response.body))
             time.sleep(0.01 if self.lets_it_sleep else 0.1)
+
+    def note_what_is_confirmed(self):
+        """From here on, no notice excuses the loss of these writes."""
+        if (row := self.call("GET", "")) and row["durability"] == "confirmed":
+            self.soak.count("confirmations")
+            self.compare()  # what was lost before is not confirmed
+            self.ledger.note_saved()
 
     def kill_app(self, pid):
         handle = pidfd_open(pid)

@@ -1,5 +1,6 @@
 """The soak of a fleet: three boxes, etcd and MinIO, where nothing may be lost without a notice.
 
+What an instance has shown as confirmed may not be lost at all.
 The seed decides the order of the faults and what each client does. Timing decides the rest.
 """
 
@@ -57,7 +58,12 @@ class Soak:
         for box in self.fleet.started:
             if "Traceback" in box.log:
                 self.fail(f"box {box.name} logged: {box.log[box.log.index('Traceback') :][:3000]}")
-        for what in ("acknowledged writes", "acknowledged imports", "faults: app killed"):
+        for what in (
+            "acknowledged writes",
+            "acknowledged imports",
+            "confirmations",
+            "faults: app killed",
+        ):
             if not self.counts[what]:
                 self.fail(f"there were no {what}")
         return self.counts

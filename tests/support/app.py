@@ -1,7 +1,7 @@
 """The app that the tests deploy. It notes what happens to it in a file that they read.
 
 A request's query steers it: `gate=NAME` waits until the test opens that gate, `takes=SECONDS`
-waits so long, and `status=N` picks the answer.
+waits so long, `keep=NAME` writes its body to that file, and `status=N` picks the answer.
 """
 
 import base64
@@ -56,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         note(kind, method=self.command, target=self.path, headers=headers, sha256=digest)
         wait_at(self.query.get("gate"))
         time.sleep(float(self.query.get("takes", 0)))
+        if name := self.query.get("keep"):
+            Path(os.environ["CARLOS_DATA_DIR"], name).write_bytes(self.body)
         getattr(self, f"on_{route}", self.describe)()
         note(f"{kind} done", target=self.path)
 
@@ -95,6 +97,11 @@ class Handler(BaseHTTPRequestHandler):
             rows = db.execute(self.body.decode()).fetchall()
         self.reply(rows)
 
+    def on_python(self):
+        """Runs the body in the data directory, and answers with what that prints."""
+        command, directory = [sys.executable, "-S", "-"], os.environ["CARLOS_DATA_DIR"]
+        self.reply(subprocess.check_output(command, input=self.body, cwd=directory).decode())
+
     def on_say(self):
         for _ in range(int(self.query.get("times", 1))):
             print(self.body.decode())
@@ -131,6 +138,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         for number in range(int(self.query["lines"])):
             wait_at(f"line-{number}")
+            if name := self.query.get("keep"):
+                Path(os.environ["CARLOS_DATA_DIR"], name).write_text(str(number))
             self.wfile.write(b"2\r\n%d\n\r\n" % number)
         self.wfile.write(b"0\r\n\r\n")
 

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
@@ -12,6 +13,9 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self.carries = True  # otherwise bytes vanish, as they do behind a firewall
         self.carries_back = True
+        self.flowing = threading.Event()  # while this is clear, bytes are held and not lost
+        self.flowing.set()
+        self.delay = 0  # seconds, before each piece
         self.last_words = None  # it carries these, and from then on nothing
         self.answers = {}  # for these bytes, a reply of its own that ends the connection
         self.cuts = 0  # it ends so many connections, each once it has carried 100 kB back
@@ -47,6 +51,8 @@ class Relay:
         carried = 0
         with source, suppress(OSError):
             while data := source.recv(65536):
+                self.flowing.wait()
+                time.sleep(self.delay)
                 carried += len(data)
                 if is_back and self.cuts and carried > 100_000:
                     self.cuts -= 1

@@ -95,16 +95,13 @@ def test_a_box_that_dies_with_its_disk(make_fleet):
     b, c = (fleet.start(name, "3s") for name in "bc")
     with Writer([b, c]) as writer:
         a.until_parked(sleeper)
-        until(lambda: a.instance()["saved_at"], "the first snapshot")
-        saving_since = time.monotonic()
-        until(lambda: writer.acks[-1].at - saving_since > 3, "a few seconds of writes")
+        writer.until_more()
         fleet.kill("a")
-        died_at = time.monotonic()
         shutil.rmtree(a.data)
         until(lambda: writer.acks[-1].box != "a", "another box to serve", timeout=30)
         writer.until_more()
-    assert [ack for ack in writer.lost(b) if ack.at < died_at - 2 or ack.box != "a"] == []
-    assert "box a was lost" in b.instance()["notices"][0]["text"]
+    assert writer.lost(b) == []
+    assert [row["host"] for row in b.json("instances", "list") if row["notices"]] == []
 
     b.until_events("tick", host="once.localhost", target="/reminder")
     until(lambda: "waking (next-due)" in b.cli("logs", "--host", sleeper), "the next-due wake")
@@ -137,16 +134,13 @@ def test_a_box_that_loses_touch_never_acknowledges_beside_the_next_owner(fleet, 
         relay.carries = True
         until(lambda: at_a.acks[-1].box == "b", "a to rejoin and forward", timeout=60)
     assert owners_in_turn(at_a, at_b) == ["a", "b"]
-    last_on_a = max(ack.at for ack in (*at_a.acks, *at_b.acks) if ack.box == "a")
-    assert [
-        ack for ack in (*at_a.lost(b), *at_b.lost(b)) if not last_on_a - 2 < ack.at <= last_on_a
-    ] == []
+    assert (at_a.lost(b), at_b.lost(b), b.instance()["notices"]) == ([], [], [])
     with pytest.raises(ConnectionError):
         held.getresponse()
 
     b.cli("fleet", "drain", "b")  # back to the box that still has its old copy
     assert a.instance()["box"] == "a"
-    assert [ack for ack in at_b.lost(a) if ack.box == "b"] == []
+    assert (at_a.lost(a), at_b.lost(a)) == ([], [])
     assert "this box's old copy is in" in a.cli("logs")
 
 
@@ -199,12 +193,41 @@ def test_apps_serve_while_the_store_is_down_and_it_catches_up(fleet):
     with Writer([a, b]) as writer:
         fleet.minio.stop()
         until(lambda: (b.instance()["upload_lag_seconds"] or 0) > OUTAGE, "the lag", OUTAGE + 30)
-        assert "behind" in b.cli("instances", "list")
+        assert "behind since" in b.cli("instances", "list")
         fleet.minio.start()
     until(lambda: b.instance()["upload_lag_seconds"] is None, "it to catch up", timeout=60)
     assert writer.failures == []
     fleet.kill("a")
     assert writer.lost(b) == []
+
+
+def test_a_takeover_leaves_a_notice_exactly_where_an_instance_was_behind(fleet):
+    a = fleet.start("a")
+    hosts = [f"{app}.localhost" for app in ("steady", "caught-up", "behind", "unconfirmed")]
+    _, caught_up, behind, _ = hosts
+    for host in hosts:
+        a.deploy(host.removesuffix(".localhost"))
+    a.cli("apps", "set", "unconfirmed", "--no-confirm-writes")
+    for host in hosts:
+        a.sql("CREATE TABLE writes AS SELECT 1", host)
+        a.until_uploaded(host)
+    b = fleet.start("b")
+
+    fleet.minio.stop()
+    a.sql("INSERT INTO writes VALUES (2)", caught_up)
+    assert b.instance(caught_up)["durability"] == "behind"
+    fleet.minio.start()
+    until(lambda: b.instance(caught_up)["durability"] == "confirmed", "it to catch up")
+
+    fleet.minio.stop()
+    a.sql("INSERT INTO writes VALUES (2)", behind)
+    fleet.kill("a")
+    shutil.rmtree(a.data)
+    fleet.minio.start()
+    assert [len(b.sql("SELECT * FROM writes", host)) for host in hosts] == [1, 2, 1, 1]
+    notices = [[one["text"] for one in b.instance(host)["notices"]] for host in hosts]
+    loss = "box a was lost, so the data is what had reached the store"
+    assert notices == [[], [], [loss], [loss]]
 
 
 def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fleet):
@@ -219,19 +242,17 @@ def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fle
     with Writer([a]) as writer:
         until(lambda: writer.failures, "a's deadline")
     assert len(writer.acks) > 20
-    assert [ack for ack in writer.lost(b) if ack.at < writer.acks[-1].at - 2] == []
+    assert writer.lost(b) == []
     relay.carries = True
 
     series = Series.of_instance(parse_store("s3://bucket/fleet", fleet.minio.env), late)
     (stale := fleet.directory / "stale").mkdir()
     data.write(stale / "app.db", "from the old owner")
-    mirror(Order(stale, Snapshot(1, 0, int(time.time()), "park"), series), fleet.directory)
+    until(lambda: "late.localhost: taken over" in b.log, "the takeover")
+    afterwards = int(time.time()) + 1
+    mirror(Order(stale, Snapshot(1, 0, afterwards, "park"), series), fleet.directory)
     assert b.sql("SELECT * FROM writes", "late.localhost") == []
-    # Only the old owner's are counted, as the new one may be saving at this moment.
-    shown = [
-        row for row in b.json("db", "snapshots", "--host", "late.localhost") if row["epoch"] == 1
-    ]
-    assert len([one for one in series.listed() if one.epoch == 1]) == len(shown) + 1
+    assert len(series.listed()) == len(b.json("db", "snapshots", "--host", "late.localhost")) + 1
 
 
 def test_a_box_that_stops_with_unsaved_data_keeps_those_instances(fleet):
