@@ -45,8 +45,8 @@ def main() -> None:
             crowded.append(scale.populate(Path(root, name), tiny, SLEEPERS, command))
             running.callback(crowded[-1].kill)
         sleepers = scale.measure(crowded, while_the_sleepers_idle)
-    costs |= {f"{SLEEPERS:,} sleepers: {name}": pair for name, pair in sleepers.items()}
-    report(rates, costs)
+        costs |= {f"{SLEEPERS:,} sleepers: {name}": pair for name, pair in sleepers.items()}
+        report(rates, costs)  # first, as removing the sleepers can take a minute
 
 
 def edge_rates(start: Callable[[str, str, list[str]], list[Box]]) -> Figures:
