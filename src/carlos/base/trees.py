@@ -67,10 +67,12 @@ class TreeWriter:
         relative = PurePosixPath(name)
         if relative.is_absolute() or ".." in relative.parts:
             raise BadInput(f"{name!r} reaches outside its directory")
-        for parent in reversed(relative.parents):
-            if self._root / parent not in self._directories:
-                self.directory(str(parent), 0o755)
-        return self._root / relative
+        path = self._root / relative
+        if relative.parts and path.parent not in self._directories:
+            for parent in reversed(relative.parents):
+                if self._root / parent not in self._directories:
+                    self.directory(str(parent), 0o755)
+        return path
 
 
 def is_archive(head: bytes) -> bool:
