@@ -16,8 +16,9 @@ from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, At, Json, KeptId, OneHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_rows
 from carlos.model import names
-from carlos.model.errors import BadInput, CarlosError, NotFound
+from carlos.model.errors import BadInput, CarlosError, Damaged, NotFound
 from carlos.model.sizes import format_size
+from carlos.model.snapshots import DAMAGED
 
 cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
 
@@ -48,6 +49,7 @@ def backup(host: OneHost = None, app: App = None, json: Json = False) -> None:
         say_json(row)
     else:
         say(f"snapshot {row['id']} of {host} is in the store ({format_size(row['size'])})")
+        _warn_if_damaged(row)
 
 
 @cli.command()
@@ -65,6 +67,7 @@ def restore(
         result = client.follow("POST", f"/hosts/{host}/restore", bar.hear, json=chosen)
     if restored := result["restored"]:
         say(f"{host} now has its data of {restored['taken_at']} (snapshot {restored['id']})")
+        _warn_if_damaged(restored)
     else:
         say(f"{host} now has its data of {result['used']['moment']}")
         say_passed_over(result["used"]["passed_over"])
@@ -91,8 +94,14 @@ def pull(
     client = Client()
     kind, host = _source_of_pull(client, host, app, kept_id)
     query = {"snapshot": snapshot, "at": at, "dir": whole, "id": kept_id}
-    with bars() as bar:
-        size, headers = _download(client, f"/{kind}/{host}/data", query, out, bar)
+    try:
+        with bars() as bar:
+            size, headers = _download(client, f"/{kind}/{host}/data", query, out, bar)
+    except Refused as error:
+        if whole or error.hint or error.code != Damaged.code:
+            raise
+        hint = "choose an earlier --at or --snapshot, or try --dir for the files as they are"
+        raise Damaged(error.message, hint) from None
     source = f"{'the deleted ' * (kind == 'kept')}{host}"
     source += "" if at is None else f" as of {headers['carlos-moment']}"
     say(f"pulled {source} to {out} ({format_size(size)})")
@@ -136,8 +145,11 @@ def verify(
         say_json(drill)
     elif drill["ok"]:
         number = drill["snapshot"]
-        say(f"snapshot {number} restores and passes its check" if number else "no snapshot yet")
-        say("the local copy is whole" if drill["checked_copy"] else "no sleeping copy to check")
+        say(f"snapshot {number} restores as it was saved" if number else "no snapshot yet")
+        for row in client.items(f"/hosts/{host}/snapshots"):
+            if row["id"] == number:
+                _warn_if_damaged(row)
+        say("the local copy is as saved" if drill["checked_copy"] else "no sleeping copy to check")
     if not drill["ok"]:
         raise CarlosError(f"{host}: {'; '.join(drill['problems'])}")
 
@@ -184,6 +196,14 @@ def _one_path(positional: Path | None, named: Path | None, option: str) -> Path:
 def say_passed_over(reason: str | None) -> None:
     if reason:
         say(f"warning: a later moment may have been passed over, as {reason}")
+
+
+def _warn_if_damaged(snapshot: dict[str, Any]) -> None:
+    if snapshot["occasion"].endswith(DAMAGED):
+        say(
+            f"warning: snapshot {snapshot['id']} holds a damaged database; "
+            "see `carlos db snapshots` for one that is not marked"
+        )
 
 
 def _say_how_to_undo(host: str, result: dict[str, Any]) -> None:

@@ -145,7 +145,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
     state = "! failed" if row["state"] == "failed" else row["state"]
     saved = relative(row["saved_at"])
     if (lag := row["upload_lag_seconds"]) is not None:
-        saved = f"{'! ' if row['store_error'] else ''}upload {roughly(lag)} behind"
+        saved = f"{'! ' if row['store_error'] else ''}upload pending for {roughly(lag)}"
     return [
         row["host"],
         row["app"],

@@ -22,7 +22,10 @@ Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 At = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help="The data as it was then: RFC 3339, or a duration ago."),
+    typer.Option(
+        metavar="TIME",
+        help="The data as it was then: 10m (ago), 2030-01-31T09:00:00Z, or a UTC date.",
+    ),
 ]
 Purge = Annotated[bool, typer.Option("--purge", help="Also destroy the data, for good.")]
 KeptId = Annotated[

@@ -217,6 +217,19 @@ def test_a_box_is_recovered_on_an_empty_machine(start_box, tmp_path, request, ki
     assert box.json("db", "backup")["epoch"] == 3
 
 
+def test_commands_warn_of_a_snapshot_that_holds_a_damaged_database(start_box):
+    box = start_box("15m")
+    directory = with_notes(box, "A")
+    assert "warning" not in box.cli("db", "backup") + box.cli("db", "verify")
+    box.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    data.wreck(directory / "app.db")
+    assert "holds a damaged database" in box.cli("db", "backup")
+    assert "holds a damaged database" in box.cli("db", "verify")
+    assert "try --dir" in refusal(box.try_cli("db", "pull", "--out", "pulled.db"))
+    newest = str(box.json("db", "snapshots")[0]["id"])
+    assert "holds a damaged database" in box.cli("db", "restore", "--snapshot", newest)
+
+
 def test_apps_serve_sleep_and_restart_while_s3_is_down(start_box, minio):
     box = start_box("1s", "--store", "s3://bucket", env=minio.env)
     with_notes(box, "A")
@@ -224,7 +237,7 @@ def test_apps_serve_sleep_and_restart_while_s3_is_down(start_box, minio):
     minio.stop()
     box.sql("INSERT INTO notes VALUES ('B')")
     until(lambda: (row := box.instance())["store_error"] and row["upload_lag_seconds"])
-    assert re.search("upload .* behind(?s:.*)cannot reach the store", box.cli("instances", "list"))
+    assert re.search("upload pending(?s:.*)cannot reach the store", box.cli("instances", "list"))
     box.stop()
     box = start_box("1s", env=minio.env)
     assert notes(box) == ["A", "B"]
