@@ -24,7 +24,7 @@ class NotOurs(StoreRefused):
 
 
 def chosen_store(layout: Layout, given: str | None) -> Store:
-    """The last choice holds, so that a forgotten option does not send snapshots elsewhere."""
+    """The store that was given, or else the last one, so a forgotten --store changes nothing."""
     address = _remembered(layout) if given is None else given
     store = None if address is None else parse_store(address, os.environ)
     if store is None or str(store) == str(layout.default_store):
@@ -38,14 +38,20 @@ def chosen_store(layout: Layout, given: str | None) -> Store:
 
 
 def refuse_anothers_store(layout: Layout, store: Store) -> None:
-    """Before a new box has made a catalog, which would stand in the way of --recover."""
+    """Raise NotOurs if a new box is given a store that belongs to another.
+
+    This runs before the box makes its catalog, because --recover needs an empty directory.
+    """
     is_new_directory = isinstance(store, DirectoryStore) and not store.root.exists()
     if not (layout.catalog.exists() or is_new_directory) and marker.owner_of(store):
         raise _anothers(store)
 
 
 async def attach(services: Services) -> Identity:
-    """A store that has served before may be down. Any other fault stops the start."""
+    """Claim the store for this box, and remember its address. Returns the box's identity.
+
+    A store that has served before may be down. Any other fault stops the start.
+    """
     layout, store, catalog = services.layout, services.store, services.catalog
     await catalog.commit(
         conditions={keys.BOX: ABSENT}, puts={keys.BOX: Identity(id=files.new_id())}
@@ -62,7 +68,8 @@ async def attach(services: Services) -> Identity:
             raise
         log.warning("%s; starting without it", error)
     if str(store) == str(layout.default_store):
-        layout.attachment.unlink(missing_ok=True)  # the data directory may move, and it with it
+        # The default store's path is not remembered, because it moves with the data directory.
+        layout.attachment.unlink(missing_ok=True)
     elif not familiar:
         files.write(layout.attachment, os.fsencode(str(store)))
     return identity.record
@@ -105,7 +112,7 @@ def _remembered(layout: Layout) -> str | None:
 
 
 async def _forget_what_was_stored(catalog: Catalog) -> None:
-    """Every local copy is then saved anew."""
+    """Clear each instance's stored snapshot in the catalog, so that all are saved anew."""
     statuses = await load_all(catalog, keys.data(), DataStatus)
     await commit_all(
         catalog, {status.key: status.record.but(stored=None, replica=None) for status in statuses}

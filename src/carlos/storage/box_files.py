@@ -33,7 +33,7 @@ async def mirror_meter_and_audit(
 async def mirror_to_store(
     services: Services, root: Path, prefix: str, epoch: int = 1, only: tuple[str, ...] | None = None
 ) -> None:
-    """`only` names databases."""
+    """Save `root` to the store as a snapshot, or just the databases that `only` names."""
     order = Order(
         root=root,
         snapshot=Snapshot(epoch, 0, int(services.clock.utc()), Occasion.ONLINE),

@@ -54,7 +54,8 @@ def _passed(data: Data, look: Look, label: Label, finding: Finding) -> Finding:
     if local.paths.old_home.exists() and local.move_old_home():
         look = local.look()
     state = look.survey
-    # A repair removes the basis. Without one, the store's snapshot is not to be trusted.
+    # The basis is the local copy of the stored snapshot's manifest. A repair removes it, to show
+    # that this snapshot is not to be trusted.
     is_trusted = finding.outbox is not None or local.paths.basis.exists()
     saved_as = label.snapshot if is_trusted and label.fingerprint == state.fingerprint else None
     if look.was_awake and (saved_as or not (state.has_files or data.status.holds_data)):

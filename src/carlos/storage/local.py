@@ -90,7 +90,7 @@ class LocalCopy:
         return Look(label, survey(paths.data), paths.awake.exists(), staged, rot)
 
     def condemn(self, label: Label, path: str) -> None:
-        """The verdict stands until somebody writes to that file."""
+        """Mark a file as rotted, so that checks fail until somebody writes to it."""
         self.write_label(label.but(rot=(path, self._modified(path))))
 
     def write_label(self, label: Label) -> None:
@@ -102,7 +102,7 @@ class LocalCopy:
         files.remove_if_empty(paths.old_home)
         if not paths.old_home.exists():
             return False
-        self.mark_awake()  # so that the change is not taken for a stranger's
+        self.mark_awake()  # so that a check does not report a change made while asleep
         files.remove_if_empty(paths.home)
         is_taken = os.path.lexists(paths.home)
         files.publish(paths.old_home, paths.set_aside / files.new_id() if is_taken else paths.home)
@@ -127,7 +127,7 @@ class LocalCopy:
         files.publish(captured, self.paths.outbox / snapshot.name)
 
     def note_stored(self, snapshot: Snapshot) -> None:
-        """Its manifest becomes the list of what the store need not be sent again."""
+        """Keep an uploaded snapshot's manifest as the basis: what need not be sent again."""
         manifest = self.paths.outbox / snapshot.name / MANIFEST
         files.write(self.paths.basis, manifest.read_bytes())
 
@@ -138,7 +138,7 @@ class LocalCopy:
                 path.rename(trash / path.name)
 
     def stage(self, built: Path, plan: Plan) -> None:
-        """`built` holds the new directory as `data`."""
+        """Commit `built/data` as the next local copy, which `install` then puts in place."""
         files.write(built / self.paths.plan.name, plan.model_dump_json().encode())
         files.remove_tree(self.paths.staged)
         files.publish(built, self.paths.staged)
@@ -175,12 +175,15 @@ class LocalCopy:
         files.sync(self.paths.root)
 
     def drop(self, trash: Path) -> None:
-        """In one step, so that no part of a copy is ever taken for the whole."""
+        """Move the copy to `trash` in one rename, so that no part is ever taken for the whole."""
         with suppress(FileNotFoundError):
             self.paths.data.rename(trash / "data")
 
     def disown(self, set_aside_as: str | None) -> bool:
-        """Leave only its logs and what is set aside. Returns whether data was added to that."""
+        """Remove an instance's files, except its output and `set-aside/`.
+
+        With `set_aside_as`, any data is first set aside under that name. Returns whether any was.
+        """
         paths = self.paths
         if kept := bool(set_aside_as and survey(paths.data).has_files):
             files.publish(paths.data, paths.set_aside / (set_aside_as or ""))

@@ -66,7 +66,7 @@ async def recover(layout: Layout, store: Store, key: Path | None, now: float) ->
 
 
 def _recover_meter_and_audit(layout: Layout, store: Store, identity: Identity) -> None:
-    """Their loss must not keep the apps from coming back."""
+    """Restore the meter and the audit log if possible. The apps come back without them."""
     fetched = layout.incoming / "meter"
     try:
         restore_newest(Series(store, f"{METERS}/{identity.id}"), fetched)
@@ -152,7 +152,10 @@ def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: fl
 def _replica_to_use(
     status: DataStatus, snapshots: list[Snapshot], newest: Replica | None, epoch: int
 ) -> Replica | None:
-    """One of an earlier epoch holds data that has been replaced, unless a takeover kept it."""
+    """The Litestream replica that is newer than the snapshots, if there is one.
+
+    A replica of an earlier epoch holds data that has been replaced, unless a takeover kept it.
+    """
     if newest and newest.epoch >= epoch:
         parks = (
             one for one in snapshots if one.epoch >= newest.epoch and one.occasion == Occasion.PARK

@@ -16,7 +16,7 @@ RELEASES = "releases"
 
 
 def send_release(layout: Layout, root: Path, store: Store, app_id: str, release_id: str) -> None:
-    """Blocks."""
+    """Upload a release to the store. This blocks."""
     files.make_directory(work := layout.incoming / files.new_id())
     unnamed = Snapshot(1, 0, int(time.time()), Occasion.ONLINE)
     try:
@@ -26,7 +26,7 @@ def send_release(layout: Layout, root: Path, store: Store, app_id: str, release_
 
 
 def fetch_release(layout: Layout, store: Store, app_id: str, release_id: str) -> None:
-    """Blocks. Raises Damaged."""
+    """Download a release from the store. This blocks, and raises Damaged."""
     fetched, place = layout.incoming / files.new_id(), layout.release(app_id, release_id)
     try:
         restore_newest(_series(store, app_id, release_id), fetched)

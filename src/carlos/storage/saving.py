@@ -24,7 +24,10 @@ from carlos.storage.snapshots.tree import survey
 async def take_snapshot(
     data: Data, work: Capture, version: str | None, writers: Collection[int], *, may_pack: bool
 ) -> Captured | None:
-    """None if there has never been anything to save. `version` last served from the data."""
+    """Capture the local copy into the outbox. Returns None if there has never been any data.
+
+    `version` is that of the release which last served from the data.
+    """
     status, paths, label = data.status, data.paths, await data.label()
     if not (status.holds_data or status.stored or await in_thread(_has_anything, data)):
         return None
@@ -105,7 +108,10 @@ def search_store(series: Series, status: DataStatus) -> Found:
 
 
 def _unrecorded(series: Series, status: DataStatus) -> Found:
-    """A box that is cut off from etcd goes on saving to the store, but cannot record that."""
+    """Find a snapshot or a replica that a lost box stored and the catalog does not name.
+
+    A box that is cut off from etcd goes on saving to the store, but cannot record that.
+    """
     assert status.unsearched is not None
     epoch, lost_at = status.unsearched
     replica, known = newest_replica(series), status.replica

@@ -17,22 +17,22 @@ MARKER = "store.json"
 
 
 class Store(Protocol):
-    """Can be pickled, prints as its address, and raises StoreDown."""
+    """Bytes by key. A store can be pickled, prints as its address, and raises StoreDown."""
 
     def put(self, key: str, content: bytes) -> None:
-        """Whole or not at all, and durable on return."""
+        """Store the bytes, whole or not at all. They are durable on return."""
 
     def get(self, key: str) -> bytes | None: ...
 
     def keys(self, directory: str) -> list[str]:
-        """Of everything below `directory`, relative to it."""
+        """The keys of everything below `directory`, relative to it."""
 
     def delete(self, keys: Collection[str]) -> None: ...
 
 
 @dataclass(frozen=True)
 class DirectoryStore:
-    """obstore has a directory store too, but that does not fsync."""
+    """A store in a local directory. obstore has one too, but that does not fsync."""
 
     root: Path
     may_be_unmounted: bool = False  # then without its marker it is down, not empty
@@ -154,7 +154,7 @@ class S3Store:
             raise self._in_words(str(error)) from None
 
     def _in_words(self, error: str) -> StoreDown:
-        """obstore's message runs to a page, with the server's XML in it."""
+        """An S3 error in short. obstore's own message runs to a page, with the server's XML."""
         if code := re.search(r"<Code>(\w+)</Code>", error):
             if hint := _REFUSALS.get(code[1]):
                 return StoreRefused(f"the store {self} answered {code[1]}", hint)

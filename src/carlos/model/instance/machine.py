@@ -44,7 +44,7 @@ from carlos.model.times import DAY, MINUTE, back_off
 W = TypeVar("W", bound=m.Work)
 
 UNSAVED_AT_MOST = 5 * MINUTE
-LONGEST_HOLD = 1.8  # of a response; with a fleet's commit that stays within two seconds
+LONGEST_HOLD = 1.8  # seconds that a response waits; a fleet's commit may take it to two
 BEHIND = "behind"  # as the news for a webhook
 _CAUGHT_UP_WITHIN = 1  # after an append this quick, responses wait again
 _APPENDS_APART = 1  # while no response waits
@@ -511,7 +511,10 @@ class Step:
             self._emit(m.Recovered("its writes reach the store in time again"))
 
     def _record_doubtful_append(self, work: m.Append) -> None:
-        """Its entry may have reached the store, so later ones must not build on the chain."""
+        """Record an append whose entry may or may not be in the store.
+
+        Later entries must not build on that chain.
+        """
         self.s.log_tail, self.s.needs_chain, self.s.needs_entry = work.moment, True, True
         self._rest_after(work)
 
@@ -976,7 +979,7 @@ class Step:
             s.spec = (s.is_set_back and s.fallback) or s.wanted
 
     def _forgive(self) -> None:
-        """A person who asks need not wait out a back-off, and gets another try at a change."""
+        """Clear the back-off and any failed change, because a person has asked for a start."""
         s = self.s
         if s.is_set_back:
             self._set_last_good(s.last_good.but(setback=None))
@@ -991,7 +994,10 @@ class Step:
         return WakeFailed(failure.reason, failure.output, failure.retry_at - self.now)
 
     def _holds_back_ticks(self) -> bool:
-        """Otherwise overlapping ticks could keep the instance busy, and it would never stop."""
+        """Whether new ticks must wait, because a swap, a move or a restore needs the app to stop.
+
+        Otherwise overlapping ticks could keep the instance busy for ever.
+        """
         s = self.s
         awaits_swap = s.start is not None and s.must_run_alone(s.start.spec)
         is_leaving = any(not leave.only_if_asleep for leave in s.asked(m.Leave))
@@ -1098,7 +1104,10 @@ class Step:
         self._emit(m.Trouble(str(s.failure)))
 
     def _set_back_from(self, failed: RunSpec, reason: str, output: str) -> LastGood | None:
-        """The record that sends it back from a failed spec, if there is one to go back to."""
+        """The last good record with `failed` noted as a failed change, or None if no spec is left.
+
+        That record makes the instance go back to the spec that it ran before.
+        """
         s = self.s
         assert s.wanted is not None
         # If it is set back already, it is the fallback that failed, perhaps on a new variable.

@@ -266,7 +266,7 @@ class Fetch(Work):
 
 @dataclass(frozen=True, eq=False)
 class Install(Work):
-    """Gives Installed."""
+    """Put restored or imported data in place of the local copy. Gives Installed."""
 
     request: Replace
 
@@ -295,7 +295,7 @@ class Close(Work):
 
 @dataclass(frozen=True, eq=False)
 class Compare(Work):
-    """Gives what an Audit replies."""
+    """Hash the local copy against a snapshot. Gives the reply to an Audit."""
 
     request: Audit
 

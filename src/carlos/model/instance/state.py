@@ -204,7 +204,7 @@ class InstanceState:
     stopping: tuple[Ending, float] | None = None  # why, and since when
     failure: Failure | None = None
     failures_in_a_row = 0
-    failed_overlap: str | None = None  # the signature of a spec
+    failed_overlap: str | None = None  # the signature of a spec that failed beside the old process
 
     # The local copy.
     copy = Copy.UNCHECKED

@@ -48,7 +48,10 @@ class Order:
 
 
 def capture(order: Order, out: Path) -> Captured:
-    """Writes to `out` alone, so it can be abandoned at any moment. Raises Damaged."""
+    """Write a snapshot's manifest and new chunks to `out`. Raises Damaged.
+
+    It can be abandoned at any moment, because it publishes nothing.
+    """
     out.mkdir()
     basis = _basis(order)
     manifest = (reader := _Reader(order, out, basis)).read()
@@ -94,7 +97,10 @@ def _basis(order: Order) -> Manifest | None:
 
 
 def _adds_nothing(manifest: Manifest, previous: Manifest | None) -> bool:
-    """A first stamp is worth a snapshot: the drill compares only files that have one."""
+    """Whether a new manifest says no more than the previous one.
+
+    A file's first stamp counts as more, because the drill compares only files that have one.
+    """
     return (
         previous is not None
         and manifest == previous

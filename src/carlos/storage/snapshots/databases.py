@@ -36,7 +36,7 @@ Access = Literal["mode=rw", "mode=ro", "immutable=1"]
 
 
 def check(path: Path, name: str) -> bool:
-    """Raises Damaged. Returns whether the database has grown past its first page."""
+    """Check a database, and return whether it has grown past its first page. Raises Damaged."""
     has_wal = path.with_name(f"{path.name}-wal").exists()
     with _opened(path, name, "mode=ro" if has_wal else "immutable=1") as db:
         try:

@@ -27,7 +27,7 @@ class Restored:
 
 
 def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
-    """`target` is made here, and is of no use if this raises."""
+    """Write a snapshot's files to the new directory `target`, which is useless if this raises."""
     manifest = series.manifest(snapshot)
     stage, writer = (
         Stage(f"restoring snapshot {snapshot.number}", manifest.size),

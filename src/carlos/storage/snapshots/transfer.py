@@ -19,7 +19,7 @@ _PARALLEL_PUTS = 4
 
 
 def upload(series: Series, snapshot: Snapshot, source: Path) -> None:
-    """The manifest goes last, and is what publishes the snapshot. A repeat carries on."""
+    """Send a snapshot's chunks, and then the manifest that publishes it. A repeat carries on."""
     if (manifest := Manifest.at(source / MANIFEST, snapshot)) is None:
         raise Damaged(f"the manifest of {snapshot} was damaged before its upload")
 
@@ -46,7 +46,8 @@ def thin(series: Series, epoch: int = sys.maxsize, also_keep: Collection[int] = 
     """Apply retention up to this epoch, in which no upload to the series may be under way."""
     stored = [snapshot for snapshot in series.listed() if snapshot.epoch <= epoch]
     valid = {*series.stored()}
-    kept = retained({*stored} & valid) | {*stored} - valid  # never used, but never destroyed
+    # What a lost box uploaded late is not valid. It is never restored, but it is kept.
+    kept = retained({*stored} & valid) | {*stored} - valid
     kept |= {snapshot for snapshot in stored if snapshot.number in also_keep}
     needed: set[str] = set()
     unreadable = False
@@ -54,7 +55,7 @@ def thin(series: Series, epoch: int = sys.maxsize, also_keep: Collection[int] = 
         try:
             names = series.manifest(snapshot).chunks
         except Damaged:
-            unreadable = True  # its chunks may be the only ones, and could be any
+            unreadable = True  # any chunk could belong to it, so none is deleted
         else:
             needed.update(series.chunk_key(snapshot.epoch, name) for name in names)
     series.store.delete([series.manifest_key(old) for old in stored if old not in kept])

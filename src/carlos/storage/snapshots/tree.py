@@ -26,7 +26,7 @@ OnDirectory = Callable[[int, str], None]  # is given an open directory, and its 
 
 @dataclass(frozen=True)
 class Found:
-    """Good until the walk moves on, since `parent` is its open directory."""
+    """One entry of a walk. It is usable only until the walk moves on and closes `parent`."""
 
     path: str
     parent: int
