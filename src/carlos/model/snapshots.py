@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import cached_property
 
 from carlos.model.times import DAY, HOUR, MINUTE, format_time
 
@@ -66,7 +67,7 @@ class Snapshot:
         taken_at = datetime.strptime(stamp, _STAMP).replace(tzinfo=UTC).timestamp()
         return cls(int(epoch), int(number), int(taken_at), occasion, int(size), checksum)
 
-    @property
+    @cached_property
     def name(self) -> str:
         stamp = datetime.fromtimestamp(self.taken_at, UTC).strftime(_STAMP)
         order = f"{self.epoch:06}_{self.number:08}"

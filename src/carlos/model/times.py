@@ -69,7 +69,7 @@ def parse_moment(text: str, now: float) -> float:
         return parse_time(text) if ":" in text else now - parse_duration(text, longest=3650 * DAY)
     except BadInput:
         expected = "expected a duration like 90s or 1h, a date, or a time like 2030-01-31T09:00:00Z"
-        raise BadInput(f"bad time {text!r}", expected) from None
+        raise BadInput(f"bad time {text!r}", f"{expected}, with its Z or offset") from None
 
 
 def format_time(instant: float, *, milliseconds: bool = False) -> str:

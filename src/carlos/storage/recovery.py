@@ -135,7 +135,7 @@ def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: fl
     number = max([status.number, *(snapshot.number for snapshot in snapshots)])
     held = "what Litestream had shipped"
     if entry:
-        held = f"that of {format_time(entry.moment / 1000)}"
+        held = f"that of {format_time(entry.moment / 1000, milliseconds=True)}"
     elif not replica:
         held = f"that of {format_time(snapshots[0].taken_at)} (snapshot {snapshots[0].number})"
     return status.but(

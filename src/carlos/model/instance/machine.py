@@ -1029,7 +1029,8 @@ class Step:
         if stored := s.stored_snapshot:  # the clock may have been set back
             s.moment = max(s.moment, stored.taken_at * 1000)
         self._note_write()
-        s.append_at = self.now
+        # The first response will wait for this append, or else it must not slow the start.
+        s.append_at = self.now if s.confirms else self.now + _APPENDS_APART
         s.is_migrating, s.stopped_cleanly = bool(s.migrations_for(spec)), False
         s.job = self._begin(m.Open(spec))
         if s.is_migrating:
@@ -1296,6 +1297,8 @@ class Step:
         s = self.s
         text = f"{damage}; the app left it so, and it is saved as it is"
         newest = s.outbox or s.stored_snapshot
+        if s.replicates:
+            text += "; `carlos db restore --at TIME` gives any moment before the damage"
         command = f"carlos db restore --host {s.record.host} --snapshot"
         if newest is None or newest.is_damaged:
             return f"{text}; to go back, choose from `carlos db snapshots` and run `{command} N`"

@@ -330,7 +330,8 @@ class InstanceState:
         return self.stopped_cleanly and not (self.is_migrating or is_fenced)
 
     def asked(self, kind: type[R]) -> list[R]:
-        return [request for request in self.requests if isinstance(request, kind)]
+        requests = self.requests
+        return [request for request in requests if isinstance(request, kind)] if requests else []
 
     @property
     def has_open_tick(self) -> bool:

@@ -24,6 +24,7 @@ from carlos.storage.snapshots.tree import COMPANIONS, Found, survey, walk
 
 # A write this soon after the last might not change a file's stamp.
 _STAMPS_SETTLE_AFTER = 2.0
+_SMALLEST_PAGE = 512
 _PACKED_FROM = 32  # so many new small files share a chunk; fewer get one each
 _FLUSHED_ONE_BY_ONE = 200  # for more files, one flush of the whole file system is quicker
 
@@ -178,7 +179,8 @@ class _Reader:
         entry = Entry(found.path, "file", mode, modified=found.stat.st_mtime)
         matters = is_vital(found, self._order.known)
         # The app may put any kind of file where a database other than its main one has been.
-        if found.is_database() or (matters and found.path == DATABASE_NAME):
+        may_be_database = matters or found.stat.st_size % _SMALLEST_PAGE == 0
+        if (may_be_database and found.is_database()) or (matters and found.path == DATABASE_NAME):
             try:
                 return self._database(found, entry)
             except Damaged as error:
