@@ -42,6 +42,7 @@ class Logged:
         self.series = Series(DirectoryStore(self.store), "one")
         self.paths = SimpleNamespace(data=self.root, basis=directory / "basis")
         self.status, self.now, self.base, self.reports = DataStatus(), int(MIDNIGHT), None, 0
+        self.record = SimpleNamespace(host="app.localhost")
         self._numbers, self._restores = count(1), count()
         self.while_a_chain_begins = lambda: None
         self.events, self._runner = FileEvents(), asyncio.Runner()

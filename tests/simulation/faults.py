@@ -82,7 +82,7 @@ FAULTS = {
         {"s.status.epoch if is_confirmed else None": "s.status.epoch"}
     ),
     "a response goes out before its entry is in the log": Fault(
-        {"if s.passes or s.logged >= flush.position:": "if s.passes or s.append:"}
+        {"if s.passes or (s.is_logged and s.logged >= flush.position):": "if s.passes or s.append:"}
     ),
 }
 

@@ -160,7 +160,7 @@ class Instance:
             raise UpstreamError("its process ended before its writes were confirmed")
         if not state.holds_responses:
             return None
-        if self._flush is None or self._flush[0] != state.written:
+        if self._flush is None or self._flush[0] != state.written or self._flush[1].done():
             flush = asyncio.ensure_future(self._wait_for_store())
             flush.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._flush = state.written, flush
@@ -265,7 +265,8 @@ class Instance:
         context = contextvars.Context()
         context.run(progress.listener.set, self._tell_progress)
         performing = self._box.effects.perform(work, self, self.state)
-        task = self._work[work] = asyncio.create_task(performing, context=context)
+        name = f"{type(work).__name__} of {self.record.host}"
+        task = self._work[work] = asyncio.create_task(performing, name=name, context=context)
         task.add_done_callback(partial(self._report, work))
 
     def _report(self, work: m.Work, task: asyncio.Task[Any]) -> None:
@@ -275,7 +276,7 @@ class Instance:
         if (error := task.exception()) is None:
             return self.post(m.Done(work, task.result()))
         if not isinstance(error, CarlosError | OSError):
-            log.error("%s: %s failed", self.record.host, type(work).__name__, exc_info=error)
+            log.error("%s failed", task.get_name(), exc_info=error)
         return self.post(
             m.Failed(work, error if isinstance(error, CarlosError) else CarlosError(str(error)))
         )

@@ -242,6 +242,7 @@ def test_a_wake_after_a_cut_keeps_its_writes_and_a_late_upload_is_never_used(fle
     with Writer([a]) as writer:
         until(lambda: writer.failures, "a's deadline")
     assert len(writer.acks) > 20
+    until(lambda: "app.localhost: taken over" in b.log, "the takeover")
     assert writer.lost(b) == []
     relay.carries = True
 

@@ -15,6 +15,7 @@ def test_a_box_with_a_stalled_upload_rejoins_in_time_to_keep_its_instances(fleet
     b, (etcd,) = fleet.start("b"), fleet.etcd.processes
     relay.last_words = f"PUT /bucket/fleet/instances/{a.instance()['id']}/chunks/".encode()
     a.sql("CREATE TABLE kept AS SELECT 42")
+    backup = a.start_cli("db", "backup")
     until(lambda: not relay.carries, "an upload that gets no answer")
 
     etcd.send_signal(signal.SIGSTOP)
@@ -22,5 +23,6 @@ def test_a_box_with_a_stalled_upload_rejoins_in_time_to_keep_its_instances(fleet
     relay.carries = True  # for new connections alone
     etcd.send_signal(signal.SIGCONT)
     until(lambda: all(box.log.count("serving apps") == 2 for box in (a, b)), "both to rejoin", 90)
+    backup.communicate()
     assert b.sql("SELECT * FROM kept") == [[42]]
     assert (b.instance()["box"], b.instance()["notices"]) == ("a", [])

@@ -410,7 +410,7 @@ class Step:
         elif replica := found.replica:
             self._amend(replica=replica.but(after=status.number, until=lost_at))
         if found.snapshot or found.replica or found.has_log:
-            self._amend(dropped=True, log_is_ahead=found.has_log)
+            self._amend(dropped=True, holds_data=True, log_is_ahead=found.has_log)
         self._amend(unsearched=None)
         self._doubt_copy()
 
@@ -878,7 +878,7 @@ class Step:
         if s.is_confirmed != (s.unconfirmed_since is None) and not s.awaits_survey:
             s.unconfirmed_since = None if s.is_confirmed else s.written_at or self.utc
         for flush in s.asked(m.Flush) if s.requests else ():
-            if s.passes or s.logged >= flush.position:
+            if s.passes or (s.is_logged and s.logged >= flush.position):
                 self._reply(flush)
             elif not s.is_responsible or s.copy is not Copy.IN_USE:
                 self._refuse(flush, Closed())

@@ -410,7 +410,9 @@ class InstanceState:
     @property
     def holds_responses(self) -> bool:
         """Whether a response that is ready now must first ask for a Flush."""
-        return self.written > self.logged and not self.passes and self.copy is Copy.IN_USE
+        if self.passes or self.copy is not Copy.IN_USE:
+            return False
+        return self.written > self.logged or not self.replicates
 
     @property
     def is_confirmed(self) -> bool:

@@ -71,7 +71,9 @@ def restore_moment(
             snapshot = snapshot or next(snapshots, None)
     if not faults and until < inf and (first := earliest(series)):
         raise BadInput(f"the history begins at {format_time(first)}", "choose a later time")
-    raise Damaged(f"no snapshot verifies ({faults[0]})" if faults else "there is no snapshot")
+    if faults and (series.waiting() or series.stored() or chains(series)):
+        raise Damaged(f"no snapshot verifies ({faults[0]})")
+    raise Damaged("there is no snapshot")
 
 
 def earliest(series: Series) -> int | None:
