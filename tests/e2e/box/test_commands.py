@@ -143,6 +143,10 @@ def test_bad_input_gets_one_line_and_changes_nothing(start_box):
         releases = [*box.data.glob("apps/*/releases/*")]
         return box.json("apps", "list"), box.json("instances", "list"), releases
 
+    until(
+        lambda: all(one["upload_lag_seconds"] is None for one in box.json("instances", "list")),
+        "the new instances to be saved",
+    )
     before = everything()
     for command, status, named in commands:
         result = box.try_cli(*command)
