@@ -76,6 +76,27 @@ class Schedule(Record):
         return Cron(self.cron, self.tz)
 
 
+class Plan(Record):
+    """How a directory release is built and run, besides its Procfile lines.
+
+    It is worked out once, when the release is shipped, so that every later build is the same.
+    """
+
+    python: str | None = None  # a version such as 3.12; None for the box's own
+    packages: list[str] = []  # Python packages that it needs and does not list
+    node_install: str | None = None  # the line that installs its Node packages
+    manage_py: str | None = None  # of a Django project whose static files the build collects
+    env: dict[str, str] = {}  # a member's variables override these
+    database_url: str = "sqlite:///$CARLOS_DB"
+    static: dict[str, str] = {}  # folders that the edge serves, by the start of their URLs
+    single_page: bool = False  # whether a static site answers unknown paths with its index.html
+    # Paths that belong to the instance. That of a folder ends in a slash.
+    keep: list[str] = []
+    cache: list[str] = []
+    found: list[str] = []  # the part of `keep` that carlos.toml does not name
+    database: str | None = None  # the path in `keep` that leads to $CARLOS_DB
+
+
 class Release(Declaration):
     app_id: str
     version: str
@@ -83,6 +104,20 @@ class Release(Declaration):
     size: int
     procfile: dict[str, str] | None = None  # None for an executable
     built_with: str | None = None  # a digest of the app's variables as its `build:` line saw them
+    plan: Plan = Plan()
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it is a site that has no process."""
+        return bool(self.plan.static) and "web" not in (self.procfile or ())
+
+    @property
+    def static(self) -> dict[str, str]:
+        return self.plan.static
+
+    @property
+    def single_page(self) -> bool:
+        return self.plan.single_page
 
     @property
     def is_directory(self) -> bool:
@@ -123,6 +158,9 @@ class App(Configurable):
     warm: bool = False
     memory: int | None = None  # the limit, in bytes
     sealed_webhook: str | None = None  # such URLs often hold a secret
+    # From 2 an app gets DATABASE_URL, and its writable paths are found. Either could switch an
+    # older app to another database.
+    contract: int = 1
 
 
 class Tenure(Record):
