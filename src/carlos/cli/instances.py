@@ -78,10 +78,16 @@ def create(
     route = f"/apps/{client.app_for(source, app)}/instances/{host}"
     row = client.send("PUT", route, json=settings)
     verb = "is" if row.get("created", True) else "was already"
-    say(f"{row['url']} {verb} an instance of {row['app']} ({row['state']})")
+    say(f"{row['url']} {verb} an instance of {row['app']} ({_state(row)})")
+    if row.get("static") and not row["hibernate"]:
+        say("warning: a static site has no process for --no-hibernate to keep awake")
     if origin := row.get("copy_of"):
         say(f"it is {_as_copy(origin)}")
         say_passed_over(origin["passed_over"])
+
+
+def _state(row: dict[str, Any]) -> str:
+    return "static" if row.get("static") and row["state"] == "asleep" else str(row["state"])
 
 
 def _as_copy(origin: dict[str, Any]) -> str:
@@ -142,7 +148,7 @@ def say_deleted(instance: dict[str, Any], purged: bool) -> None:
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
-    state = "! failed" if row["state"] == "failed" else row["state"]
+    state = "! failed" if row["state"] == "failed" else _state(row)
     saved = relative(row["saved_at"])
     if (lag := row["upload_lag_seconds"]) is not None:
         saved = f"{'! ' if row['store_error'] else ''}upload pending for {roughly(lag)}"

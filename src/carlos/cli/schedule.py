@@ -39,6 +39,8 @@ def set_schedule(
     if timers := schedule["timers"]:
         first = min(timers, key=lambda timer: timer["next_at"])
         say(f"next at {first['next_at']} ({relative(first['next_at'])}) on {first['host']}")
+    elif schedule.get("static"):
+        say("warning: the app is a static site, which has no process and gets no ticks")
     else:
         say("the app has no instance yet, so nothing is due")
     _warn_of_holding(timers)

@@ -189,6 +189,11 @@ def ids_of(box: Context, app: App) -> list[str]:
     return [record.id for record in box.declared.living(app.id)]
 
 
+def is_static(box: Context, app: App) -> bool:
+    release = box.declared.releases.get(app.release_id or "")
+    return release is not None and release.is_static
+
+
 def here(box: Context, instance_ids: Iterable[str]) -> list[Instance]:
     """Those of these instances that run on this box."""
     found = map(box.instances.living.get, instance_ids)

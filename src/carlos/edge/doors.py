@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from carlos.base.http.upstream import Upstream
+from carlos.model.records import Release
 
 
 class OpenRequest(Protocol):
@@ -32,15 +33,34 @@ class OpenRequest(Protocol):
         """Whether the process has died. If so, the edge retries a harmless request once."""
 
 
+class Files(Protocol):
+    """The static files that a host serves."""
+
+    @property
+    def release(self) -> Release: ...
+
+    def blocks(self, target: bytes) -> bool: ...
+
+    async def root(self) -> str:
+        """The release's directory, once it is built. Raises Unavailable."""
+
+    def count(self, sent: int) -> None:
+        """Note a response of so many bytes."""
+
+
 class Doors(Protocol):
-    """The ways into an instance. Both raise NotFound for an unknown host, or else Unavailable."""
+    """The ways into an instance. They raise NotFound for an unknown host, or else Unavailable."""
+
+    def files(self, host: str) -> Files | None:
+        """The host's static files, if this box has any for it. This never raises."""
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes
     ) -> OpenRequest:
         """Open a visitor's request, once the instance is awake.
 
-        This is cancelled if the visitor leaves first, and may raise Answered.
+        This is cancelled if the visitor leaves first, and may raise Answered. It raises NoProcess
+        if the host has become a static site.
         """
 
     def sidecar(self, host: str) -> OpenRequest:

@@ -32,7 +32,7 @@ class _Unanswered(UpstreamError):
 
 
 class Exchange:
-    def __init__(self, client: Client, origin: Origin, request: Request) -> None:
+    def __init__(self, client: Client, origin: Origin, request: Request, host: str) -> None:
         """Check a request. A bad one raises ProtocolError here, so it wakes nothing."""
         self.keep_alive = False  # whether the client's connection can take another request
         self._upload: asyncio.Task[None] | None = None
@@ -40,7 +40,7 @@ class Exchange:
         self._has_sent_continue = False
         self._client = client
         self._request = request
-        self._host = origin.route(request)
+        self._host = host
         self._websocket = b"upgrade" in request.options and headers.wants_websocket(request)
         self._body = body = request_body(request)
         self._opening = headers.request_head(request, origin, self._websocket)

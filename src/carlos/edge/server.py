@@ -13,10 +13,12 @@ from carlos.edge import tcp
 from carlos.edge.client import Batch, Client, FencedClient
 from carlos.edge.doors import Doors
 from carlos.edge.exchange import Exchange
+from carlos.edge.file_responses import Responder
 from carlos.edge.headers import Networks, Origin
 from carlos.edge.limits import EdgeLimits
+from carlos.edge.static import Static
 from carlos.edge.watch import Watch
-from carlos.model.errors import NotFound, Unavailable
+from carlos.model.errors import NoProcess, NotFound, Unavailable
 from carlos.model.screen import Answered
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Edge:
         self._trusted_proxies = trusted_proxies
         self._limits = limits
         self._batch = Batch()
+        self._static = Static()
         self._new_client = partial(FencedClient, holds_lease) if holds_lease else Client
         self._servers: list[asyncio.AbstractServer] = []
         self._clients: dict[Client, Watch] = {}
@@ -128,11 +131,22 @@ class Edge:
         is_ours = client.is_encrypted or not isinstance(peer, tuple)
         origin = Origin(None if is_ours else peer[0], self._trusted_proxies)
         while request := await client.next_request():
-            exchange = Exchange(client, origin, request)
-            await exchange.run(self._doors)
-            if not exchange.keep_alive:
+            host = origin.route(request)
+            answer: Responder | Exchange | None = None
+            if files := self._doors.files(host):
+                answer = await self._static.serve(client, request, files)
+            if answer is None:
+                answer = Exchange(client, origin, request, host)
+                try:
+                    await answer.run(self._doors)
+                except NoProcess:  # it became a static site while the request waited
+                    files = self._doors.files(host)
+                    answer = await self._static.serve(client, request, files) if files else None
+                    if answer is None:
+                        raise
+            if not answer.keep_alive:
                 return
-            del exchange, request  # an idle connection should not pin the last upload
+            del answer, request, files  # an idle connection should not pin the last upload
 
     def _schedule_check(self) -> None:
         loop = asyncio.get_running_loop()

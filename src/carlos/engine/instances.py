@@ -13,6 +13,7 @@ from carlos.engine.activity import path_of
 from carlos.engine.app_process import OpenRequest
 from carlos.engine.effects import Effects
 from carlos.engine.instance import Instance
+from carlos.engine.static_files import Builds, StaticFiles
 from carlos.model.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
@@ -42,10 +43,23 @@ class Instances:
         self.awake: dict[str, Instance] = {}
         self.routes: dict[str, Instance] = {}  # by host
         self.first_statuses: dict[str, DataStatus] = {}  # of copies that are about to be declared
+        self.builds = Builds(effects)
         self.sweep_wakeup = Wakeup()
         self.on_saved: list[Callable[[], None]] = []  # told when an instance has become safe
 
     # The doors.
+
+    def files(self, host: str) -> StaticFiles | None:
+        """The static files of the release that an instance runs, or would run if it woke."""
+        if (instance := self.routes.get(host)) is None or instance.is_closed:
+            return None
+        state = instance.state
+        spec = (
+            state.serving.spec if state.serving else state.declared if state.trial else state.spec
+        )
+        if spec and (release := spec.release) and release.plan.static:
+            return StaticFiles(self.builds, instance, release)
+        return None
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes = b"GET"
@@ -196,6 +210,7 @@ class Instances:
         self._is_shutting_down = True
         self.store_health.try_again_now()
         self.tell_all(m.ShutDown())
+        await self.builds.tasks.cancel()
         await self.until_each(lambda state: state.is_down)
 
     async def until_each(self, holds: Callable[[InstanceState], bool]) -> None:

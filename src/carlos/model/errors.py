@@ -107,6 +107,13 @@ class WakeFailed(Unavailable):
         self.output = output
 
 
+class NoProcess(WakeFailed):
+    code = "static_site"
+
+    def __init__(self) -> None:
+        super().__init__("it is a static site, which has no process", "", 0)
+
+
 class Damaged(CarlosError):
     """A file, or a piece of a snapshot, is missing or has failed its check."""
 

@@ -25,8 +25,12 @@ class RunSpec:
         return self.app.sidecar
 
     @property
+    def is_static(self) -> bool:
+        return self.release is not None and self.release.is_static
+
+    @property
     def schedules(self) -> dict[str, Schedule]:
-        return self.app.schedules if self.instance.gets_timers else {}
+        return self.app.schedules if self.instance.gets_timers and not self.is_static else {}
 
     def migrations_after(self, done: Collection[str]) -> list[Release]:
         """The releases whose `release:` lines have yet to run, given the ids of those that have."""

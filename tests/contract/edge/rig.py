@@ -51,6 +51,7 @@ class FakeDoors:
         self.awake = asyncio.Event()
         self.awake.set()
         self.failure = None
+        self.static = None
         self.held = 0
         self.entries = []
         self.stays = []
@@ -58,6 +59,9 @@ class FakeDoors:
     @property
     def in_flight(self):
         return sum(not stay.leaves for stay in self.stays)
+
+    def files(self, host):
+        return self.static
 
     async def visit(self, host, target, user_agent, method):
         self.entries.append(("visit", host, target, user_agent))

@@ -131,7 +131,7 @@ async def _timeline(box: Context, instance_id: str, seconds: float) -> Timeline:
         now - seconds,
         now,
         is_awake=instance.activity.counter is not None,
-        always_on=not instance.record.hibernate,
+        always_on=not (instance.record.hibernate or instance.state.is_static),
     )
 
 
@@ -147,11 +147,11 @@ async def _subjects(box: Context, instances: list[Instance], start: float) -> li
             id=record.id,
             start=max(start, record.created_at),
             is_awake=record.id in awake,
-            always_on=not record.hibernate,
+            always_on=not (record.hibernate or instance.state.is_static),
             next_tick=timers[record.id][1] if record.id in timers else None,
             memory=memory.get(record.id, 0),
         )
-        for record in (instance.record for instance in instances)
+        for instance, record in ((one, one.record) for one in instances)
     ]
 
 

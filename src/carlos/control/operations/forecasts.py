@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from carlos.base.jobs import Priority
-from carlos.control.context import Caller, Context, chosen_instances
+from carlos.control.context import Caller, Context, chosen_instances, is_static
 from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.journal.events import Event, EventKind
@@ -40,6 +40,8 @@ async def forecast_app(
         records = [record for record in records if record.gets_timers or not record.hibernate]
     elif not records[0].gets_timers:
         app = app.but(schedules={})
+    if is_static(box, app):
+        app, records = app.but(schedules={}), [record.but(hibernate=True) for record in records]
     sleepers = [record.host for record in records if record.hibernate]
     ids, now, window = [record.id for record in records], box.clock.utc(), box.sweeper.window
     measured = await _measured(box, ids, list(app.schedules))

@@ -62,6 +62,7 @@ class InstanceRow(BaseModel):
     data_problems: list[str]
     notices: list[NoticeRow]
     copy_of: copies.OriginRow | None = None
+    static: bool = False  # it is a static site, and so always asleep
 
 
 class CreatedInstance(InstanceRow):
@@ -107,6 +108,7 @@ def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
                 "data_dir": "",
                 "data_problems": [],
                 "notices": [],
+                "static": box.declared.spec(record).is_static,
                 "copy_of": copies.origin_row(record),
             }
             yield InstanceRow.model_validate(unknown | known)
@@ -227,7 +229,7 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         id=record.id,
         state=state.process,
         version=running.version if running else None,
-        reason=str(failure) if failure else None,
+        reason=str(failure) if failure else box.instances.builds.failure_of(instance),
         last_output=failure.output if failure else None,
         url=box.site.url(record.host),
         hibernate=record.hibernate,
@@ -245,6 +247,7 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         ],
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
         copy_of=copies.origin_row(record),
+        static=state.is_static,
     )
 
 

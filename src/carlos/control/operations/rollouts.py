@@ -10,12 +10,14 @@ from pydantic import BaseModel
 
 from carlos.base import progress
 from carlos.base.process.interface import Server
+from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
 from carlos.control.operations import instances, releases
 from carlos.control.operations.apps import ensure_app
 from carlos.control.operations.configuring import find_scope
 from carlos.control.remote_calls import at_its_owner, at_their_owners
 from carlos.db.catalog import keys
+from carlos.edge.folders import real_folder
 from carlos.engine.instance import Instance
 from carlos.model import names
 from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, WakeFailed
@@ -173,9 +175,11 @@ async def _one_and_then_all(
     """Start a release on one instance, promote it once it has answered, then change the rest."""
     everyone = ids_of(box, app)
     first = None if first_id == _NONE else box.instances.find(first_id)
-    if first:
+    at_once = everyone if release.is_static else [first_id]  # these change even if they sleep
+    missing = set(await _provide_files(box, at_once, app, release) if release.static else ())
+    if first and not release.is_static:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
-    if first is None or first.declared.release in (None, release):
+    if first is None or release.is_static or first.declared.release in (None, release):
         await releases.point_at(box, caller, app, release, going_back=command == "rollback")
         if first:
             await first.ask(Confirm(command))
@@ -184,7 +188,8 @@ async def _one_and_then_all(
     app = (await find_app(box, caller, app.name)).record
     others = [id for id in everyone if id != first_id]
     try:
-        rows = await see_through(box, await running(box, others), command)
+        changing = others if release.is_static else await running(box, others)
+        rows = await see_through(box, changing, command)
     except CarlosError as error:
         error.hint += f", but version {release.version} is promoted and serves on the rest"
         raise
@@ -198,8 +203,24 @@ async def _one_and_then_all(
         release=shipped,
         answered=rows,
         status=server.last_probe if server else None,
-        warnings=shipped.warnings + (await _exposures(server) if server else []),
+        warnings=[
+            *shipped.warnings,
+            *sorted(missing),
+            *(await _exposures(server) if server else ()),
+        ],
     )
+
+
+@at_their_owners
+async def _provide_files(box: Context, _: list[str], app: App, release: Release) -> list[str]:
+    """Build a release wherever its files will be served. Returns what a member should know."""
+    await box.runtime.provide(app, release)
+    root = str(box.layout.build(app.id, release.id).code)
+    return [
+        f"nothing is served at {prefix}, as {folder!r} is not a folder of the built release"
+        for prefix, folder in release.static.items()
+        if not await in_thread(real_folder, root, folder)
+    ]
 
 
 async def _try_and_promote(

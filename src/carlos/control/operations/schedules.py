@@ -2,7 +2,16 @@
 
 from pydantic import BaseModel
 
-from carlos.control.context import Caller, Context, Listing, amend, find_app, find_instance, ids_of
+from carlos.control.context import (
+    Caller,
+    Context,
+    Listing,
+    amend,
+    find_app,
+    find_instance,
+    ids_of,
+    is_static,
+)
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Stored, load_all
@@ -44,6 +53,7 @@ class RecordedSchedule(BaseModel):
     when: str
     path: str
     timers: list[TimerRow]
+    static: bool = False  # the app is a static site, which gets no ticks
 
 
 async def set_schedule(
@@ -62,7 +72,11 @@ async def set_schedule(
     app = await amend(box, await find_app(box, caller, app_name), with_schedule)
     rows = await _rows(box, ids_of(box, app), app.name, name)
     return RecordedSchedule(
-        name=name, when=str(schedule.rhythm("")), path=schedule.path, timers=rows
+        name=name,
+        when=str(schedule.rhythm("")),
+        path=schedule.path,
+        timers=rows,
+        static=is_static(box, app),
     )
 
 
@@ -80,6 +94,8 @@ async def request_run(
 ) -> Listing[str]:
     """Make a schedule due now. Returns the hosts on which it is due."""
     app = (await _app_with_schedule(box, caller, app_name, name)).record
+    if is_static(box, app):
+        raise Conflict(f"{app.name} is a static site, which gets no ticks")
     if host is None:
         instances = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
     else:

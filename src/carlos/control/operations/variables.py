@@ -209,4 +209,5 @@ async def _commit(
 
 def _works(instance: Instance) -> bool:
     failure = instance.state.current_failure
-    return not instance.state.is_set_back and (failure is None or failure.crash)
+    can_start = not (instance.state.is_set_back or instance.state.is_static)
+    return can_start and (failure is None or failure.crash)

@@ -61,12 +61,14 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
         in_flight=facts.in_flight,
         last_wake=last_wake,
         last_visit=last_visit,
-        trouble=failure.reason if failure else None,
+        trouble=failure.reason if failure else box.instances.builds.failure_of(instance),
         last_output=failure.output if failure else None,
     )
 
 
 def _words(box: Context, instance: Instance, facts: Facts, next_due: float | None) -> str:
+    if instance.state.is_static and instance.state.is_down:
+        return "it is a static site: the edge serves its files, and nothing wakes it"
     match instance.state.process:
         case State.AWAKE:
             return in_words(facts, box.sweeper.window)

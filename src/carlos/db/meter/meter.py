@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from carlos.db.meter.usage_counter import (
     REQUESTS,
     STORAGE,
     WAKES,
+    Span,
     UsageCounter,
 )
 from carlos.model.errors import CarlosError
@@ -93,6 +94,7 @@ class Meter:
         self._wakeup = Wakeup()
         self._is_resting = True
         self.open: set[UsageCounter] = set()
+        self._responses: dict[str, tuple[InstanceRecord, Span, Span]] = {}
         self.listeners: list[Callable[[str, float], None]] = []  # told each measure and amount
 
     def begin(self, record: InstanceRecord, cause: str) -> UsageCounter:
@@ -105,6 +107,17 @@ class Meter:
             counter.count(EARLY_SLEEPS, self._clock.monotonic())
         self.open.discard(counter)
         self._drain(counter)
+
+    def note_response(self, record: InstanceRecord, sent: int) -> None:
+        """Count a response that the edge gave without a process."""
+        now = self._clock.monotonic()
+        if record.id not in self._responses:
+            self._responses[record.id] = record, Span(now, now, 0), Span(now, now, 0)
+            self._schedule_write()
+        _, requests, egress = self._responses[record.id]
+        requests.amount += 1
+        egress.amount += sent
+        requests.ended = egress.ended = now
 
     def note_size(self, record: InstanceRecord, size: int) -> None:
         self._unwritten.sizes.append((record, size, self._clock.utc()))
@@ -134,7 +147,9 @@ class Meter:
                 with suppress(CarlosError):  # the catalog may be away, and this can wait an hour
                     changes = await price_changes()
                     await self._database.transact(lambda db: tables.roll_up(db, now, changes))
-            self._is_resting = not self.open and self._unwritten == _Unwritten()
+            self._is_resting = (
+                not (self.open or self._responses) and self._unwritten == _Unwritten()
+            )
             return None if self._is_resting else WRITTEN_EVERY
 
         await repeat(step, self._wakeup, "the meter")
@@ -142,6 +157,9 @@ class Meter:
     async def flush(self) -> None:
         for counter in self.open:
             self._drain(counter)
+        while self._responses:
+            record, requests, egress = self._responses.popitem()[1]
+            self._add(record, [(REQUESTS, requests), (EGRESS, egress)])
         taken, self._unwritten = self._unwritten, _Unwritten()
         try:
             awake = [counter.record.id for counter in self.open]
@@ -199,11 +217,14 @@ class Meter:
             self._wakeup.set()
 
     def _drain(self, counter: UsageCounter) -> None:
-        now, record = self._clock.monotonic(), counter.record
-        shift, who = self._clock.utc() - now, (record.app_id, record.id, record.host)
         if counter.memory:
-            self._unwritten.footprints.append((record.id, counter.memory))
-        for measure, span in counter.drain(now):
+            self._unwritten.footprints.append((counter.record.id, counter.memory))
+        self._add(counter.record, counter.drain(self._clock.monotonic()))
+
+    def _add(self, record: InstanceRecord, spans: Iterable[tuple[str, Span]]) -> None:
+        shift = self._clock.utc() - self._clock.monotonic()
+        who = record.app_id, record.id, record.host
+        for measure, span in spans:
             self._unwritten.rows.append(
                 (*who, measure, span.began + shift, span.ended + shift, span.amount)
             )

@@ -78,6 +78,7 @@ class Router:
         self._mirror = mirror
         self._routes: dict[Peer, Route] = {}
         self._tasks = Tasks()
+        self.files = instances.files  # those of another box's instance come from that box
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes
@@ -176,6 +177,7 @@ class LinkDoors:
         self._router = router
         self._to_api = Route(Upstream(api_socket), asyncio.Event())
         self.sidecar = router.sidecar
+        self.files = router.files
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes

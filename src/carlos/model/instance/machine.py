@@ -15,6 +15,7 @@ from carlos.model.errors import (
     Conflict,
     Damaged,
     NoGoodCopy,
+    NoProcess,
     StoreDown,
     TooLarge,
     Unavailable,
@@ -114,7 +115,7 @@ class Step:
                     self._ownership_to(Ownership.OWNED)
                 s.declared, s.record = spec, spec.instance
                 self._aim()
-            case m.Wake(detail) if s.is_down and s.spec and not s.closed_by:
+            case m.Wake(detail) if s.is_down and s.spec and not (s.closed_by or s.is_static):
                 self._wake(Cause.NEXT_DUE, detail)
             case m.Sleep(ending) if s.serving:
                 self._stop(ending)
@@ -587,6 +588,17 @@ class Step:
         if self.s.process is State.FAILED and not self.s.current_failure:
             self._process_to(State.ASLEEP)
 
+    def become_static_site(self) -> None:
+        """A static site needs no process, and counts as having answered once it is declared."""
+        s = self.s
+        if not s.is_static or (s.start and s.start.stage is Stage.RECORDING):
+            return
+        assert s.spec is not None
+        if s.process in (State.WAKING, State.AWAKE):
+            self._stop(Ending.COMMAND)
+        if not (s.trial or s.spec.has_release(s.last_good.release)):
+            self._set_last_good(LastGood(release=s.spec.release))
+
     def answer_entries(self) -> None:
         """Hand the serving process to those who wait for one. All who wait share one wake."""
         s = self.s
@@ -599,12 +611,14 @@ class Step:
                 self._refuse(request, Closed())
             elif isinstance(request, m.Try) and not (s.trial and s.trial.ticket == request.ticket):
                 continue
+            elif s.is_static and isinstance(request, m.Enter):
+                self._refuse(request, NoProcess())
             elif s.serving and isinstance(request, m.Enter):
                 if is_visitor:
                     self._reply(request, s.serving.id)
                 elif not (request.door is TICK and self._holds_back_ticks()):
                     self._grant(request, s.serving.id)
-            elif s.serving and not s.is_outdated:
+            elif s.is_static or (s.serving and not s.is_outdated):
                 if s.is_set_back and s.trouble:
                     self._refuse(request, self._wake_failed(s.trouble))
                 elif isinstance(request, m.Try):
@@ -619,7 +633,7 @@ class Step:
 
     def keep_always_on(self) -> None:
         s = self.s
-        if s.record.hibernate or not (s.is_down and s.spec) or s.closed_by:
+        if s.record.hibernate or not (s.is_down and s.spec) or s.closed_by or s.is_static:
             return
         if (failure := s.current_failure) is None or self._is_due(failure.retry_at):
             self._wake(Cause.ALWAYS_ON, "--no-hibernate")
@@ -1496,6 +1510,7 @@ _CUT = float("-inf")  # as `cut_at`: it has been done
 RULES: list[Callable[[Step], None]] = [
     Step.follow_trials,
     Step.forget_replaced_failure,
+    Step.become_static_site,
     Step.abandon_outdated_start,
     Step.begin_start,
     Step.answer_entries,

@@ -339,6 +339,11 @@ class InstanceState:
         return any(entry.is_granted for entry in self.asked(m.Enter))
 
     @property
+    def is_static(self) -> bool:
+        """Whether what should run is a static site, which needs no process."""
+        return self.spec is not None and self.spec.is_static
+
+    @property
     def is_outdated(self) -> bool:
         serving, spec = self.serving, self.spec
         return bool(serving and spec and not serving.spec.runs_like(spec))
