@@ -8,7 +8,7 @@ import tarfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -17,6 +17,7 @@ from carlos.base import files
 from carlos.model.errors import BadInput, TooLarge
 
 _BAD_COMPRESSION = (zlib.error, gzip.BadGzipFile, lzma.LZMAError)
+_BAD_ARCHIVE = (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError, *_BAD_COMPRESSION)
 _ARCHIVE_STARTS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", bytes(tarfile.BLOCKSIZE))
 _FLUSHED_ONE_BY_ONE = 200  # for more files, one flush of the whole file system is quicker
 
@@ -101,11 +102,26 @@ def unpack(archive: Path, root: Path, most_bytes: float = inf, most_entries: flo
             for member in tar:
                 _unpack_member(tar, member, writer)
         writer.finish()
-    except (tarfile.TarError, EOFError, KeyError, ValueError, OverflowError, *_BAD_COMPRESSION):
+    except _BAD_ARCHIVE:
         raise BadInput("the archive is cut short, damaged or not a tar file") from None
     except (FileExistsError, NotADirectoryError) as error:
         name = os.path.relpath(error.filename2 or error.filename, root)
         raise BadInput(f"the archive holds {name!r} twice, or files behind a link") from None
+
+
+def peek(
+    archive: Path, name: str, most_read: int, most_bytes: float, most_entries: float
+) -> bytes | None:
+    """The start of one file in a tar file, if it is there. Any damage is left for `unpack`."""
+    passed = 0
+    with suppress(*_BAD_ARCHIVE, RecursionError), tarfile.open(archive) as tar:
+        for count, member in enumerate(tar, 1):
+            passed += max(member.size, tarfile.BLOCKSIZE)
+            if passed > most_bytes or count > most_entries:
+                break
+            if os.path.normpath(member.name) == name and (content := tar.extractfile(member)):
+                return content.read(most_read)
+    return None
 
 
 def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, writer: TreeWriter) -> None:

@@ -76,6 +76,14 @@ class Schedule(Record):
         return Cron(self.cron, self.tz)
 
 
+class ProjectSettings(Record):
+    """What a carlos.toml sets on its app."""
+
+    values: dict[str, Any] = {}  # by their names in App
+    env: dict[str, str] = {}
+    schedules: dict[str, Schedule] = {}
+
+
 class Plan(Record):
     """How a directory release is built and run, besides its Procfile lines.
 
@@ -102,6 +110,7 @@ class Release(Declaration):
     version: str
     sha256: str
     size: int
+    settings: ProjectSettings = ProjectSettings()  # the app gets them when this is promoted
     procfile: dict[str, str] | None = None  # None for an executable
     built_with: str | None = None  # a digest of the app's variables as its `build:` line saw them
     plan: Plan = Plan()
@@ -152,6 +161,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    project_settings: ProjectSettings = ProjectSettings()  # as they were last applied
     past_migrations: list[PastMigration] = []  # oldest first
     replicate: bool = True
     confirm_writes: bool | None = None  # None: wherever the store is not on the box's own disk

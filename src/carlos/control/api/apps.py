@@ -59,8 +59,8 @@ async def ship(
 
 
 @router.post("/apps/{app}/releases/{version}/promote")
-async def promote(box: Box, who: Who, app: str, version: str) -> releases.ReleaseRow:
-    return await releases.promote(box, who, app, version)
+async def promote(box: Box, who: Who, app: str, version: str) -> rollouts.Promoted:
+    return await rollouts.promote(box, who, app, version)
 
 
 @router.post("/apps/{app}/deploy", response_model=rollouts.Deployment)

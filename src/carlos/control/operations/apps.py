@@ -34,6 +34,7 @@ class AppRow(BaseModel):
     memory: int | None
     memory_enforced: bool
     created_at: str
+    from_file: list[str]  # the settings that its carlos.toml names
 
 
 async def list_apps(box: Context, caller: Caller, after: str, limit: int) -> Listing[AppRow]:
@@ -85,6 +86,7 @@ async def row(box: Context, app: App) -> AppRow:
         memory_enforced=box.runtime.limits_memory,
         webhook=_host_of_webhook(box, app),
         created_at=format_time(app.created_at),
+        from_file=[name.removeprefix("sealed_") for name in app.project_settings.values],
     )
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from carlos.base.files import new_id
 from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
+from carlos.control.operations import project_settings
 from carlos.control.operations.apps import ensure_app
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.catalog import keys
@@ -16,6 +17,8 @@ from carlos.db.catalog.interface import ABSENT, commit_all, load, load_all
 from carlos.model import names
 from carlos.model.errors import Conflict, NotFound
 from carlos.model.procfile import unused_lines
+from carlos.model.project_file import ProjectFile
+from carlos.model.project_settings import applied
 from carlos.model.records import App, InstanceRecord, LastGood, Name, PastMigration, Release
 from carlos.model.times import format_time
 from carlos.runtime.releases.local import Upload
@@ -44,10 +47,11 @@ async def ship(
 ) -> ReleaseRow:
     """Store and build a release, and create its app if that is missing. Safe to repeat."""
     upload = await checked(app_name, path, version)
+    file = await project_settings.read(box, upload)
     app = (await ensure_app(box, caller, app_name)).record
     async with lock(box, app):
         try:
-            return row(app, await store_release(box, app, upload, version))
+            return row(app, await store_release(box, app, upload, version, file))
         finally:
             await prune(box, caller, app)
 
@@ -59,8 +63,12 @@ async def checked(app_name: str, path: Path, version: str | None) -> Upload:
     return await in_thread(Upload.checked, path)
 
 
-async def store_release(box: Context, app: App, upload: Upload, version: str | None) -> Release:
+async def store_release(
+    box: Context, app: App, upload: Upload, version: str | None, file: ProjectFile
+) -> Release:
     """Store and build an upload. The caller holds the app's lock, and prunes afterwards."""
+    settings = project_settings.sealed(box, app, file)
+    app = applied(app, settings)  # as the build must see it
     version = version or upload.sha256[:12]
     name_key = keys.version_name(app.id, version)
     existing = await named(box, name_key, Release)
@@ -72,7 +80,7 @@ async def store_release(box: Context, app: App, upload: Upload, version: str | N
     if existing and not existing.record.has_stale_build(app):
         release = existing.record
     else:
-        release = _new_release(box, app, upload, version)
+        release = _new_release(box, app, upload, version).but(settings=settings)
     await box.local_releases.keep(upload, release)
     if upload.is_directory:
         release = release.but(procfile=await box.runtime.build(app, release))
@@ -112,13 +120,15 @@ async def point_at(
 async def promotion(
     box: Context, app: App, release: Release, *, going_back: bool
 ) -> Callable[[App], App]:
-    """The change that points an app at a release.
+    """The change that points an app at a release, and gives it that release's settings.
 
     A rollback does not remember the release that it leaves, so a second rollback goes further back.
     """
+    project_settings.require_room(box, app, release.settings)
     past = await past_migrations(box, app, release, going_back=going_back)
 
     def pointed(app: App) -> App:
+        app = applied(app, release.settings)
         if app.release_id == release.id:
             return app
         trail = [*app.earlier_releases, *([] if going_back else [app.release_id])]

@@ -12,8 +12,8 @@ from carlos.base import progress
 from carlos.base.process.interface import Server
 from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
-from carlos.control.operations import instances, releases
-from carlos.control.operations.apps import ensure_app
+from carlos.control.operations import instances, project_settings, releases
+from carlos.control.operations.apps import ensure_app, forget_templates
 from carlos.control.operations.configuring import find_scope
 from carlos.control.remote_calls import at_its_owner, at_their_owners
 from carlos.db.catalog import keys
@@ -23,6 +23,7 @@ from carlos.model import names
 from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, WakeFailed
 from carlos.model.instance.messages import Confirm, Try
 from carlos.model.lifecycle import COMMAND
+from carlos.model.project_settings import applied, changes
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
 
@@ -34,6 +35,11 @@ class Deployment(BaseModel):
     answered: list[instances.InstanceRow]
     status: int | None  # of the first instance's answer to its readiness probe
     warnings: list[str]
+    changes: list[str] = []  # of settings, by the release's carlos.toml
+
+
+class Promoted(releases.ReleaseRow):
+    changes: list[str]
 
 
 async def deploy(
@@ -47,6 +53,7 @@ async def deploy(
     create_instance: bool,
 ) -> Deployment:
     upload = await releases.checked(app_name, path, version)
+    file = await project_settings.read(box, upload)
     before = await named(box, keys.app_name(caller.account.id, app_name), App)
     if host is not None:
         existing = box.declared.living(before.record.id) if before else []
@@ -60,7 +67,7 @@ async def deploy(
     app = (await ensure_app(box, caller, app_name)).record
     async with releases.lock(box, app):
         try:
-            release = await releases.store_release(box, app, upload, version)
+            release = await releases.store_release(box, app, upload, version, file)
             if create_instance:
                 settings = instances.InstanceSettings()
                 await instances.create_instance(box, caller, app_name, host, settings)
@@ -80,6 +87,22 @@ def _require_sole_host(host: str, existing: list[InstanceRecord], create_instanc
         )
     if not create_instance:
         raise BadInput("--host means nothing with --no-instance")
+
+
+async def promote(box: Context, caller: Caller, app_name: str, version: str) -> Promoted:
+    before = (await find_app(box, caller, app_name)).record
+    release = await releases.find_release(box, before, version)
+    row = await releases.promote(box, caller, app_name, version)
+    row.warnings += project_settings.warnings(box, before, release)
+    return Promoted(**dict(row), changes=await _after_settings(box, before, release))
+
+
+async def _after_settings(box: Context, before: App, release: Release) -> list[str]:
+    """Finish a change to a release's settings, and say what it has changed."""
+    after = applied(before, release.settings)
+    if before.warm and not after.warm:
+        await forget_templates(box, before.id)
+    return changes(before, after)
 
 
 async def roll_back(box: Context, caller: Caller, app_name: str, version: str | None) -> Deployment:
@@ -173,13 +196,14 @@ async def _one_and_then_all(
     box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """Start a release on one instance, promote it once it has answered, then change the rest."""
-    everyone = ids_of(box, app)
+    everyone, before = ids_of(box, app), (await find_app(box, caller, app.name)).record
     first = None if first_id == _NONE else box.instances.find(first_id)
     at_once = everyone if release.is_static else [first_id]  # these change even if they sleep
     missing = set(await _provide_files(box, at_once, app, release) if release.static else ())
     if first and not release.is_static:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
-    if first is None or release.is_static or first.declared.release in (None, release):
+    is_current = before.release_id == release.id and applied(before, release.settings) == before
+    if first is None or first.declared.release is None or release.is_static or is_current:
         await releases.point_at(box, caller, app, release, going_back=command == "rollback")
         if first:
             await first.ask(Confirm(command))
@@ -199,15 +223,13 @@ async def _one_and_then_all(
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
     shipped = releases.row(app, release)
     server = first.serving.server if first and first.serving else None
+    warnings = [*shipped.warnings, *project_settings.warnings(box, app, release), *sorted(missing)]
     return Deployment(
         release=shipped,
         answered=rows,
         status=server.last_probe if server else None,
-        warnings=[
-            *shipped.warnings,
-            *sorted(missing),
-            *(await _exposures(server) if server else ()),
-        ],
+        warnings=warnings + (await _exposures(server) if server else []),
+        changes=await _after_settings(box, before, release),
     )
 
 
@@ -232,7 +254,7 @@ async def _try_and_promote(
     def promoted(declared: RunSpec) -> RunSpec:
         return RunSpec(pointed(declared.app), declared.instance, release)
 
-    async def promote() -> None:
+    async def commit() -> None:
         await amend(box, await find_app(box, caller, app.name), pointed)
 
     if first.state.is_down and not (first.state.current_failure or _has_yet_to_migrate(first)):
@@ -240,7 +262,7 @@ async def _try_and_promote(
         with suppress(WakeFailed):
             (await first.enter(COMMAND, command)).leave()
     try:
-        await try_on(first, promoted, promote, command)
+        await try_on(first, promoted, commit, command)
     except WakeFailed as error:
         error.hint = f"{app.name} stays on version {first.declared.version}"
         raise

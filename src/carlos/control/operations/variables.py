@@ -40,6 +40,7 @@ class Changed(BaseModel):
     app_created: bool
     restarted: list[str]
     needs_build: bool  # the release's `build:` line saw other values
+    from_file: list[str]  # the changed variables that the next deploy will set again
 
 
 async def list_variables(
@@ -95,7 +96,11 @@ async def change_variables(
     app = (await find_app(box, caller, app_name)).record
     release = box.declared.releases.get(app.release_id or "")
     needs_build = host is None and release is not None and release.has_stale_build(app)
-    return Changed(app_created=created, restarted=restarted, needs_build=needs_build)
+    named = app.project_settings.env.keys() - app.secrets.keys() if host is None else set()
+    from_file = sorted(variables.names & named)
+    return Changed(
+        app_created=created, restarted=restarted, needs_build=needs_build, from_file=from_file
+    )
 
 
 async def _roll_out(
