@@ -89,6 +89,8 @@ def set_app(
     client = Client()
     row = client.send("PATCH", f"/apps/{client.app(_either(name, app))}", json=settings)
     say(f"recorded for {row['name']}: {', '.join(f'{s} {_in_words(row[s])}' for s in settings)}")
+    if again := [name for name in settings if name in row.get("from_file", ())]:
+        say(f"warning: carlos.toml names {', '.join(again)}, so the next deploy undoes this")
     if memory and row["memory"] and not row["memory_enforced"]:
         say("warning: this box has no cgroup, so the limit is not enforced; see `carlos doctor`")
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from carlos.cli.login import Login, find
+from carlos.cli.projects import projects_here
 from carlos.model import names
 from carlos.model.errors import BadInput, CarlosError
 
@@ -104,12 +105,26 @@ class Client:
         return items
 
     def app(self, given: str | None) -> str:
-        """The app that was named, or the only one."""
+        """The app that was named, or that of the project here, or the only one."""
         candidates = self.apps(given)
+        if given is None and (own := self.app_here(candidates)):
+            return own
         if len(candidates) != 1:
             known = f"this box has {', '.join(candidates)}" if candidates else "there is none yet"
             raise BadInput("name the app with --app", known)
         return candidates[0]
+
+    def app_here(self, existing: list[str]) -> str | None:
+        """The app of the project that we are in. One that carlos.toml names need not exist."""
+        for project in projects_here():
+            if project.app in existing or (project.is_named and not self.tokens_app()):
+                return project.app
+        return None
+
+    def tokens_app(self) -> str | None:
+        """The app to which the token is limited, if it is."""
+        token = self.send("GET", "/v1/whoami")
+        return str(token["app"]) if token["scope"] == "app" else None
 
     def apps(self, given: str | None) -> list[str]:
         """The app that was named, or all."""
@@ -130,13 +145,13 @@ class Client:
         return sorted(rows, key=lambda row: (row["app"], row["host"]))
 
     def host(self, given: str | None, app: str | None) -> str:
-        """The host that was named, or the only one."""
+        """The host that was named, or the only one of the app or of the project here."""
         if given is not None:
             row = self.send("GET", f"/hosts/{names.host_name(given)}")
             if app not in (None, row["app"]):
                 raise BadInput(f"{row['host']} belongs to {row['app']}, not to {app!r}")
             return str(row["host"])
-        rows = self.instances(app)
+        rows = self.instances(self.app_here(self.apps(None)) if app is None else app)
         if len(rows) != 1:
             raise BadInput("name the instance with --host", "see `carlos instances list`")
         return str(rows[0]["host"])

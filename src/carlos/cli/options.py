@@ -11,7 +11,7 @@ from carlos.model.errors import BadInput
 from carlos.model.prices import DEFAULT_RATES, Rates, parse_rates
 
 App = Annotated[
-    str | None, typer.Option("--app", "-a", help="The app; may be left out if there is only one.")
+    str | None, typer.Option("--app", "-a", help="[default: the project's here, or the only app]")
 ]
 AppFilter = Annotated[str | None, typer.Option("--app", "-a", help="Only this app.")]
 Account = Annotated[

@@ -14,6 +14,7 @@ from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_rows
+from carlos.cli.projects import project_at, refuse_misnamed_file
 from carlos.model import names
 from carlos.model.errors import BadInput
 from carlos.model.sizes import format_size
@@ -23,7 +24,7 @@ _HOSTS_SHOWN = 10
 Source = Annotated[Path, typer.Argument(help="A directory with a Procfile, or an executable.")]
 Target = Annotated[
     str | None,
-    typer.Option("--app", "-a", help="The app, created if missing. [default: the folder's name]"),
+    typer.Option("--app", "-a", help="The app, created if missing. [default: the project's]"),
 ]
 Version = Annotated[str | None, typer.Option(help="[default: the start of its SHA-256]")]
 
@@ -50,8 +51,7 @@ def ship(path: Source, app: Target = None, version: Version = None) -> None:
     """Store and build a release without running it."""
     release = _upload("releases", path, app, version)
     say(f"shipped {release['app']} version {release['version']}")
-    for warning in release["warnings"]:
-        say(f"warning: {warning}")
+    _say_notes(release)
 
 
 def promote(version: str, app: App = None) -> None:
@@ -60,6 +60,7 @@ def promote(version: str, app: App = None) -> None:
     client = Client()
     release = client.send("POST", f"/apps/{client.app(app)}/releases/{version}/promote")
     say(f"promoted {release['app']} to version {release['version']}")
+    _say_notes(release)
 
 
 def rollback(
@@ -69,7 +70,7 @@ def rollback(
     """Go back to an earlier version, as a deploy would. The data stays as it is."""
     client = Client()
     route = f"/apps/{client.app(app)}/rollback"
-    with bars() as bar:
+    with bars(is_logged=True) as bar:
         result = client.follow("POST", route, bar.hear, query={"version": version})
     _say_rolled_out("rolled {app} back to version {version}", result)
 
@@ -99,7 +100,7 @@ def _upload(route: str, path: Path, app: str | None, version: str | None, **quer
     _check(path)
     client = Client()
     app = _app_for(client, path, app)
-    with bars() as bar, _as_file(path, bar) as file:
+    with bars(is_logged=True) as bar, _as_file(path, bar) as file:
         return client.follow(
             "POST",
             f"/apps/{app}/{route}",
@@ -123,6 +124,8 @@ def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
 
 def _check(path: Path) -> None:
     if path.is_dir():
+        refuse_misnamed_file(path)
+        project_at(path)
         read_procfile(path)
         return
     if not path.is_file():
@@ -135,15 +138,15 @@ def _check(path: Path) -> None:
 
 
 def _app_for(client: Client, path: Path, given: str | None) -> str:
-    """The app that was named, or the token's own app, or the app named like the path.
+    """The app that was named, or the token's own app, or that of the project.
 
     It is never "the only app": that would replace one project with another.
     """
     if given is not None:
         return names.app_name(given)
-    if (token := client.send("GET", "/v1/whoami"))["scope"] == "app":
-        return str(token["app"])
-    name = names.app_name_like(path.resolve().name if path.is_dir() else path.stem)
+    if own := client.tokens_app():
+        return own
+    name = project_at(path.resolve()).app if path.is_dir() else names.app_name_like(path.stem)
     if name and (path.is_dir() or name in client.apps(None)):
         return name
     raise BadInput("name the app with --app", "see `carlos apps list`, or choose a new name")
@@ -158,6 +161,12 @@ def _say_rolled_out(headline: str, result: dict[str, Any]) -> None:
         say(f"it answers at {instance['url']}{refusal}")
     if len(answered) > _HOSTS_SHOWN:
         say(f"and at {len(answered) - _HOSTS_SHOWN} more hosts")
+    _say_notes(result)
+
+
+def _say_notes(result: dict[str, Any]) -> None:
+    for change in result.get("changes", ()):
+        say(f"carlos.toml: {change}")
     for warning in result["warnings"]:
         say(f"warning: {warning}")
 

@@ -15,7 +15,7 @@ from carlos.cli.patterns import (
     parse_patterns,
     read_patterns,
 )
-from carlos.model import procfile
+from carlos.model import procfile, project_file
 from carlos.model.errors import BadInput, CarlosError
 from carlos.model.names import printable
 
@@ -104,7 +104,7 @@ class _Rules:
 
 def selected(root: Path) -> Iterator[os.DirEntry[bytes]]:
     """The files, links and directories to upload from a resolved path, in a fixed order."""
-    always = os.fsencode(root / procfile.NAME)
+    always = {os.fsencode(root / name) for name in (procfile.NAME, project_file.NAME)}
     rules = _Rules((), parse_patterns(_UNLESS_ASKED_FOR, root), ask_git(root))
     if rules.git and os.fsencode(root) not in rules.git.kept and not _asks_for_any(root):
         raise BadInput(
@@ -118,7 +118,7 @@ def _asks_for_any(root: Path) -> bool:
     return not all(pattern.excludes for pattern in read_patterns(root / ".carlosignore"))
 
 
-def _walk(directory: Path, rules: _Rules, always: bytes) -> Iterator[os.DirEntry[bytes]]:
+def _walk(directory: Path, rules: _Rules, always: set[bytes]) -> Iterator[os.DirEntry[bytes]]:
     rules = replace(
         rules,
         carlosignore=rules.carlosignore + read_patterns(directory / ".carlosignore"),
@@ -126,7 +126,7 @@ def _walk(directory: Path, rules: _Rules, always: bytes) -> Iterator[os.DirEntry
     )
     for entry in sorted(os.scandir(os.fsencode(directory)), key=lambda entry: entry.name):
         is_directory = entry.is_dir(follow_symlinks=False)
-        ours = entry.path != always and excludes(rules.carlosignore, entry.path, is_directory)
+        ours = entry.path not in always and excludes(rules.carlosignore, entry.path, is_directory)
         if ours or entry.name in _NEVER_SENT:
             continue
         gits = rules.git_ignores(entry, is_directory)

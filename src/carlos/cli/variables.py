@@ -9,9 +9,8 @@ from carlos.cli import assignments
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OnlyHost
 from carlos.cli.output import complain, one_or_many, say, say_rows
-from carlos.model import procfile
+from carlos.cli.projects import projects_here
 from carlos.model.errors import BadInput, CarlosError, NotFound
-from carlos.model.names import app_name_like
 
 _DONE = {
     "set": "set {names} for {scope}",
@@ -73,10 +72,7 @@ def _commands(kind: str, summary: str, set_help: str) -> typer.Typer:
 
 def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None:
     client = Client()
-    is_named = app is not None or host is not None
-    app = client.app_for(host, app)
-    if not is_named:
-        _refuse_in_another_project(client, app)
+    app = _app_to_change(client, app, host)
     result = client.send("PATCH", f"/apps/{app}/{kind}", query={"host": host}, json=change)
     if result["app_created"]:
         say(f"created app {app}, which has no release yet")
@@ -87,20 +83,30 @@ def _change(kind: str, app: str | None, host: str | None, **change: Any) -> None
         say(f"in effect on {one_or_many(hosts, 'awake instances')}")
     if result["needs_build"]:
         say("the release was built with other values; run `carlos deploy` to build it again")
+    if again := result.get("from_file"):
+        say(f"warning: carlos.toml names {', '.join(again)}, so the next deploy undoes this")
 
 
-def _refuse_in_another_project(client: Client, only_app: str) -> None:
-    """Refuse to guess the app from another project's folder. An overwritten secret is lost."""
-    folder = Path.cwd().name if Path(procfile.NAME).is_file() else only_app
-    if app_name_like(folder) != only_app and client.send("GET", "/v1/whoami")["scope"] != "app":
+def _app_to_change(client: Client, app: str | None, host: str | None) -> str:
+    """The app whose variables are meant. A project's own is created, as its build may need them."""
+    if app is not None or host is not None or not (projects := projects_here()):
+        return client.app_for(host, app)
+    existing, outermost = client.apps(None), projects[-1]
+    if own := client.app_here(existing) or client.tokens_app():
+        return own
+    if len(existing) != 1:
+        return outermost.app
+    if outermost.is_certain:  # either may be meant, and an overwritten secret is lost
         raise BadInput(
-            "name the app with --app", f"the only app is {only_app}, but this folder is {folder!r}"
+            "name the app with --app",
+            f"the only app is {existing[0]}, but this folder is {outermost.folder.name!r}",
         )
+    return existing[0]
 
 
 def _secrets_of(app: str | None, host: str | None) -> set[str]:
     client = Client()
-    route = f"/apps/{client.app_for(host, app)}/secrets"
+    route = f"/apps/{_app_to_change(client, app, host)}/secrets"
     try:
         return {row["name"] for row in client.send("GET", route, query={"host": host})["items"]}
     except CarlosError as error:
