@@ -1,11 +1,14 @@
 import os
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import box as box_support
 from tests.support.box import Box
 from tests.support.fleet import Fleet
 from tests.support.minio import Minio
+from tests.support.preloaded import Preloaded
 
 settings.register_profile(
     "seeded",
@@ -24,6 +27,15 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"CI allows no skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def preloaded_carlos():
+    """Has boxes and commands forked from one interpreter, which starts when it is first needed."""
+    box_support.preloaded = preloaded = cache(Preloaded)
+    yield
+    if preloaded.cache_info().currsize:
+        preloaded().close()
 
 
 @pytest.fixture

@@ -20,17 +20,21 @@ CARLOS = [sys.executable, "-m", "carlos"]
 APP_SOURCE = Path(__file__).with_name("app.py")
 _numbers = count(1)
 
+preloaded = None  # set by conftest.py; benchmarks and soaks start each process afresh
+
+
+def _can_fork(command, env):
+    return preloaded is not None and command == CARLOS and preloaded().suits(env)
+
 
 def run_cli(*arguments, env=None, command=CARLOS, **options):
     base = {name: value for name, value in os.environ.items() if not name.startswith("CARLOS_")}
     base["XDG_CONFIG_HOME"] = os.devnull  # a saved login would lead to somebody's real box
+    arguments, env = [*map(str, arguments)], base | (env or {})
+    if options.keys() <= {"cwd", "input"} and _can_fork(command, env):
+        return preloaded().run(arguments, env, timeout=120, **options)
     return subprocess.run(
-        [*command, *map(str, arguments)],
-        env=base | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=120,
-        **options,
+        [*command, *arguments], env=env, capture_output=True, text=True, timeout=120, **options
     )
 
 
@@ -66,14 +70,15 @@ class Box:
 
     def start(self):
         addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*self.command, "serve", *addresses, *self._options],
-                env=os.environ | self.env,
-                cwd=self.directory,
-                stdout=log,
-                stderr=log,
-            )
+        arguments, env = ["serve", *addresses, *self._options], os.environ | self.env
+        with self._log.open("w") as log, Path(os.devnull).open() as nothing:
+            if _can_fork(self.command, env):
+                streams = nothing, log, log
+                self.process = preloaded().start(arguments, env, self.directory, streams)
+            else:
+                self.process = subprocess.Popen(
+                    [*self.command, *arguments], env=env, cwd=self.directory, stdout=log, stderr=log
+                )
 
         def serving():
             assert self.process.poll() is None, self.log
@@ -86,6 +91,7 @@ class Box:
             base_url=f"{self.console}/v1/accounts/operator",
             headers={"Authorization": f"Bearer {self.token}"},
             trust_env=False,
+            verify=False,  # it is plain HTTP, and the authorities take long to load
             timeout=90,
         )
         return self

@@ -48,6 +48,6 @@ class Minio:
         assert self.process.poll() is None
         try:
             url = f"http://{self.address}/minio/health/cluster"
-            return httpx.get(url, trust_env=False).is_success
+            return httpx.get(url, trust_env=False, verify=False).is_success
         except httpx.TransportError:
             return False

@@ -5,10 +5,11 @@ from pathlib import Path
 
 def until(condition, what="the condition", timeout=30):
     """Polls until `condition` gives something true, and returns that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"gave up waiting for {what}"
+        time.sleep(min(max(0.02, waited / 20), 0.1))  # each look takes time from other tests
     return result
 
 

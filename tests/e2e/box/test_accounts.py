@@ -36,7 +36,9 @@ class Member:
 
 def client(box, token):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    return httpx.Client(base_url=box.console, headers=headers, trust_env=False, timeout=60)
+    return httpx.Client(
+        base_url=box.console, headers=headers, trust_env=False, verify=False, timeout=60
+    )
 
 
 @pytest.fixture
