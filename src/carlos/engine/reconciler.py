@@ -141,7 +141,9 @@ class Reconciler:
             self._remover.remove_instance(instance, deletion)
             self._forget(instance.id)
             return False
-        self._instances.declare(spec)
+        known = self._instances.owned.get(instance.id)
+        if known is None or known.state.declared != spec:  # `route_all` has declared most
+            self._instances.declare(spec)
         return True
 
     async def _reconcile_timers(self, specs: list[RunSpec], in_doubt: set[str]) -> dict[str, str]:

@@ -61,6 +61,9 @@ class Cron:
                 instant = occurrence
                 yield occurrence
 
+    def next_after(self, instant: float) -> int | None:
+        return _next_after(self, int(instant // 60 * 60))
+
     def catch_up(self, first: int, now: float) -> tuple[int, int]:
         """The latest occurrence from `first` to `now`, and how many came before it."""
         return _catch_up(self, first, int(now // 60 * 60))
@@ -90,7 +93,12 @@ def _checked_zone(name: str) -> str:
     return name
 
 
-# The two caches spare every instance of an app from repeating the same walk.
+# These caches spare every instance of an app from repeating the same walk.
+@lru_cache(maxsize=1024)
+def _next_after(cron: Cron, minute: int) -> int | None:
+    return next(cron.after(minute), None)
+
+
 @lru_cache(maxsize=1024)
 def _catch_up(cron: Cron, first: int, minute: int) -> tuple[int, int]:
     passed = cron._between(first, minute)

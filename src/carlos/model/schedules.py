@@ -22,7 +22,10 @@ class Every:
         return f"every {format_duration(self.interval)}"
 
     def after(self, instant: float) -> Iterator[int]:
-        return count(self._latest(instant) + self.interval, self.interval)
+        return count(self.next_after(instant), self.interval)
+
+    def next_after(self, instant: float) -> int:
+        return self._latest(instant) + self.interval
 
     def catch_up(self, first: int, now: float) -> tuple[int, int]:
         """The latest occurrence from `first` to `now`, and how many came before it."""

@@ -64,7 +64,7 @@ class Snapshot:
         if not (match := _NAME.fullmatch(name or "")):
             return None
         epoch, number, stamp, occasion, size, checksum = match.groups()
-        taken_at = datetime.strptime(stamp, _STAMP).replace(tzinfo=UTC).timestamp()
+        taken_at = datetime.fromisoformat(stamp).timestamp()
         return cls(int(epoch), int(number), int(taken_at), occasion, int(size), checksum)
 
     @cached_property

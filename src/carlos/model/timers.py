@@ -99,7 +99,7 @@ class Timer(Record):
         same_rhythm = self.schedule is not None and self.schedule.rhythm(self.host) == rhythm
         return self.but(
             schedule=schedule,
-            next_at=self.next_at if same_rhythm else next(rhythm.after(now), None),
+            next_at=self.next_at if same_rhythm else rhythm.next_after(now),
             pending=self.pending and self.pending.but(path=schedule.path),
             holds_awake=holds_awake(rhythm, window, now),
         ).re_anchored(now)
@@ -108,7 +108,7 @@ class Timer(Record):
         """Forget times that were reckoned from a clock which has since been corrected."""
         next_at, pending = self.next_at, self.pending
         if self.schedule and next_at and next_at > now + CLOCK_CORRECTION:
-            natural = next(self.schedule.rhythm(self.host).after(now), next_at)
+            natural = self.schedule.rhythm(self.host).next_after(now) or next_at
             next_at = natural if next_at > natural + CLOCK_CORRECTION else next_at
         if pending and pending.due_at > now + CLOCK_CORRECTION:
             pending = pending.but(due_at=now)
@@ -168,7 +168,7 @@ class Timer(Record):
             return max(int(now), self.latest_occurrence + 1), 0, self.next_at
         rhythm = self.schedule.rhythm(self.host)
         at, skipped = rhythm.catch_up(int(self.next_at), now)
-        return max(at, self.latest_occurrence + 1), skipped, next(rhythm.after(now), None)
+        return max(at, self.latest_occurrence + 1), skipped, rhythm.next_after(now)
 
 
 def status_of(occurrence: Occurrence, outcome: Outcome) -> Status:
