@@ -88,10 +88,26 @@ def _options(
         os.environ["CARLOS_ACCOUNT"] = account
 
 
+def _keep_only(name: str) -> None:
+    """Drop every command but this one, if it exists. Building them all is a tenth of a run."""
+    commands = [
+        one for one in cli.registered_commands if one.callback and one.callback.__name__ == name
+    ]
+    groups = [
+        one
+        for one in cli.registered_groups
+        if one.typer_instance and one.typer_instance.info.name == name
+    ]
+    if commands or groups:
+        cli.registered_commands, cli.registered_groups = commands, groups
+
+
 def main() -> None:
     sys.modules["httpx._main"] = None  # type: ignore[assignment]  # its own CLI takes 60 ms to load
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an app's text, in any locale
+    if len(sys.argv) > 1:
+        _keep_only(sys.argv[1])
     try:
         cli(prog_name="carlos")
     except CarlosError as error:
