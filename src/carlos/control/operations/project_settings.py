@@ -73,6 +73,11 @@ def warnings(box: Context, app: App, release: Release) -> list[str]:
         for name in settings.env
         if name in app.secrets
     ]
+    found += [
+        f"there is a no-break space in {name}, and it is kept"
+        for name, value in settings.env.items()
+        if "\xa0" in value
+    ]
     if release.is_static:
         return found + ["a static site gets no ticks"] * bool(app.schedules)
     if settings.values.get("memory") and not box.runtime.limits_memory:
