@@ -12,8 +12,7 @@ from statistics import median
 
 from bench.support import BenchError
 from bench.support.neighbour import add_neighbour, deploy_writer, p99_during, timed
-from carlos.db.meter.history import packed
-from carlos.db.meter.tables import extend_history
+from carlos.db.meter.tables import extend_history, packed
 from carlos.model.awake_time import play
 from carlos.model.history import Kind, Mark
 from carlos.model.times import DAY, HOUR, MINUTE

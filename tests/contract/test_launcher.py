@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.launcher import Confinement, Environment, Launch, Launcher
+from carlos.base.process.tree import LaunchRecords
 from tests.support.waiting import is_running
 
 

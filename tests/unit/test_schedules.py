@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carlos.model.cron import Cron
 from carlos.model.errors import BadInput
-from carlos.model.schedules import Every, grid_offset, holds_awake
+from carlos.model.schedules import Cron, Every, grid_offset, holds_awake
 from carlos.model.times import DAY, HOUR, MINUTE, format_time, parse_time
 
 NOW = parse_time("2026-01-01T00:00:00Z")

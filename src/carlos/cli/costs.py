@@ -24,10 +24,9 @@ from carlos.cli.options import (
 )
 from carlos.cli.output import complain, say, say_json, say_table
 from carlos.model.awake_time import Job
-from carlos.model.cron import Cron
 from carlos.model.errors import BadInput
 from carlos.model.forecast import outlook, percent
-from carlos.model.schedules import MAX_SCHEDULES, Every, Rhythm
+from carlos.model.schedules import MAX_SCHEDULES, Cron, Every, Rhythm
 from carlos.model.sizes import format_size
 from carlos.model.times import DAY, format_duration, parse_duration, parse_time, roughly
 

@@ -11,7 +11,7 @@ from carlos.cli.costs import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_rows, say_table
 from carlos.model import names
-from carlos.model.cron import Cron
+from carlos.model.schedules import Cron
 from carlos.model.times import format_duration, format_time, parse_time
 
 cli = typer.Typer(name="schedule", help="Work that the box delivers to an app as ticks.")

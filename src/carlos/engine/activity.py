@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from carlos.base.clock import Clock
-from carlos.db.journal.events import EventKind
-from carlos.db.journal.journal import Journal
-from carlos.db.meter.usage_counter import UsageCounter
+from carlos.db.journal.journal import EventKind, Journal
+from carlos.db.meter.meter import UsageCounter
 from carlos.model import usage
 from carlos.model.lifecycle import TICK, VISITOR, Cause, Door
 from carlos.model.records import InstanceRecord

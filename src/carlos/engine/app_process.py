@@ -7,7 +7,8 @@ from contextlib import suppress
 from pydantic import BaseModel, Field, ValidationError
 
 from carlos.base.http.messages import UpstreamError
-from carlos.base.process.interface import Process, Server
+from carlos.base.process.interface import Process
+from carlos.base.process.server import Server
 from carlos.base.process.supervisor import Supervisor
 from carlos.model.lifecycle import PASSIVE, Door
 from carlos.model.run_spec import RunSpec

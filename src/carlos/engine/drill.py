@@ -5,7 +5,7 @@ import logging
 from typing import NoReturn
 
 from carlos.base.jobs import Priority
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.engine.instance import Instance
 from carlos.engine.instances import Instances
 from carlos.model.errors import CarlosError, Damaged

@@ -11,15 +11,15 @@ from typing import Any
 from carlos.base import files
 from carlos.base.file_events import FileEvents
 from carlos.base.jobs import Priority
-from carlos.base.process.interface import Process, Server, StartFailed, run_to_success
+from carlos.base.process.interface import Process, StartFailed, run_to_success
 from carlos.base.process.isolation import hint_at_refusal
 from carlos.base.process.pausing import resume
-from carlos.base.process.server import until_ready
+from carlos.base.process.server import Server, until_ready
 from carlos.base.process.supervisor import Supervisor
 from carlos.base.tasks import in_thread
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ABSENT, load
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.db.timers.timers import Timers
 from carlos.engine.admission import Admission
 from carlos.engine.app_process import AppProcess

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from carlos.base import progress
 from carlos.base.http.messages import UpstreamError
 from carlos.base.tasks import finishing
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.engine.activity import Activity, Visits
 from carlos.engine.app_process import AppProcess, OpenRequest
 from carlos.engine.write_log import WriteLog

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from carlos.base.tasks import Tasks
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.engine.effects import Effects
 from carlos.engine.instance import Instance
 from carlos.model.errors import CarlosError, Closed, Unavailable

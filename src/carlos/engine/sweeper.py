@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from carlos.base.tasks import repeat
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.db.timers.registry import Outlook, Registry
 from carlos.engine.instance import Instance
 from carlos.engine.instances import Instances

@@ -8,8 +8,7 @@ from carlos import __version__
 from carlos.base.clock import Clock
 from carlos.base.http.messages import UpstreamError
 from carlos.base.tasks import Tasks, Wakeup, repeat
-from carlos.db.journal.events import EventKind
-from carlos.db.journal.journal import Journal
+from carlos.db.journal.journal import EventKind, Journal
 from carlos.db.timers.timers import Timers
 from carlos.engine.instances import Instances
 from carlos.model.errors import Closed, WakeFailed

@@ -8,9 +8,8 @@ from math import inf
 from statistics import fmean
 
 from carlos.model.awake_time import INSTANT, Delays, Job, awake_periods
-from carlos.model.cron import Cron
 from carlos.model.prices import USD_AN_HOUR, usd_for
-from carlos.model.schedules import Every, holds_awake
+from carlos.model.schedules import Cron, Every, holds_awake
 from carlos.model.times import DAY, HOUR, MINUTE, format_duration, roughly
 
 HOURS_A_MONTH = 730

@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any, get_args
 
 from carlos.model import names
-from carlos.model.cron import Cron
 from carlos.model.errors import BadInput
 from carlos.model.procfile import ROLES
 from carlos.model.records import Schedule, Swap
-from carlos.model.schedules import MAX_SCHEDULES
+from carlos.model.schedules import MAX_SCHEDULES, Cron
 from carlos.model.screen import path_globs
 from carlos.model.sizes import parse_memory_limit
 from carlos.model.times import parse_duration

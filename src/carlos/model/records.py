@@ -10,8 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from carlos.model.cron import Cron
-from carlos.model.schedules import Every, Rhythm, grid_offset
+from carlos.model.schedules import Cron, Every, Rhythm, grid_offset
 
 # Set on a declaration to have the reconciler remove it. The mark survives a crash of the box.
 Deletion = Literal["keep", "purge"]

@@ -5,7 +5,8 @@ from typing import NoReturn, Protocol
 
 from carlos.base.jobs import Jobs
 from carlos.base.process.attached import Attached
-from carlos.base.process.interface import Process, Server
+from carlos.base.process.interface import Process
+from carlos.base.process.server import Server
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec

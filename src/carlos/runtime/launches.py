@@ -6,9 +6,10 @@ from pathlib import Path
 
 from carlos.base.layout import InstancePaths, Layout
 from carlos.base.process.cgroups import Limits
-from carlos.base.process.interface import Place, StartFailed
+from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Launch, in_shell
+from carlos.base.process.server import Place
 from carlos.db.journal.app_log import AppLog
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec

@@ -13,9 +13,9 @@ from carlos.base import files
 from carlos.base.jobs import Jobs
 from carlos.base.layout import InstancePaths
 from carlos.base.process.attached import Attached
-from carlos.base.process.interface import Place, Process, Server
+from carlos.base.process.interface import Process
 from carlos.base.process.launcher import Launch, Launcher, in_shell
-from carlos.base.process.server import SocketServer
+from carlos.base.process.server import Place, Server, SocketServer
 from carlos.model.addresses import Site
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Release

@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from carlos.base.clock import Clock
 from carlos.base.layout import Layout
-from carlos.base.process.interface import Place, StartFailed
+from carlos.base.process.interface import StartFailed
 from carlos.base.process.launcher import Launch, Launcher
+from carlos.base.process.server import Place
 from carlos.base.process.template import Template
 from carlos.base.sandbox.observer import NOTES
 from carlos.base.tasks import Tasks, Wakeup, repeat

@@ -9,8 +9,8 @@ from carlos.base.jobs import ForkedJobs
 from carlos.base.layout import Layout
 from carlos.base.process.cgroups import Cgroups
 from carlos.base.process.isolation import Isolation
-from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.launcher import Confinement, Launcher
+from carlos.base.process.tree import LaunchRecords
 from carlos.control.reports import doctor
 from carlos.model.checks import Check
 from carlos.model.errors import CarlosError

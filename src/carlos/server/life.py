@@ -34,8 +34,7 @@ from carlos.runtime.local import LocalRuntime
 from carlos.runtime.releases.builder import Builder
 from carlos.runtime.releases.local import LocalReleases
 from carlos.runtime.templates import Templates
-from carlos.server.front import Front
-from carlos.server.listening import listen, tell_systemd_ready
+from carlos.server.front import Front, listen, tell_systemd_ready
 from carlos.server.options import Options
 from carlos.server.wiring import Engine, EngineSettings
 from carlos.storage.recovery import recover_fleet

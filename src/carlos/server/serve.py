@@ -19,15 +19,15 @@ from carlos.base.jobs import ForkedJobs
 from carlos.base.machine import keep_buffers_on_the_heap, memory_is_below
 from carlos.base.process.cgroups import Cgroups
 from carlos.base.process.isolation import Isolation
-from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.launcher import Confinement, Launcher
+from carlos.base.process.tree import LaunchRecords
 from carlos.engine.admission import AdmissionLimits
 from carlos.model.addresses import Site
 from carlos.model.times import format_time
 from carlos.server.caddy import find_caddy
 from carlos.server.fleet import check_fleet_options
+from carlos.server.front import bound_address
 from carlos.server.life import Life, open_sockets
-from carlos.server.listening import bound_address
 from carlos.server.options import Options
 from carlos.server.wiring import EngineSettings
 from carlos.storage.attachment import chosen_store, refuse_anothers_store

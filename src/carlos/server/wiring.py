@@ -21,8 +21,7 @@ from carlos.control.context import Context
 from carlos.control.operations.accounts import add_account
 from carlos.control.operations.console import LINK_LASTS
 from carlos.control.operations.usage import price_history, record_prices
-from carlos.control.reports.gauge import Gauge
-from carlos.control.reports.history import record_history
+from carlos.control.reports.metering import Gauge, record_history
 from carlos.control.reports.metrics import Metrics
 from carlos.control.reports.webhooks import Webhooks
 from carlos.control.sign_in import Keyring, Passes

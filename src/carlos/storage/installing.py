@@ -10,7 +10,7 @@ from carlos.base import files
 from carlos.base.jobs import Priority
 from carlos.base.layout import DATABASE_NAME
 from carlos.base.tasks import in_thread, uninterrupted
-from carlos.db.journal.events import DATA_RESTORED
+from carlos.db.journal.journal import DATA_RESTORED
 from carlos.model.errors import Damaged, NoGoodCopy, Unavailable
 from carlos.model.instance.messages import Finding, Installed, Replace
 from carlos.model.records import Notice

@@ -12,8 +12,7 @@ from carlos.base.jobs import Jobs
 from carlos.base.layout import InstancePaths, Layout
 from carlos.base.tasks import Tasks, in_thread
 from carlos.db.catalog.interface import Catalog
-from carlos.db.journal.events import EventKind
-from carlos.db.journal.journal import Journal
+from carlos.db.journal.journal import EventKind, Journal
 from carlos.db.meter.meter import Meter
 from carlos.model.records import DataStatus, InstanceRecord
 from carlos.model.snapshots import Contents, Snapshot

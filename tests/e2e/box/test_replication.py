@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.tree import LaunchRecords
 from carlos.model.errors import Damaged
 from carlos.storage.box_files import BOX_SERIES
 from carlos.storage.log.history import restore_moment

@@ -11,10 +11,9 @@ from carlos.base.http.messages import Reply
 from carlos.control.operations.forecasts import forecast_app
 from carlos.control.operations.usage import list_usage
 from carlos.model.awake_time import Delays, Job, awake_periods
-from carlos.model.cron import Cron
 from carlos.model.forecast import outlook
 from carlos.model.records import Schedule
-from carlos.model.schedules import Every
+from carlos.model.schedules import Cron, Every
 from carlos.model.times import DAY, HOUR, parse_duration
 from tests.simulation.engine.test_expected_values import ROWS
 from tests.support.fake_runtime import answering

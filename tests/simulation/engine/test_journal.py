@@ -4,7 +4,7 @@ import pytest
 
 from carlos.base.tasks import cancel
 from carlos.control.operations.logs import Selection, follow_logs
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from tests.support.fake_runtime import answering
 from tests.support.world import MIDNIGHT
 

@@ -6,7 +6,7 @@ import pytest
 
 from carlos.control.operations import forecasts, instances, releases, rollouts, schedules
 from carlos.db.catalog import keys
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.model.errors import CarlosError, Conflict, NoProcess, Unavailable, WakeFailed
 from carlos.model.records import Plan
 from carlos.model.times import HOUR

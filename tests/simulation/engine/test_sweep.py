@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from carlos.base.http.messages import Reply
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.model.times import DAY, parse_duration
 from tests.support.fake_runtime import answering, due_at
 from tests.support.world import MIDNIGHT

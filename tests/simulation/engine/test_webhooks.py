@@ -6,7 +6,7 @@ import pytest
 
 from carlos.control.operations import apps, data
 from carlos.control.reports.posting import checked_url
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.model.errors import BadInput, WakeFailed
 from carlos.model.times import HOUR
 from tests.support.fake_runtime import answering

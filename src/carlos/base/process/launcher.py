@@ -9,13 +9,11 @@ from pathlib import Path
 
 from carlos.base.files import new_id
 from carlos.base.process.cgroups import NO_LIMITS, Cgroups, Limits
-from carlos.base.process.child import Child
+from carlos.base.process.child import Child, PlainSpawner, Spawner, Stdio
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access, Isolation
-from carlos.base.process.launch_records import LaunchRecords
 from carlos.base.process.output import Output, Sink
-from carlos.base.process.spawning import PlainSpawner, Spawner, Stdio
-from carlos.base.process.tree import ProcessTree, memory_by_owner
+from carlos.base.process.tree import LaunchRecords, ProcessTree, memory_by_owner
 from carlos.base.sandbox.running import SHELL
 from carlos.base.sandbox.spawner import Order
 from carlos.base.sandbox.template import MARKER_VARIABLE

@@ -3,14 +3,61 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
 from carlos import __version__
 from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.http.upstream import Upstream, fetch
-from carlos.base.process.interface import Place, Process, Server, StartFailed
+from carlos.base.process.interface import Process, StartFailed
 from carlos.base.tasks import cancel
 from carlos.model.times import format_duration
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process is told to listen."""
+
+    socket: Path
+    port: int | None = None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"CARLOS_SOCKET": str(self.socket)} | ({"PORT": str(self.port)} if self.port else {})
+
+    def __str__(self) -> str:
+        return f"127.0.0.1:$PORT ({self.port}) or $CARLOS_SOCKET" if self.port else "its socket"
+
+
+class Server(Protocol):
+    """A process that answers HTTP."""
+
+    @property
+    def process(self) -> Process: ...
+
+    @property
+    def place(self) -> Place: ...
+
+    @property
+    def kind(self) -> str:
+        """How it was started: "plain", "warm", or "watched" for its imports."""
+
+    @property
+    def upstream(self) -> Upstream:
+        """The address on which the server answers. It is settled once a probe has succeeded."""
+
+    @property
+    def last_probe(self) -> int | None:
+        """The status with which the server answered its last probe."""
+
+    async def probe(self, path: str) -> int:
+        """The status of a GET that carries no token. Raises UpstreamError."""
+
+    async def call(self, method: str, path: str, headers: Mapping[str, str]) -> Reply:
+        """A request with the instance's admin token. Raises UpstreamError."""
+
+    async def stop(self) -> None: ...
 
 
 class SocketServer:

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from carlos.base.process.child import Child
+from carlos.base.process.child import Child, Spawner, command_for
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.launcher import Environment, Launch, Launcher
-from carlos.base.process.spawning import Spawner, command_for
 from carlos.base.process.tree import until_readable
 from carlos.base.sandbox import mount_helper
 from carlos.base.sandbox.template import LONGEST_MESSAGE

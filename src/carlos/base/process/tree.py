@@ -6,18 +6,24 @@ through `setsid` and a crash of the box; the others catch one that clears its en
 """
 
 import asyncio
+import json
+import logging
 import os
 import re
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from carlos.base.files import make_directory, remove_if_empty
+from carlos.base.machine import place_of
 from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
 from carlos.base.sandbox.template import MARKER_VARIABLE
+
+log = logging.getLogger(__name__)
 
 _SHARE_TO_PASS_IT_ON = 0.25  # of the timeout: how long parents have to stop their children
 _TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
@@ -204,3 +210,36 @@ def proportional_size(pid: int) -> int:
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return 0
     return int(match[1]) * 1024 if match else 0
+
+
+class LaunchRecords:
+    """A file for each live launch, from which the next box finds what a dead one left."""
+
+    def __init__(self, directory: Path, timeout: float) -> None:
+        make_directory(directory)
+        self._directory = directory
+        self.timeout = timeout  # between SIGTERM and SIGKILL
+        # Records from before a reboot, or in a copy of the directory, name others' processes.
+        self._owner = place_of(directory)
+
+    def note(self, tree: ProcessTree) -> None:
+        with (self._directory / tree.marker).open("a") as file:
+            file.write(json.dumps({"owner": self._owner, "family": asdict(tree)}) + "\n")
+
+    def remove(self, tree: ProcessTree) -> None:
+        for cgroup in tree.cgroups:
+            remove_if_empty(Path(cgroup))
+        (self._directory / tree.marker).unlink(missing_ok=True)
+
+    async def stop_leftovers(self) -> None:
+        await asyncio.gather(*map(self._stop_leftover, self._directory.iterdir()))
+
+    async def _stop_leftover(self, entry: Path) -> None:
+        notes = []
+        with suppress(FileNotFoundError):  # the box or its watchdog has removed it meanwhile
+            notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
+        if notes and notes[-1]["owner"] == self._owner:
+            log.warning("stopping what the last box left running (launch %s)", entry.name)
+            await (tree := ProcessTree(**notes[-1]["family"])).end(self.timeout)
+            self.remove(tree)
+        entry.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from math import inf
 from pathlib import Path
 
 from carlos.base.machine import since_boot
-from carlos.base.process.launch_records import LaunchRecords
+from carlos.base.process.tree import LaunchRecords
 
 _LOOK_EVERY = 0.2
 

@@ -10,7 +10,7 @@ from carlos.control.context import Caller, Context, find_instance
 from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_its_owner
 from carlos.control.reports.capacity import Crowding, Replayed, Subject, Use, replay
-from carlos.control.reports.history import Timeline, timeline
+from carlos.control.reports.timeline import Timeline, timeline
 from carlos.engine.instance import Instance
 from carlos.model.errors import BadInput
 from carlos.model.forecast import HOURS_A_MONTH

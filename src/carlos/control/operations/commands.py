@@ -4,7 +4,7 @@ from pydantic import Base64Bytes, BaseModel, Field
 
 from carlos.base.process.attached import Relay
 from carlos.control.context import Caller, Context, find_instance
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.model.errors import BadInput, TooMany
 from carlos.model.lifecycle import COMMAND
 

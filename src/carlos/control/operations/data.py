@@ -15,7 +15,7 @@ from carlos.base.layout import DATABASE_NAME
 from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, find_instance
 from carlos.control.remote_calls import at_its_owner
-from carlos.db.journal.events import DATA_RESTORED
+from carlos.db.journal.journal import DATA_RESTORED
 from carlos.engine.drill import drill
 from carlos.engine.instance import Instance
 from carlos.model.errors import BadInput, CarlosError, Closed, Conflict, Damaged, NotFound

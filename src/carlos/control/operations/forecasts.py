@@ -9,7 +9,7 @@ from carlos.base.jobs import Priority
 from carlos.control.context import Caller, Context, chosen_instances, is_static
 from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_their_owners
-from carlos.db.journal.events import Event, EventKind
+from carlos.db.journal.journal import Event, EventKind
 from carlos.model.awake_time import Delays, Job
 from carlos.model.forecast import Outlook, outlook
 from carlos.model.lifecycle import EARLY, Cause, Ending

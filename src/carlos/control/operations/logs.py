@@ -14,7 +14,7 @@ from carlos.base.tasks import forever
 from carlos.control.context import Caller, Context, Listing, chosen_instances
 from carlos.control.remote_calls import kept_up_on_every_box, on_every_box
 from carlos.db.journal.app_log import Entry, matching_lines, mentions, read_output
-from carlos.db.journal.events import Event, EventKind
+from carlos.db.journal.journal import Event, EventKind
 from carlos.model.records import InstanceRecord
 from carlos.model.times import format_time
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from carlos.base import progress
-from carlos.base.process.interface import Server
+from carlos.base.process.server import Server
 from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
 from carlos.control.operations import instances, project_settings, releases

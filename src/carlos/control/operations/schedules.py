@@ -16,10 +16,9 @@ from carlos.control.remote_calls import at_their_owners
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Stored, load_all
 from carlos.model import names
-from carlos.model.cron import Cron
 from carlos.model.errors import BadInput, Conflict, NotFound
 from carlos.model.records import App, InstanceRecord, Schedule
-from carlos.model.schedules import MAX_SCHEDULES
+from carlos.model.schedules import MAX_SCHEDULES, Cron
 from carlos.model.timers import Kind, Timer
 from carlos.model.times import format_optional_time, parse_duration
 

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from carlos.control.context import Caller, Context, find_instance
 from carlos.control.remote_calls import at_its_owner
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.engine.instance import Instance
 from carlos.model.lifecycle import Ending, State
 from carlos.model.sleep import Facts, in_words, verdict

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from carlos.db.meter.history import read_histories
+from carlos.db.meter.tables import read_histories
 from carlos.model.awake_time import DEMANDS, play
 from carlos.model.history import Kind, Mark, Period, recorded_periods, since_a_wake
 

@@ -14,8 +14,8 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from carlos.db.journal.events import Event, EventKind
-from carlos.db.meter.usage_counter import COUNT, EGRESS, REQUESTS
+from carlos.db.journal.journal import Event, EventKind
+from carlos.db.meter.tables import COUNT, EGRESS, REQUESTS
 from carlos.engine.instances import Instances
 from carlos.model import usage
 from carlos.model.lifecycle import Cause, Ending, State

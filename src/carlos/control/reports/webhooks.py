@@ -13,7 +13,7 @@ from carlos.base.jobs import Priority
 from carlos.base.tasks import Locks, Tasks, in_thread
 from carlos.base.vault import Vault
 from carlos.control.reports.posting import post
-from carlos.db.journal.events import DATA_RESTORED, Event, EventKind
+from carlos.db.journal.journal import DATA_RESTORED, Event, EventKind
 from carlos.engine.instances import Instances
 from carlos.model.addresses import Network
 from carlos.model.errors import CarlosError, Unavailable

@@ -1,10 +1,15 @@
-"""The journal: stores events in the background, so that recording one never waits."""
+"""The journal of what happened to each instance, and the log's line for each event.
+
+Events are stored in the background, so that recording one never waits.
+"""
 
 import json
 import logging
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
+from enum import StrEnum
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -13,14 +18,16 @@ from typing import Any, NoReturn
 from carlos.base.clock import Clock
 from carlos.base.database import Database
 from carlos.base.tasks import Wakeup, repeat
-from carlos.db.journal.app_log import AppLog
-from carlos.db.journal.events import Event, EventKind
+from carlos.db.journal.app_log import AppLog, Entry
 from carlos.model.errors import CarlosError
 from carlos.model.lifecycle import Ending
 from carlos.model.names import printable
 from carlos.model.records import InstanceRecord
 
 log = logging.getLogger(__name__)
+
+# As the `news` of an event, this is passed on to its app's webhook.
+DATA_RESTORED = "data restored"
 
 MIGRATIONS = [
     """
@@ -39,6 +46,52 @@ KEPT = 10_000  # events of each kind, for each instance
 _PRUNED_EVERY = 1000
 _MOST_SEARCHED = 50_000
 _MAX_UNWRITTEN = 100_000  # bounds memory while the disk is full
+
+
+class EventKind(StrEnum):
+    WOKE = "woke"  # an awake period begins
+    READY = "ready"
+    VISITS = "visits"  # visitors were being served for `seconds` from `at`
+    TICK = "tick"  # `at` is when the delivery began
+    HELD = "held"  # from `at`, only the guard keeps the instance awake
+    SWAPPED = "swapped"
+    MIGRATING = "migrating"
+    RAN = "ran"  # a one-off command has ended
+    SAVED = "saved"  # a snapshot has reached the store
+    DATA = "data"  # anything else that went well with the data
+    TROUBLE = "trouble"
+    SLEPT = "slept"  # the period ends: no process is left
+
+
+_LINES = {
+    EventKind.WOKE: "waking ({cause}): {detail}",
+    EventKind.READY: "awake on {version} after {seconds:.3f}s",
+    EventKind.TICK: "tick {name}: {status} ({detail}) in {seconds:.3f}s",
+    EventKind.HELD: "idle, held awake for the tick of {timer}",
+    EventKind.SWAPPED: "now on {version}",
+    EventKind.MIGRATING: "running the release: line of {version}",
+    EventKind.RAN: "run: {program} {ending}",
+    EventKind.SAVED: "saved snapshot {number} ({occasion})",
+    EventKind.DATA: "{message}",
+    EventKind.TROUBLE: "{message}",
+    EventKind.SLEPT: "asleep ({ending})",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    at: float
+    instance_id: str
+    host: str
+    kind: str
+    data: dict[str, Any]
+
+    def in_words(self) -> str | None:
+        line = _LINES.get(EventKind(self.kind))
+        return line and line.format_map(self.data) + ", warm" * (self.data.get("start") == "warm")
+
+    def as_entry(self) -> Entry:
+        return Entry(self.at, self.host, "box", self.in_words() or self.kind)
 
 
 class Journal:

@@ -1,8 +1,8 @@
-"""Gathers what instances use, writes it twice a minute, and adds it up for any period."""
+"""Counts what instances use, writes it twice a minute, and adds it up for any period."""
 
 import json
 import sqlite3
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,18 +12,8 @@ from typing import NoReturn
 from carlos.base.clock import Clock
 from carlos.base.database import Database
 from carlos.base.tasks import Wakeup, repeat
-from carlos.db.meter import history, tables
-from carlos.db.meter.usage_counter import (
-    COUNT,
-    EARLY_SLEEPS,
-    EGRESS,
-    MEMORY,
-    REQUESTS,
-    STORAGE,
-    WAKES,
-    Span,
-    UsageCounter,
-)
+from carlos.db.meter import tables
+from carlos.db.meter.tables import COUNT, EARLY_SLEEPS, EGRESS, MEMORY, REQUESTS, STORAGE, WAKES
 from carlos.model.errors import CarlosError
 from carlos.model.history import Kind, Mark
 from carlos.model.records import InstanceRecord
@@ -39,6 +29,49 @@ _COUNTS = {
     STORAGE: "storage_byte_seconds",
     MEMORY: "memory_byte_seconds",
 }
+
+
+@dataclass(slots=True)
+class Span:
+    began: float
+    ended: float
+    amount: float
+
+
+class UsageCounter:
+    """Counts what an instance uses in one awake period. Times are on the monotonic clock."""
+
+    __slots__ = ("_cause", "_drained", "_since", "_spans", "egress", "memory", "record", "requests")
+
+    def __init__(self, record: InstanceRecord, cause: str, now: float) -> None:
+        self.record = record
+        self.requests = self.egress = 0
+        self.memory = 0  # in bytes, as last measured
+        self._cause = cause
+        self._since = self._drained = now
+        self._spans = {WAKES: Span(now, now, 1)}
+
+    def switch(self, cause: str, now: float) -> None:
+        """Begin a new cause. The time since the last switch counts for the old one."""
+        if span := self._spans.get(self._cause):
+            span.ended = now
+            span.amount += now - self._since
+        else:
+            self._spans[self._cause] = Span(self._since, now, now - self._since)
+        self._cause, self._since = cause, now
+
+    def count(self, measure: str, now: float) -> None:
+        self._spans[measure] = Span(now, now, 1)
+
+    def drain(self, now: float) -> Iterator[tuple[str, Span]]:
+        """Take out all that has been counted since the last call."""
+        self.switch(self._cause, now)
+        spans, self._spans = self._spans, {}
+        spans[REQUESTS] = Span(self._drained, now, self.requests)
+        spans[EGRESS] = Span(self._drained, now, self.egress)
+        spans[MEMORY] = Span(self._drained, now, self.memory * (now - self._drained))
+        self.requests, self.egress, self._drained = 0, 0, now
+        return ((measure, span) for measure, span in spans.items() if span.amount)
 
 
 @dataclass
@@ -75,7 +108,7 @@ class _Unwritten:
     def write(self, now: float, awake: list[str], db: sqlite3.Connection) -> None:
         db.execute("UPDATE last_written SET at = ?, awake = ?", (now, json.dumps(awake)))
         tables.add_usage(db, self.rows)
-        tables.extend_history(db, history.packed(self.marks))
+        tables.extend_history(db, self.marks)
         db.executemany("REPLACE INTO footprints VALUES (?, ?)", self.footprints)
         for change in self.sizes:
             tables.change_size(db, *change)

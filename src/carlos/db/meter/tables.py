@@ -1,12 +1,15 @@
-"""The meter's tables, and the queries that are more than a line."""
+"""The meter's tables of usage and history, and the queries that are more than a line."""
 
 import json
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
-from carlos.db.meter.usage_counter import STORAGE
+from carlos.model.history import PACKED, WORK, Mark
 from carlos.model.records import InstanceRecord
 from carlos.model.times import DAY, HOUR
 
@@ -34,11 +37,19 @@ MIGRATIONS = [
     CREATE TABLE history_began (at REAL NOT NULL)
     """,
 ]
+# A cause is stored under its own name, and none of those starts with this.
+COUNT = "#"
+WAKES, REQUESTS, EGRESS = "#wakes", "#requests", "#egress"
+EARLY_SLEEPS = "#early"
+MEMORY, STORAGE = "#memory", "#storage"  # in byte-seconds
+
 HISTORY_DAYS = 32
 # Rows of one grain that are older than an age become rows of the next.
 _ROLL_UPS = ((0, 2 * HOUR, HOUR), (HOUR, 62 * DAY, DAY))
 
 Row = tuple[str, str, str, str, float, float, float]  # of `usage`, without the grain
+
+_JOIN_WITHIN = 1.0  # no window is shorter, so joining changes no replay
 
 
 def add_usage(db: sqlite3.Connection, rows: Iterable[Row]) -> None:
@@ -78,11 +89,11 @@ def keep_only(db: sqlite3.Connection, instance_ids: Collection[str]) -> None:
         db.execute(f"DELETE FROM {table} WHERE {gone}", (ids,))
 
 
-def extend_history(db: sqlite3.Connection, marks: Mapping[tuple[str, int], bytes]) -> None:
+def extend_history(db: sqlite3.Connection, marks: Iterable[tuple[str, Mark]]) -> None:
     db.executemany(
         """INSERT INTO history VALUES (?, ?, ?)
         ON CONFLICT DO UPDATE SET marks = CAST(marks || excluded.marks AS BLOB)""",
-        [(*key, packed) for key, packed in marks.items()],
+        [(*key, blob) for key, blob in _packed(marks).items()],
     )
 
 
@@ -124,3 +135,25 @@ def roll_up(db: sqlite3.Connection, now: float, price_changes: Sequence[float]) 
             "UPDATE usage SET grain = :coarser WHERE grain = :grain AND began < :before", old
         )
     db.execute("DELETE FROM history WHERE day < ?", (now // DAY - HISTORY_DAYS,))
+
+
+def _packed(marks: Iterable[tuple[str, Mark]]) -> dict[tuple[str, int], bytes]:
+    """Pack marks into one blob for each instance and day."""
+    days: dict[tuple[str, int], list[Mark]] = defaultdict(list)
+    for instance_id, (at, seconds, kind) in marks:
+        day = days[instance_id, int(at // DAY)]
+        if day and day[-1][2] == kind and kind in WORK:
+            began, length, _ = day[-1]
+            if began <= at <= began + length + _JOIN_WITHIN:
+                day[-1] = began, max(length, at + seconds - began), kind
+                continue
+        day.append((at, seconds, kind))
+    return {key: b"".join(PACKED.pack(*mark) for mark in day) for key, day in days.items()}
+
+
+def read_histories(path: Path, instance_ids: Iterable[str]) -> Iterator[list[Mark]]:
+    """Yield each instance's marks in order of time. This blocks, so run it in a job."""
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        for instance_id in instance_ids:
+            days = db.execute("SELECT marks FROM history WHERE instance_id = ?", (instance_id,))
+            yield sorted(PACKED.iter_unpack(b"".join(marks for (marks,) in days)))

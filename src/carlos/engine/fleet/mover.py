@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from carlos.base.tasks import Tasks, Wakeup, repeat
 from carlos.db.catalog.declarations import Declarations
-from carlos.db.journal.events import EventKind
+from carlos.db.journal.journal import EventKind
 from carlos.engine.fleet.claims import CLAIMED_AT_ONCE, Claims
 from carlos.engine.fleet.membership import Fleet
 from carlos.engine.instance import Instance

@@ -1,60 +1,19 @@
-"""Turns the journal's events into an instance's history, and a history into a timeline."""
+"""Reduces an instance's history to the timeline that the console draws."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from carlos.db.journal.events import Event, EventKind
-from carlos.db.meter.history import read_histories
-from carlos.db.meter.meter import Meter
+from carlos.db.meter.tables import read_histories
 from carlos.model import usage
-from carlos.model.history import TICKS, WAKES, Kind, Mark, Stretch, since_a_wake, stretches
-from carlos.model.lifecycle import Ending
+from carlos.model.history import TICKS, Kind, Stretch, since_a_wake, stretches
 
-_ON_TIME = 2  # such a tick is marked at its occurrence, as the guard holds at exact equality
 _FINEST = 1 / 4000  # of the period; closer stretches are joined, and closer ticks share a mark
 _WORK: dict[int, str] = {
     Kind.COMMAND: usage.COMMAND,
     **dict.fromkeys(TICKS, usage.TICK),
     Kind.VISITS: usage.VISITOR,
 }
-
-
-def record_history(meter: Meter, event: Event) -> None:
-    if mark := _mark_of(event):
-        meter.note(event.instance_id, mark)
-
-
-def _mark_of(event: Event) -> Mark | None:
-    at, data = event.at, event.data
-    seconds = data.get("seconds", 0)
-    match event.kind:
-        case EventKind.WOKE:
-            return at, 0, WAKES[data["cause"]]
-        case EventKind.READY:
-            return at - seconds, seconds, Kind.STARTED
-        case EventKind.VISITS:
-            return at, seconds, Kind.VISITS
-        case EventKind.TICK:
-            is_on_time = (
-                data["timer_kind"] == "schedule" and 0 <= at - data["occurrence"] < _ON_TIME
-            )
-            began = data["occurrence"] if is_on_time else at
-            answered = Kind.ACCEPTED_TICK if data["code"] == 202 else Kind.TICK
-            return (
-                began,
-                at + seconds - began,
-                answered if data["status"] == "ok" else Kind.FAILED_TICK,
-            )
-        case EventKind.RAN:
-            return at - seconds, seconds, Kind.COMMAND
-        case EventKind.HELD:
-            return at, 0, Kind.HELD
-        case EventKind.SLEPT if data["ending"] == Ending.IDLE:
-            return at - seconds, seconds, Kind.SLEPT
-        case EventKind.SLEPT if data["ending"] != Ending.BOX_LOST:  # the meter ends those itself
-            return at, 0, Kind.CUT
-    return None
 
 
 @dataclass(frozen=True)
