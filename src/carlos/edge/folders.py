@@ -75,7 +75,8 @@ class File:
 def real_folder(root: str, folder: str) -> Path | None:
     """Where a static folder is, unless it is missing or a link out of the release."""
     top, path = Path(root).resolve(), Path(os.path.realpath(Path(root, folder)))
-    return path if path.is_relative_to(top) and path.is_dir() else None
+    with _located(path) as link:
+        return path if link and link.is_dir() and path.is_relative_to(top) else None
 
 
 def find(root: str, folder: str, name: str) -> File | None:

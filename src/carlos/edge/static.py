@@ -1,6 +1,7 @@
 """Decides which of a release's static files answers a request, and keeps small ones in memory."""
 
 import asyncio
+import logging
 import os
 import re
 from collections import OrderedDict
@@ -14,6 +15,9 @@ from carlos.edge.client import Client
 from carlos.edge.doors import Files
 from carlos.edge.file_responses import NOT_FOUND, Responder, Vanished
 from carlos.edge.folders import File
+from carlos.model.errors import Unavailable
+
+log = logging.getLogger(__name__)
 
 _HELD_BYTES = 32 * 2**20
 _ENTRY_BYTES = 1024  # roughly what an entry takes besides its path and its content
@@ -50,6 +54,9 @@ class Static:
             self._found.clear()
             self._held = 0
             raise
+        except OSError as error:
+            log.warning("a static file of version %s cannot be read: %s", release.version, error)
+            raise Unavailable(str(error)) from None
         finally:
             if client.responding:
                 files.count(client.written + len(client.unsent) - sent_before)

@@ -199,10 +199,11 @@ async def _one_and_then_all(
     everyone, before = ids_of(box, app), (await find_app(box, caller, app.name)).record
     first = None if first_id == _NONE else box.instances.find(first_id)
     at_once = everyone if release.is_static else [first_id]  # these change even if they sleep
-    missing = set(await _provide_files(box, at_once, app, release) if release.static else ())
+    after = applied(before, release.settings)
+    missing = set(await _provide_files(box, at_once, after, release) if release.static else ())
     if first and not release.is_static:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
-    is_current = before.release_id == release.id and applied(before, release.settings) == before
+    is_current = before.release_id == release.id and after == before
     if first is None or first.declared.release is None or release.is_static or is_current:
         await releases.point_at(box, caller, app, release, going_back=command == "rollback")
         if first:
