@@ -3,7 +3,6 @@ import pytest
 from carlos.control.operations.settings import AppSettings
 from carlos.model.errors import BadInput
 from carlos.model.project_file import ProjectFile, parse_project_file
-from carlos.model.records import Schedule
 
 WHOLE = r"""
 app = "shop"
@@ -44,7 +43,7 @@ def test_every_kind_of_key_is_read_and_normalised():
         static={"/static": "staticfiles", "/": "."},
         single_page=True,
         env={"LOG_LEVEL": "info", "WORKERS": "2", "DEBUG": "false", "RATE": "1.50"},
-        schedules={"digest": Schedule(path="/jobs/digest", cron="0 7 * * *", tz="Europe/Paris")},
+        schedules={"digest": {"path": "/jobs/digest", "cron": "0 7 * * *", "tz": "Europe/Paris"}},
         settings={"passive": ["/healthz"], "memory": 256_000_000},
     )
     assert parse_project_file("# nothing\n") == ProjectFile()

@@ -1,4 +1,7 @@
-"""Parses carlos.toml, in which a project says how it runs and what its app's settings are."""
+"""Parses carlos.toml, in which a project says how it runs and what its app's settings are.
+
+Commands read it to find their app, so it does without the records, which are slow to import.
+"""
 
 import posixpath
 import re
@@ -7,12 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from carlos.model import names
 from carlos.model.errors import BadInput
 from carlos.model.procfile import ROLES
-from carlos.model.records import Schedule, Swap
 from carlos.model.schedules import MAX_SCHEDULES, Cron
 from carlos.model.screen import path_globs
 from carlos.model.sizes import parse_memory_limit
@@ -34,7 +36,7 @@ class ProjectFile:
     static: dict[str, str] = field(default_factory=dict)  # "/" or "/static" -> "dist" or "."
     single_page: bool | None = None
     env: dict[str, str] = field(default_factory=dict)
-    schedules: dict[str, Schedule] = field(default_factory=dict)
+    schedules: dict[str, dict[str, Any]] = field(default_factory=dict)  # each Schedule's fields
     settings: dict[str, Any] = field(default_factory=dict)  # of `apps set`; memory is in bytes
     text: str = field(default="", compare=False, repr=False)
 
@@ -128,8 +130,8 @@ def _python(value: object) -> str:
 
 
 def _swap(value: object) -> str:
-    if (swap := _text(value)) not in get_args(Swap):
-        raise BadInput(f"bad swap {swap[:80]!r}", f"expected {' or '.join(get_args(Swap))}")
+    if (swap := _text(value)) not in ("overlap", "hold"):
+        raise BadInput(f"bad swap {swap[:80]!r}", "expected overlap or hold")
     return swap
 
 
@@ -180,7 +182,7 @@ def _variable(name: str, value: object) -> tuple[str, str]:
     return name, names.environment({name: text})[name]
 
 
-def _schedule(name: str, value: object) -> tuple[str, Schedule]:
+def _schedule(name: str, value: object) -> tuple[str, dict[str, Any]]:
     names.timer_name(name)
     if not isinstance(value, dict):
         raise BadInput("a schedule needs a table with its name, like [schedules.digest]")
@@ -195,10 +197,10 @@ def _schedule(name: str, value: object) -> tuple[str, Schedule]:
     elif "tz" in given:
         with _below("tz"):
             raise BadInput("tz means nothing to every", "use it with cron")
-    return name, Schedule(**given)
+    return name, given
 
 
-def _schedules(value: object) -> dict[str, Schedule]:
+def _schedules(value: object) -> dict[str, Any]:
     if isinstance(value, list):
         raise BadInput("a schedule needs a table with its name, like [schedules.digest]")
     if len(schedules := _table(value, _schedule)) > MAX_SCHEDULES:

@@ -19,7 +19,7 @@ from carlos.model.project_file import (
     parse_project_file,
 )
 from carlos.model.project_settings import applied
-from carlos.model.records import App, ProjectSettings, Release
+from carlos.model.records import App, ProjectSettings, Release, Schedule
 from carlos.model.schedules import MAX_SCHEDULES, holds_awake
 from carlos.model.times import format_duration
 from carlos.runtime.releases.local import Upload
@@ -49,7 +49,8 @@ def sealed(box: Context, app: App, file: ProjectFile) -> ProjectSettings:
     values = dict(file.settings)
     if (url := values.pop("webhook", None)) is not None:
         values["sealed_webhook"] = box.vault.reseal(url, app.sealed_webhook) if url else None
-    settings = ProjectSettings(values=values, env=file.env, schedules=file.schedules)
+    schedules = {name: Schedule(**fields) for name, fields in file.schedules.items()}
+    settings = ProjectSettings(values=values, env=file.env, schedules=schedules)
     require_room(box, app, settings)
     return settings
 
