@@ -29,7 +29,7 @@ quick: lint
 	$(BIN)/pytest -q -n 2 -m "not slow" tests/unit tests/simulation --ignore tests/simulation/engine
 
 test: lint compiled
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 5 --maxschedchunk 1
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -m compileall -q src

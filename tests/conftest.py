@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from functools import cache
 
 import pytest
@@ -18,6 +19,23 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, spread each folder's tests evenly, with the longest tests first.
+
+    End-to-end tests mostly wait and simulations only compute, so a mixture keeps every core busy.
+    The end is left to short tests, so that no worker finishes long after the others.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    folders, places = defaultdict(list), {}
+    for item in items:
+        folders[item.path.parent].append(item)
+    for folder, tests in folders.items():
+        share = 0.85 if "e2e" in folder.parts or folder.name == "simulation" else 1
+        places |= {test: share * (number + 0.5) / len(tests) for number, test in enumerate(tests)}
+    items.sort(key=lambda item: 0 if item.get_closest_marker("timeout") else places[item])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -34,7 +34,7 @@ def own_file(transaction):
 MERGED = f"0009/{1:016x}-{3:016x}.ltx"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     require("litestream")
     server = Minio(tmp_path_factory.mktemp("minio") / "minio").start()
@@ -42,7 +42,7 @@ def minio(tmp_path_factory):
     server.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def shipped(minio, tmp_path_factory):
     """The replica's files by name, and for each value a moment just after it was shipped."""
     directory, moments = tmp_path_factory.mktemp("shipped"), {}

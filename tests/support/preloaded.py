@@ -134,4 +134,10 @@ if __name__ == "__main__":
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(directory)
-    main()
+    try:
+        main()
+    except SystemExit as ending:
+        if sys.argv[1:2] == ["serve"]:  # tests read what a box logs as its interpreter ends
+            raise
+        sys.stdout.flush()
+        os._exit(ending.code or 0)  # taking the interpreter apart would be half of the time

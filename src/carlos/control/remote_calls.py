@@ -8,7 +8,7 @@ them only gain fields with defaults.
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_type_hints
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from carlos.base import progress
 from carlos.base.progress import News
-from carlos.base.tasks import Tasks
+from carlos.base.tasks import Tasks, all_of
 from carlos.engine.fleet.calls import Gone, Unreachable
 from carlos.engine.fleet.router import Stranded
 from carlos.engine.fleet.view import Peer
@@ -112,7 +112,7 @@ def _on_boxes(
         if box.fleet is None:
             return [await work(box, *arguments)]
         asked = (ask(box, peer, *arguments) for peer in box.fleet.view.others)
-        own, *others = await _all([work(box, *arguments), *asked])
+        own, *others = await all_of([work(box, *arguments), *asked])
         return [own, *(result for results in others for result in results)]
 
     return everywhere
@@ -196,7 +196,7 @@ def at_their_owners(work: W) -> W:
         for instance_id in instance_ids:
             with suppress(Stranded):
                 shares[await box.router.locate(instance_id)].append(instance_id)
-        each = await _all(ask(box, peer, ids, *arguments) for peer, ids in shares.items())
+        each = await all_of(ask(box, peer, ids, *arguments) for peer, ids in shares.items())
         return [result for results in each for result in results]
 
     call = _register(routed)
@@ -208,12 +208,3 @@ def _register(work: Work) -> RemoteCall:
     assert call.name not in _KNOWN
     _KNOWN[call.name] = call
     return call
-
-
-async def _all(works: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Await all the work, and only then raise the first failure."""
-    outcomes = await asyncio.gather(*works, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from itertools import islice
 
 from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.jobs import Priority
-from carlos.base.tasks import Wakeup
+from carlos.base.tasks import Wakeup, all_of
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ABSENT, entries_below
 from carlos.engine.activity import path_of
@@ -17,7 +16,7 @@ from carlos.engine.static_files import Builds, StaticFiles
 from carlos.model.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
-from carlos.model.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR
+from carlos.model.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR, State
 from carlos.model.records import DataStatus, InstanceRecord, LastGood
 from carlos.model.run_spec import RunSpec
 from carlos.model.screen import Answered, Screened
@@ -189,17 +188,18 @@ class Instances:
 
     async def survey(self) -> None:
         """Find, in a few jobs, which of the loaded sleepers need no closer look."""
-        waiting = (one for one in list(self.owned.values()) if one.state.awaits_survey)
-        while batch := list(islice(waiting, _SURVEYED_AT_ONCE)):
-            states = [one.state for one in batch]
-            copies = [
-                (s.record.app_id, s.record.id, s.status.stored, s.status.dropped) for s in states
-            ]
-            run, layout = self.services.jobs.run, self.services.layout
-            sizes = await run(Priority.BACKGROUND, sizes_if_saved, layout, copies)
-            for instance, size in zip(batch, sizes, strict=True):
-                status = instance.state.status
-                instance.post(m.Surveyed(None if status.replica or status.log_is_ahead else size))
+        waiting = [one for one in self.owned.values() if one.state.awaits_survey]
+        starts = range(0, len(waiting), _SURVEYED_AT_ONCE)
+        await all_of(self._survey(waiting[at : at + _SURVEYED_AT_ONCE]) for at in starts)
+
+    async def _survey(self, batch: list[Instance]) -> None:
+        states = [one.state for one in batch]
+        copies = [(s.record.app_id, s.record.id, s.status.stored, s.status.dropped) for s in states]
+        run, layout = self.services.jobs.run, self.services.layout
+        sizes = await run(Priority.BACKGROUND, sizes_if_saved, layout, copies)
+        for instance, size in zip(batch, sizes, strict=True):
+            status = instance.state.status
+            instance.post(m.Surveyed(None if status.replica or status.log_is_ahead else size))
 
     def tell_all(self, event: m.Event) -> None:
         for instance in list(self.owned.values()):
@@ -233,7 +233,7 @@ class Instances:
                 self.awake[id] = instance
         if before.start and not (state.start and state.start.stage is not Stage.SAVING):
             self.admission.free_slot(instance)
-        if state.process is not before.process:
+        if state.process not in (before.process, State.WAKING):  # a sweep would delay the wake
             self.sweep_wakeup.set()
         if state.ownership is Ownership.GONE and self.owned.get(id) is instance:
             del self.owned[id]
