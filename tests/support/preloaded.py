@@ -21,7 +21,14 @@ from tempfile import TemporaryFile
 from carlos.base.sandbox.kernel import pidfd_open
 from carlos.model.warmth import differing_at_start
 
-_MODULES = ("carlos.server.serve", "httpx", "httpcore", "rich.table", "typer._adapters")
+_MODULES = (
+    "carlos.server.serve",
+    "carlos.server.life",
+    "httpx",
+    "httpcore",
+    "rich.table",
+    "typer._adapters",
+)
 
 
 class Preloaded:

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-import os
-import re
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from math import inf
 from pathlib import Path
 from ssl import SSLContext
@@ -22,18 +20,15 @@ from carlos.control.context import Context
 from carlos.edge.limits import EdgeLimits
 from carlos.edge.server import Edge
 from carlos.engine.fleet.router import LinkDoors
-from carlos.model.addresses import Address
-from carlos.model.errors import CarlosError
 from carlos.model.timeouts import Timeouts
 from carlos.server.caddy import AnsweringCaddy, Caddy, Tls
 from carlos.server.options import Options
+from carlos.server.sockets import listen_at
 
 log = logging.getLogger(__name__)
 
 # The first edge judges a visitor's pace. Behind its buffers a slow one would look stalled.
 _OF_THE_LINK = EdgeLimits(stall_timeout=inf)
-
-_BACKLOG = 4096
 
 
 class Front:
@@ -110,26 +105,6 @@ class Front:
         await asyncio.gather(*(edge.close() for edge in {edge for edge, *_ in self._of_edges}))
 
 
-def listen(address: Address, option: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (while")[0].lower()
-        raise CarlosError(
-            f"cannot listen on {address}: {reason}", f"pass a free HOST:PORT as {option}"
-        ) from None
-
-
-def listen_at(path: Path) -> socket.socket:
-    path.unlink(missing_ok=True)
-    return socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
-
-
-def bound_address(listener: socket.socket) -> Address:
-    return Address(*listener.getsockname()[:2])
-
-
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -158,9 +133,3 @@ async def serving_api(api: FastAPI, listeners: list[socket.socket]) -> AsyncIter
         await api.state.operations.cancel()  # while their clients can still be told
         await task
         await api.state.operations.cancel()
-
-
-def tell_systemd_ready() -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"READY=1", re.sub("^@", "\0", address))

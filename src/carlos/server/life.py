@@ -6,15 +6,16 @@ In a fleet, the box starts again after each lost lease.
 import asyncio
 import gc
 import logging
+import os
+import re
 import resource
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from carlos.base import files
 from carlos.base.machine import has_spare_descriptor, return_free_memory
@@ -34,26 +35,13 @@ from carlos.runtime.local import LocalRuntime
 from carlos.runtime.releases.builder import Builder
 from carlos.runtime.releases.local import LocalReleases
 from carlos.runtime.templates import Templates
-from carlos.server.front import Front, listen, tell_systemd_ready
+from carlos.server.front import Front
 from carlos.server.options import Options
+from carlos.server.sockets import Sockets, open_sockets
 from carlos.server.wiring import Engine, EngineSettings
 from carlos.storage.recovery import recover_fleet
 
 log = logging.getLogger(__name__)
-
-
-class Sockets(NamedTuple):
-    edge: socket.socket
-    console: socket.socket
-    link: socket.socket | None
-
-
-def open_sockets(options: Options, stack: ExitStack) -> Sockets:
-    return Sockets(
-        stack.enter_context(listen(options.listen, "--listen")),
-        stack.enter_context(listen(options.console_listen, "--console-listen")),
-        stack.enter_context(listen(options.fleet.listen, "--advertise")) if options.fleet else None,
-    )
 
 
 @dataclass
@@ -122,7 +110,7 @@ class Life:
                     format_duration(options.window),
                     layout.root,
                 )
-                tell_systemd_ready()
+                _tell_systemd_ready()
                 upkeep = Tasks()
                 upkeep.spawn(_watch_descriptors(), "watching descriptors")
                 upkeep.spawn(_keep_returning_memory(engine), "returning memory")
@@ -168,3 +156,9 @@ async def _watch_descriptors() -> None:
             )
         had_spare = has_spare
         await asyncio.sleep(1)
+
+
+def _tell_systemd_ready() -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"READY=1", re.sub("^@", "\0", address))

@@ -26,9 +26,8 @@ from carlos.model.addresses import Site
 from carlos.model.times import format_time
 from carlos.server.caddy import find_caddy
 from carlos.server.fleet import check_fleet_options
-from carlos.server.front import bound_address
-from carlos.server.life import Life, open_sockets
 from carlos.server.options import Options
+from carlos.server.sockets import bound_address, open_sockets
 from carlos.server.wiring import EngineSettings
 from carlos.storage.attachment import chosen_store, refuse_anothers_store
 from carlos.storage.recovery import recover
@@ -83,6 +82,9 @@ def serve(options: Options) -> None:
         )
         launch_records = LaunchRecords(layout.running, settings.timeouts.stop)
         launcher = stack.enter_context(closing(Launcher(launch_records, confinement)))
+        # The API's modules load here, while the jobs' parent loads its own on another core.
+        from carlos.server.life import Life
+
         uvloop.run(Life(options, settings, launcher, directory).live(sockets))
     log.info("stopped")
 
