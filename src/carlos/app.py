@@ -4,6 +4,8 @@ Off the platform it fails closed: no request is a tick, and setting a timer rais
 `headers` is a request's headers in any case, or a WSGI environ.
 """
 
+from __future__ import annotations
+
 import hmac
 import http.client
 import json
@@ -11,13 +13,14 @@ import os
 import socket
 from collections.abc import Iterable
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Any, Protocol
 from urllib.parse import quote
 
 __all__ = ["TimerError", "cancel_timer", "is_tick", "occurrence", "set_timer"]
 
 _TIMEOUT = 10
+UTC = timezone.utc
 
 
 class Headers(Protocol):

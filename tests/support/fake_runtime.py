@@ -125,8 +125,11 @@ class FakeRuntime:
     def running(self, host="app.localhost"):
         return [s for s in self.servers if s.host == host and not s.exited.done()]
 
-    async def build(self, app, release):
-        return self.procfiles[release.version]
+    async def build(self, app, release, earlier):
+        return release.but(procfile=self.procfiles[release.version])
+
+    async def provide_folder(self, spec):
+        pass
 
     async def prepare(self, spec):
         pass

@@ -88,6 +88,37 @@ class BuildPaths:
         return self.root / "venv"
 
     @property
+    def python(self) -> Path:
+        """A link to the interpreter's installation, if that is not the box's own."""
+        return self.root / "python"
+
+    @property
+    def home(self) -> Path:
+        """What the build left in its $HOME."""
+        return self.root / "home"
+
+    @property
+    def tools(self) -> Path:
+        """Where `npm install -g` puts programs."""
+        return self.root / "tools"
+
+    @property
+    def seeds(self) -> Path:
+        """The release's files at the paths that belong to instances."""
+        return self.root / "seeds"
+
+    @property
+    def folders(self) -> Path:
+        """A copy of `code` for each awake instance, if some paths belong to instances."""
+        return self.root / "folders"
+
+    @property
+    def readable(self) -> list[Path]:
+        """What the release's processes may read."""
+        python = ("bin", "lib", "include", "ssl") if self.python.is_symlink() else ()
+        return [self.root, self.venv, *(self.python / name for name in python)]
+
+    @property
     def record(self) -> Path:
         return self.root / "built.json"
 
@@ -129,6 +160,7 @@ class Layout:
         self.sockets = self.box / "sockets"
         self.incoming = self.box / "incoming"
         self.library = self.box / "library"
+        self.pythons = self.box / "pythons"
         self.reserve = self.box / "reserve"
         self.disk = self.box / "disk"  # only in a fleet: its id there
         self.progress = self.box / "progress"

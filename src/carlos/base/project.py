@@ -1,19 +1,35 @@
-"""What a directory needs in order to be a release. Both the command and the box check it."""
+"""Reads the files in which a project speaks to carlos. The command and the box both do."""
 
 import os
 from pathlib import Path
 
 from carlos.base.texts import read_text
-from carlos.model import procfile
+from carlos.model import procfile, project_file
 from carlos.model.errors import BadInput
+from carlos.model.project_file import ProjectFile
 
 
 def read_procfile(root: Path) -> dict[str, str]:
+    """The lines of a project's Procfile, if it has one."""
     if (path := root / procfile.NAME).is_file():
         return procfile.parse_procfile(read_text(path, procfile.MAX_BYTES))
-    for other in root.glob("[Pp][Rr][Oo][Cc][Ff][Ii][Ll][Ee]*"):
-        raise BadInput(f"there is no {procfile.NAME}, only {other.name!r}", "rename it")
-    raise BadInput(f"there is no {procfile.NAME} at the top of the directory", procfile.EXAMPLE)
+    _refuse_a_near_name(root, procfile.NAME)
+    return {}
+
+
+def read_project_file(root: Path) -> ProjectFile:
+    """A project's carlos.toml, which is empty if it has none."""
+    if (path := root / project_file.NAME).is_file():
+        return project_file.parse_project_file(read_text(path, project_file.MAX_BYTES))
+    _refuse_a_near_name(root, project_file.NAME)
+    return ProjectFile()
+
+
+def _refuse_a_near_name(root: Path, name: str) -> None:
+    """Refuse a file that an editor has saved in another case, or with .txt added."""
+    for other in root.iterdir():
+        if other.name.lower().removesuffix(".txt") == name.lower():
+            raise BadInput(f"there is no {name}, only {other.name!r}", "rename it")
 
 
 def require_inside(root: Path, link: Path) -> None:

@@ -12,7 +12,6 @@ from carlos.model.errors import BadInput
 from carlos.model.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
 from carlos.model.sizes import format_size
 
-_DATABASES = (".sqlite3", ".sqlite", ".db")
 _LEAVE_OUT = "list what the app does not need in .carlosignore"
 
 
@@ -33,13 +32,6 @@ def pack(root: Path, target: Path, bar: Bars) -> None:
     paths = list(map(Path, names))
     files = "1 file" if len(sizes) == 1 else f"{len(sizes):,} files"
     bar.hear({"step": f"uploading {files}, {format_size(sum(sizes))}"})
-    for path in [path for path in paths if path.suffix in _DATABASES and path.is_file()][:1]:
-        bar.hear(
-            {
-                "step": f"warning: {path.relative_to(root)} will be read-only, and shared by all "
-                "instances; the app's own database belongs at $CARLOS_DB"
-            }
-        )
     with (
         target.open("wb") as file,
         gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed,

@@ -211,6 +211,7 @@ class Effects:
                 await self.runtime.prepare(of_its_time := spec.with_release(release))
                 line = f"the release: line of version {release.version}, which it had missed,"
             instance.log(EventKind.MIGRATING, version=release.version)
+            await self.runtime.provide_folder(of_its_time)
             process = self.runtime.start_migration(of_its_time)
             if failure := await run_to_success(process, self.timeouts.migrate):
                 with _blaming(spec, process):
@@ -222,6 +223,7 @@ class Effects:
     ) -> int | None:
         """`failed` is a warm start that did not answer. Only a plain start's failure counts."""
         spec = work.spec
+        await self.runtime.provide_folder(spec)
         server = self.runtime.start_server(spec, may_be_warm=failed is None)
         app = instance.processes[work.process] = AppProcess(spec, server)
         with _blaming(spec, server.process):

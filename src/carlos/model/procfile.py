@@ -26,8 +26,6 @@ def parse_procfile(text: str) -> dict[str, str]:
         if command.endswith("\\"):
             raise BadInput(f"{where} ends in a backslash", "a command must fit on one line")
         commands[name] = command
-    if "web" not in commands:
-        raise BadInput(f"the {NAME} has no web: line", EXAMPLE)
     return commands
 
 

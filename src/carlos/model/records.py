@@ -91,6 +91,7 @@ class Plan(Record):
 
     python: str | None = None  # a version such as 3.12; None for the box's own
     packages: list[str] = []  # Python packages that it needs and does not list
+    installs_in_build: bool = False  # its build: line adds to its Python environment
     node_install: str | None = None  # the line that installs its Node packages
     manage_py: str | None = None  # of a Django project whose static files the build collects
     env: dict[str, str] = {}  # a member's variables override these
@@ -100,8 +101,13 @@ class Plan(Record):
     # Paths that belong to the instance. That of a folder ends in a slash.
     keep: list[str] = []
     cache: list[str] = []
-    found: list[str] = []  # the part of `keep` that carlos.toml does not name
+    found: list[str] = []  # what the box itself has found to keep
+    seeded: list[str] = []  # where a database that comes with the release counts as a seed
     database: str | None = None  # the path in `keep` that leads to $CARLOS_DB
+
+    @property
+    def own_paths(self) -> list[str]:
+        return [*self.keep, *self.cache]
 
 
 class Release(Declaration):
@@ -113,6 +119,11 @@ class Release(Declaration):
     procfile: dict[str, str] | None = None  # None for an executable
     built_with: str | None = None  # a digest of the app's variables as its `build:` line saw them
     plan: Plan = Plan()
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether its first build has ended."""
+        return bool(self.procfile or self.plan.static)
 
     @property
     def is_static(self) -> bool:
@@ -136,7 +147,8 @@ class Release(Declaration):
         return (self.procfile or {}).get("release")
 
     def has_stale_build(self, app: Configurable) -> bool:
-        return "build" in (self.procfile or ()) and self.built_with != app.variables_digest
+        reads_variables = "build" in (self.procfile or ()) or self.plan.manage_py
+        return bool(reads_variables) and self.built_with != app.variables_digest
 
 
 class PastMigration(Record):

@@ -8,7 +8,7 @@ from carlos.base.process.attached import Attached
 from carlos.base.process.interface import Process
 from carlos.base.process.server import Server
 from carlos.model.checks import Check
-from carlos.model.records import App, InstanceRecord, Release
+from carlos.model.records import App, InstanceRecord, Plan, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.warmth import TemplateStatus
 
@@ -20,8 +20,11 @@ class Runtime(Protocol):
     async def run(self) -> NoReturn:
         """Do the runtime's background work. Cancel this once no instance has a process."""
 
-    async def build(self, app: App, release: Release) -> dict[str, str]:
-        """Make a directory release ready to run, if it is not. Returns its Procfile."""
+    async def build(self, app: App, release: Release, earlier: Sequence[Plan]) -> Release:
+        """Make a directory release ready to run, if it is not, and return it with its plan.
+
+        `earlier` holds the plans of the app's other releases, the newest first.
+        """
 
     async def provide(self, app: App, release: Release) -> None:
         """Fetch and build a release, unless this machine has it already."""
@@ -34,6 +37,9 @@ class Runtime(Protocol):
 
     async def open(self, spec: RunSpec) -> None:
         """Make ready what the instance needs for as long as it has a process."""
+
+    async def provide_folder(self, spec: RunSpec) -> None:
+        """Make ready the paths that belong to the instance. Call this before each start."""
 
     def start_migration(self, spec: RunSpec) -> Process: ...
 

@@ -1,7 +1,6 @@
 """Builds the command, environment and access of each process that a run spec can start."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from carlos.base.layout import InstancePaths, Layout
@@ -10,10 +9,14 @@ from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Launch, in_shell
 from carlos.base.process.server import Place
+from carlos.base.process.output import Sink
 from carlos.db.journal.app_log import AppLog
+from carlos.model.own_paths import hint_at_refused_write
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
 from carlos.runtime.environment import Environments
+
+_MOST_HINTS = 5  # for one process
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,13 @@ class Launches:
         sockets = self.socket_directory(spec.instance)
         control = {"CARLOS_CONTROL_SOCKET": str(self.control_socket(spec))}
         writable, ports = [paths.data, paths.temporary, sockets], [place.port] if place.port else []
+        folder = self.folder(spec) if release.is_directory else paths.data
+        variables = control | place.variables
         return Launch(
             command,
-            self._code(release) if release.is_directory else paths.data,
-            self.environments.of_instance(spec, release, sockets, **control, **place.variables),
-            partial(self.app_log.write, spec.instance, role),
+            folder,
+            self.environments.of_instance(spec, release, folder, sockets, **variables),
+            self._output(spec, role, folder),
             Access(self._program(release), writable, [paths.root, sockets], ports),
             Limits(spec.app.memory),
             owner=spec.instance.id,
@@ -68,11 +73,31 @@ class Launches:
     def paths(self, spec: RunSpec) -> InstancePaths:
         return self.layout.instance(spec.app.id, spec.instance.id)
 
+    def folder(self, spec: RunSpec) -> Path:
+        """Where a directory release runs: in the shared build, or in the instance's own copy."""
+        build = self.layout.build(spec.app.id, (release := release_of(spec)).id)
+        return build.folders / spec.instance.id if release.plan.own_paths else build.code
+
     def socket_directory(self, instance: InstanceRecord) -> Path:
         return self.sockets / instance.app_id / instance.id
 
     def control_socket(self, spec: RunSpec) -> Path:
         return self.socket_directory(spec.instance) / "control.sock"
+
+    def _output(self, spec: RunSpec, role: str, folder: Path) -> Sink:
+        """Log a process's output, with a hint after each new write that its folder has refused."""
+        release = release_of(spec)
+        given: set[str | None] = {None}
+
+        def write(text: str) -> None:
+            self.app_log.write(spec.instance, role, text)
+            if release.is_directory and len(given) <= _MOST_HINTS:
+                hint = hint_at_refused_write(text, str(folder), release.plan)
+                if hint not in given:
+                    given.add(hint)
+                    self.app_log.write(spec.instance, role, f"carlos: {hint}")
+
+        return write
 
     def _code(self, release: Release) -> Path:
         return self.layout.build(release.app_id, release.id).code
@@ -80,8 +105,7 @@ class Launches:
     def _program(self, release: Release) -> list[Path]:
         if not release.is_directory:
             return [self.layout.release(release.app_id, release.id)]
-        build = self.layout.build(release.app_id, release.id)
-        return [build.code, build.venv, *build.fence, self.layout.library]
+        return [*self.layout.build(release.app_id, release.id).readable, self.layout.library]
 
 
 def release_of(spec: RunSpec) -> Release:

@@ -18,11 +18,12 @@ from carlos.base.process.launcher import Launch, Launcher, in_shell
 from carlos.base.process.server import Place, Server, SocketServer
 from carlos.model.addresses import Site
 from carlos.model.checks import Check
-from carlos.model.records import App, InstanceRecord, Release
+from carlos.model.records import App, InstanceRecord, Plan, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.warmth import TemplateStatus
 from carlos.runtime import examination
 from carlos.runtime.control_socket import ControlSockets
+from carlos.runtime.folders import Folders
 from carlos.runtime.launches import Launches, release_of
 from carlos.runtime.ports import Ports
 from carlos.runtime.releases.builder import Builder
@@ -39,7 +40,8 @@ class LocalRuntime:
     local_releases: LocalReleases
     builder: Builder
     control: ControlSockets
-    _ports: Ports = field(default_factory=Ports)
+    folders: Folders
+    ports: Ports
     _starts: "count[int]" = field(default_factory=lambda: count(1))
 
     @property
@@ -49,9 +51,8 @@ class LocalRuntime:
     async def run(self) -> NoReturn:
         await self.templates.run()
 
-    async def build(self, app: App, release: Release) -> dict[str, str]:
-        environment = partial(self.launches.environments.of_build, app, release)
-        return await self.builder.build(release, environment)
+    async def build(self, app: App, release: Release, earlier: Sequence[Plan]) -> Release:
+        return await self.builder.build(app, release, earlier)
 
     async def prepare(self, spec: RunSpec) -> None:
         await self.provide(spec.app, release_of(spec))
@@ -59,7 +60,7 @@ class LocalRuntime:
     async def provide(self, app: App, release: Release) -> None:
         await self.local_releases.provide(release)
         if release.is_directory and not await self.builder.is_built(release):
-            await self.build(app, release)
+            await self.builder.build(app, release)
 
     async def supersede(self, spec: RunSpec, previous: Release) -> None:
         if (release := release_of(spec)).is_directory:
@@ -72,13 +73,16 @@ class LocalRuntime:
         token = launches.environments.token(spec)
         await self.control.open(spec.instance, launches.control_socket(spec), token)
 
+    async def provide_folder(self, spec: RunSpec) -> None:
+        await self.folders.provide(spec)
+
     def start_migration(self, spec: RunSpec) -> Process:
         place = self._new_place(spec, None)
         return self.launcher.launch(self.launches.of_role(spec, "release", place))
 
     def start_server(self, spec: RunSpec, *, may_be_warm: bool) -> Server:
-        port = self._ports.borrow() if release_of(spec).is_directory else None
-        place, give_back = self._new_place(spec, port), self._ports.give_back
+        port = self.ports.borrow() if release_of(spec).is_directory else None
+        place, give_back = self._new_place(spec, port), self.ports.give_back
         try:
             launch = plain = self.launches.of_role(spec, "web", place)
             if may_be_warm and spec.app.warm:
@@ -139,6 +143,7 @@ class LocalRuntime:
 
     async def close(self, instance: InstanceRecord) -> None:
         self.control.close(instance)
+        await self.folders.remove(instance)
         await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(instance))
 
     def _for_template(self, spec: RunSpec) -> Launch:

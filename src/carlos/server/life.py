@@ -30,10 +30,14 @@ from carlos.model.errors import Unavailable
 from carlos.model.times import format_duration
 from carlos.runtime.control_socket import ControlSockets
 from carlos.runtime.environment import Environments
+from carlos.runtime.folders import Folders
 from carlos.runtime.launches import Launches
 from carlos.runtime.local import LocalRuntime
+from carlos.runtime.ports import Ports
+from carlos.runtime.releases.build import BuildTools
 from carlos.runtime.releases.builder import Builder
 from carlos.runtime.releases.local import LocalReleases
+from carlos.runtime.releases.virtualenvs import Virtualenvs
 from carlos.runtime.templates import Templates
 from carlos.server.front import Front
 from carlos.server.options import Options
@@ -128,12 +132,27 @@ class Life:
         settings, launcher, layout = self.settings, self.launcher, self.settings.layout
         environments = Environments(layout, settings.site, vault)
         environments.install_library()
-        builder = Builder(layout, self.directory, launcher, settings.jobs, settings.timeouts.build)
+        ports, jobs, timeouts = Ports(), settings.jobs, settings.timeouts
+        virtualenvs = Virtualenvs(layout)
+        builder = Builder(
+            BuildTools(
+                layout, self.directory, launcher, jobs, environments, virtualenvs, ports, timeouts
+            )
+        )
         control = ControlSockets(timers, settings.clock)
         launches = Launches(layout, self.directory, environments, app_log)
         templates = Templates(layout, launcher, settings.clock, self.options.max_templates)
+        folders = Folders(launches, launcher, timeouts.migrate)
         return LocalRuntime(
-            settings.site, launches, launcher, templates, local_releases, builder, control
+            settings.site,
+            launches,
+            launcher,
+            templates,
+            local_releases,
+            builder,
+            control,
+            folders,
+            ports,
         )
 
 

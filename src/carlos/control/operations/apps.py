@@ -55,6 +55,8 @@ async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
     app = App(
         id=new_id(), created_at=box.clock.utc(), account_id=account_id, name=names.app_name(name)
     )
+    if not box.instances.effects.has_older_box:  # which would not give it DATABASE_URL
+        app = app.but(contract=2)
     if not caller.token.app_id:
         await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
     return await find_app(box, caller, name)

@@ -19,7 +19,7 @@ from carlos.model.errors import Conflict, NotFound
 from carlos.model.procfile import unused_lines
 from carlos.model.project_file import ProjectFile
 from carlos.model.project_settings import applied
-from carlos.model.records import App, InstanceRecord, LastGood, Name, PastMigration, Release
+from carlos.model.records import App, InstanceRecord, LastGood, Name, PastMigration, Plan, Release
 from carlos.model.times import format_time
 from carlos.runtime.releases.local import Upload
 
@@ -83,7 +83,13 @@ async def store_release(
         release = _new_release(box, app, upload, version).but(settings=settings)
     await box.local_releases.keep(upload, release)
     if upload.is_directory:
-        release = release.but(procfile=await box.runtime.build(app, release))
+        earlier = [other.plan for other in await newest_first(box, app)]
+        release = await box.runtime.build(app, release, earlier)
+        if release.plan != Plan() and box.instances.effects.has_older_box:
+            raise Conflict(
+                "an older box of the fleet could not run this project as it is",
+                "finish upgrading the boxes; see `carlos fleet list`",
+            )
     if not (existing and existing.record.id == release.id):
         await box.local_releases.share(release)
         key = keys.release(app.id, release.id)

@@ -6,6 +6,7 @@ uv reads none of pip's settings, so those are translated for it.
 import configparser
 import os
 import re
+import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,14 @@ def variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if _VARIABLES.fullmatch(name) and not _NAMES_A_CACHE.fullmatch(name)
     }
+
+
+def require_node() -> None:
+    if not shutil.which("npm"):
+        raise CarlosError(
+            "this project needs Node, and the box has no npm",
+            "install Node.js on the box, in the PATH of `carlos serve`",
+        )
 
 
 def named_paths() -> Iterator[Path]:

@@ -81,5 +81,5 @@ class LocalReleases:
                 if path.name not in wanted:
                     files.remove_tree(path)
             files.remove_if_empty(directory)
-        if not layout.environments(app_id).exists():
+        if not layout.builds(app_id).exists():
             files.remove_tree(layout.package_cache(app_id))

@@ -1,6 +1,5 @@
 """Translates the lock files that uv does not read into lines of a requirements file."""
 
-import platform
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,20 @@ from carlos.runtime.releases import poetry
 Table = dict[str, Any]
 
 
-def pins(lock: Table, code: Path, wanted: list[Requirement]) -> dict[str, str]:
+def pins(lock: Table, code: Path, wanted: list[Requirement], python: Version) -> dict[str, str]:
     """What a poetry.lock or pdm.lock allows of each package, such as `==1.0` or `@ URL`.
 
     Where it lists several versions, the newest that suits this machine and `wanted` counts.
     """
-    active = (each for each in wanted if not each.marker or each.marker.evaluate())
+    here = {"python_version": f"{python.major}.{python.minor}", "python_full_version": str(python)}
+    active = (each for each in wanted if not each.marker or each.marker.evaluate(here))
     allowed = {canonicalize_name(each.name): each.specifier for each in active}
 
     def rank(package: Table) -> tuple[bool, Version]:
         version = Version(package.get("version", "0"))
         return version in allowed.get(canonicalize_name(package["name"]), [version]), version
 
-    suitable = filter(_suits_this_machine, lock.get("package", []))
+    suitable = (package for package in lock.get("package", []) if _suits(package, here))
     ordered = sorted(suitable, key=rank)
     return {canonicalize_name(package["name"]): _pin(package, code) for package in ordered}
 
@@ -43,6 +43,19 @@ def from_pipfile_lock(lock: Table, code: Path) -> list[str]:
     return lines
 
 
+def from_pipfile(pipfile: Table, code: Path) -> list[str]:
+    """The requirements of a Pipfile that has no lock. Pipenv spells them as its lock does."""
+    packages = {
+        name: {"version": one} if isinstance(one, str) else one
+        for name, one in pipfile.get("packages", {}).items()
+    }
+    unpinned = {
+        name: one | {"version": ""} for name, one in packages.items() if one.get("version") == "*"
+    }
+    lock = {"_meta": {"sources": pipfile.get("source", [])}, "default": packages | unpinned}
+    return from_pipfile_lock(lock, code)
+
+
 def index_lines(sources: Iterable[Table]) -> list[str]:
     """The options for these package sources.
 
@@ -55,13 +68,13 @@ def index_lines(sources: Iterable[Table]) -> list[str]:
     ]
 
 
-def _suits_this_machine(package: Table) -> bool:
+def _suits(package: Table, here: dict[str, str]) -> bool:
     marker = package.get("markers") or package.get("marker") or ""
     marker = marker.get("main", "") if isinstance(marker, dict) else marker
     pythons = poetry.specifiers(package.get("python-versions", "*"))
-    if not any(platform.python_version() in SpecifierSet(each) for each in pythons):
+    if not any(here["python_full_version"] in SpecifierSet(each) for each in pythons):
         return False
-    return not marker or "extra" in marker or Marker(marker).evaluate()
+    return not marker or "extra" in marker or Marker(marker).evaluate(here)
 
 
 def _pin(package: Table, code: Path) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import sys
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,9 @@ from packaging.utils import canonicalize_name
 
 from carlos.base.texts import as_toml, read_text
 from carlos.model.errors import BadInput
+from carlos.model.records import Plan
 from carlos.runtime.releases import locks, poetry
+from carlos.runtime.releases.interpreters import OWN, Interpreter
 
 _INCLUDE = re.compile(r"^\s*(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(\S+)", re.MULTILINE)
 _LOCAL = re.compile(
@@ -24,10 +25,16 @@ _LOCAL = re.compile(
 _INDEX = re.compile(r"^\s*(?:-i|--index-url)", re.MULTILINE)
 _LOCAL_KEY = re.compile(r'"(dynamic|path|workspace|directory|file)"|file:|@ *\.')
 _LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock")
-_WHOLE_LOCKS = _LOCKS[-2:]  # these need no pyproject.toml
+_LISTS = (
+    "requirements.txt",
+    *(f"requirements/{name}.txt" for name in ("production", "prod", "base")),
+)
+_ON_THEIR_OWN = [_LISTS[0], *_LOCKS[-2:], "Pipfile", *_LISTS[1:]]  # these need no pyproject.toml
+_NO_PLAN = Plan()
 _MAX_LOCK_BYTES = 2**24
 
 CONSTRAINTS = "constraints.txt"
+SUPPLIED = "supplied.txt"
 # The files to give uv, by name: a text made for it, or None for the release's own file.
 Inputs = dict[str, str | None]
 
@@ -40,26 +47,30 @@ class Requirements:
     inputs: Inputs
 
 
-def requirements_of(code: Path, release_id: str) -> Requirements | None:
+def requirements_of(
+    code: Path, release_id: str, plan: Plan = _NO_PLAN, python: Interpreter = OWN
+) -> Requirements | None:
     """A release's Python requirements, if it has any.
 
-    A release that installs anything from its own directory shares its environment with no other.
+    A release that installs anything from its own directory, or in its build: line, shares its
+    environment with no other.
     """
     inputs: Inputs = {}
     names_index = False
-    if (code / "requirements.txt").is_file():
-        texts = _with_includes(code, code / "requirements.txt", set())
-        file, is_local = "requirements.txt", any(map(_LOCAL.search, texts))
-        names_index = any(map(_INDEX.search, texts))
-    else:
-        declared = _declared(code / "pyproject.toml")
-        usable = _WHOLE_LOCKS if declared is None else _LOCKS
-        file = next((name for name in usable if (code / name).is_file()), "pyproject.toml")
-        if declared is None and file not in _LOCKS:
+    declared = None if (code / _LISTS[0]).is_file() else _declared(code / "pyproject.toml")
+    usable = _ON_THEIR_OWN if declared is None else [*_LOCKS, "pyproject.toml"]
+    file = next((name for name in usable if (code / name).is_file()), None)
+    if file is None:
+        if not (plan.packages or plan.python or plan.installs_in_build):
             return None
-        lock = read_text(code / file, _MAX_LOCK_BYTES) if file in _LOCKS else ""
+        texts, is_local = [], False
+    elif file in _LISTS:
+        texts = _with_includes(code, code / file, set())
+        is_local, names_index = any(map(_LOCAL.search, texts)), any(map(_INDEX.search, texts))
+    else:
+        lock = "" if file == "pyproject.toml" else read_text(code / file, _MAX_LOCK_BYTES)
         try:
-            inputs = _translate(code, file, lock, declared or {})
+            inputs = _translate(code, file, lock, declared or {}, python)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             culprit = f"{file} or pyproject.toml" if file in _LOCKS[1:3] else file
@@ -68,22 +79,35 @@ def requirements_of(code: Path, release_id: str) -> Requirements | None:
         texts += filter(None, [lock, *inputs.values()])
         is_local = bool(_LOCAL_KEY.search(texts[0]))
         is_local |= file == "pylock.toml" and bool(re.search(r"\bpath *=", lock))
-    basis = json.dumps([sys.version, sys.base_prefix, texts, is_local and release_id])
-    key = hashlib.sha256(basis.encode()).hexdigest()[:16]
-    return Requirements(file, key, names_index, inputs or {file: None})
+    supplied = plan.packages + ["pip"] * plan.installs_in_build
+    inputs = (inputs or ({file: None} if file else {})) | {SUPPLIED: "\n".join(supplied)}
+    is_shared = not (is_local or plan.installs_in_build)
+    basis = [
+        str(python.path.resolve()),
+        str(python.version),
+        texts,
+        supplied,
+        is_shared or release_id,
+    ]
+    key = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
+    return Requirements(file or ", ".join(supplied) or "Python", key, names_index, inputs)
 
 
-def _translate(code: Path, file: str, lock: str, declared: dict[str, Any]) -> Inputs:
+def _translate(
+    code: Path, file: str, lock: str, declared: dict[str, Any], python: Interpreter
+) -> Inputs:
     """Poetry's, PDM's and Pipenv's files in a form that uv reads. Empty for other tools."""
     if file == "Pipfile.lock":
         return {"locked.txt": "\n".join(locks.from_pipfile_lock(json.loads(lock), code))}
+    if file == "Pipfile":
+        return {"listed.txt": "\n".join(locks.from_pipfile(tomllib.loads(lock), code))}
     pdm = declared.get("pdm", {})
     tool = pdm if file == "pdm.lock" or "source" in pdm else declared.get("poetry", {})
     if file in ("uv.lock", "pylock.toml") or not (lock or tool):
         return {}
     lines = declared.get("dependencies") or poetry.dependencies(tool, code, bool(lock))
     wanted = list(map(Requirement, lines))
-    pins = locks.pins(tomllib.loads(lock), code, wanted)
+    pins = locks.pins(tomllib.loads(lock), code, wanted, python.version)
     for requirement in wanted:
         if canonicalize_name(requirement.name) in pins:
             requirement.url = None  # the lock has it, with its commit

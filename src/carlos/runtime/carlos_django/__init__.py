@@ -1,0 +1,1 @@
+"""The box's code for Django projects. It runs in the app, on the project's own Python."""

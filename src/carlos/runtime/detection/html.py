@@ -1,0 +1,22 @@
+"""A folder of HTML."""
+
+import re
+
+from carlos.model.records import Plan
+from carlos.runtime.detection.project import Detected, Project
+
+# Such a project needs a server, and serving its folder would publish its source.
+_OF_A_SERVER = re.compile(
+    r"[^/]*\.(py|rb|go)|.*\.php|go\.mod|Cargo\.toml|Gemfile|pom\.xml|requirements\.txt"
+    r"|pyproject\.toml|Procfile|(.*/)?[^/]*\.(db|sqlite3?)"
+)
+
+
+def detect(project: Project) -> Detected | None:
+    if any(map(_OF_A_SERVER.fullmatch, project.files)):
+        return None
+    folders = (".", "public", "site", "www", "dist", "_site", "docs")
+    folder = next((one for one in folders if project.has(f"{one}/index.html")), None)
+    if folder is None and any(re.fullmatch(r"[^/]+\.html?", path) for path in project.files):
+        folder = "."
+    return Detected("a folder of HTML", {}, Plan(static={"/": folder})) if folder else None

@@ -1,0 +1,171 @@
+"""Finds the paths that an app writes in its own folder, by Django's settings or a trial start."""
+
+import asyncio
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from carlos.base import files
+from carlos.base.http.messages import UpstreamError
+from carlos.base.layout import BuildPaths
+from carlos.base.process.interface import Place, run_to_success
+from carlos.base.process.launcher import in_shell
+from carlos.base.process.server import SocketServer
+from carlos.base.tasks import finishing, in_thread
+from carlos.model.own_paths import covers, is_database, outermost
+from carlos.model.records import Release
+from carlos.runtime.detection.project import Project
+from carlos.runtime.releases.steps import BuildFailed, Steps
+
+_COMPANION = re.compile(r"-(wal|shm|journal)$")
+_FOR_WRITING = {"uploads", "upload", "media", "data", "storage", "instance", "logs", "log", "db"}
+_PLACEHOLDERS = {".gitkeep", ".keep", ".gitignore", "README", "README.md"}
+_NAMED_DATABASE = re.compile(
+    r"""["'`](?:sqlite[+\w]*:///)?(?:\./)?(\w[\w/.-]*\.(?:db|sqlite3?))["'`]"""
+)
+_SOURCE = re.compile(r"(?!(.*/)?tests?[/_]).*\.(py|[cm]?[jt]s)")
+_SETTLE = 0.05
+
+Listing = dict[str, tuple[int, int]]  # the size and time of each file, and (0, 0) for each folder
+
+
+class Found(BaseModel):
+    keep: list[str] = []
+    cache: list[str] = []
+    database: str | None = None
+    static: dict[str, str] = {}
+
+
+async def by_django(release: Release, paths: BuildPaths, steps: Steps) -> Found:
+    """Collect a Django project's static files, and read from its settings what it writes."""
+    report = paths.stand_in.temporary / "django.json"
+    before = await in_thread(_listing, paths.code)
+    command = [paths.venv / "bin/python", "-m", "carlos_django.survey", str(release.plan.manage_py)]
+    await steps.run("collecting Django's static files", [*command, report])
+    try:
+        found = Found.model_validate_json(await in_thread(_read_report, report))
+    except (OSError, ValidationError):
+        raise BuildFailed(f"{release.plan.manage_py} did not start Django") from None
+    made = _written(before, await in_thread(_listing, paths.code))
+    collected = list(found.static.values())
+    made = [
+        one
+        for one in made
+        if not (covers(collected, one) or any(covers([one], it) for it in collected))
+    ]
+    for path in made:
+        if path not in before:
+            await in_thread(files.remove_tree, paths.code / path)
+    return found.model_copy(update={"keep": [*found.keep, *made]})
+
+
+async def by_trial(
+    release: Release, paths: BuildPaths, steps: Steps, place: Place, headers: dict[str, str]
+) -> Found:
+    """Run the release: and web: lines in a copy of the project, and see what they write.
+
+    The copy has no database, so that one which the app can make by itself shows as its own.
+    """
+    copy, lines = paths.stand_in.root / "project", release.procfile or {}
+    await in_thread(_copy_for_trial, paths.code, copy)
+    before = await in_thread(_listing, copy)
+    access = replace(steps.access, ports=[place.port] if place.port else [])
+    steps = replace(steps, directory=copy, access=access).allowing(write=[copy])
+    if "release" in lines:
+        launch = steps.launch(in_shell(lines["release"]), is_shown=False)
+        await run_to_success(steps.launcher.launch(launch), 4 * steps.timeout)
+    process = steps.launcher.launch(steps.launch(in_shell(lines["web"]), is_shown=False))
+    server = SocketServer(process, place, "plain", headers, "", lambda: None)
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_until_answered(server), steps.timeout)
+        running = await in_thread(_listing, copy)  # a pid file is gone after the stop
+    finally:
+        await finishing(server.stop())
+    return await in_thread(_judge, paths, before, running | await in_thread(_listing, copy))
+
+
+async def _until_answered(server: SocketServer) -> None:
+    while not server.process.exited.done():
+        with suppress(UpstreamError):
+            await server.probe("/")
+            return
+        await asyncio.sleep(_SETTLE)
+
+
+def _judge(paths: BuildPaths, before: Listing, after: Listing) -> Found:
+    project = Project(paths.code)
+    written = {_COMPANION.sub("", path) for path in _written(before, after)}
+    # A bundled database that the app only reads has come back empty.
+    keep = {
+        one
+        for one in written
+        if not (project.has(one) and after.get(one, (1,))[0] == 0 and is_database(one))
+    }
+    keep.update(one for one in before if _is_for_writing(one, before))
+    keep.update(one for one in _named_databases(project) if not project.has(one))
+    databases = [path for path in outermost(keep) if is_database(path)]
+    is_main = len(databases) == 1 and not paths.stand_in.database.exists()
+    return Found(keep=sorted(keep), database=databases[0] if is_main else None)
+
+
+def _is_for_writing(path: str, listing: Listing) -> bool:
+    """Whether it is an empty folder with a name like uploads."""
+    if not (path.endswith("/") and Path(path).name in _FOR_WRITING):
+        return False
+    return {one[len(path) :] for one in listing if one.startswith(path)} <= {"", *_PLACEHOLDERS}
+
+
+def _named_databases(project: Project) -> Iterator[str]:
+    """The databases that the source names, as an app may open its own only for a request."""
+    for source in filter(_SOURCE.fullmatch, project.files):
+        if "DATABASE_URL" not in (text := project.text(source)):
+            for name in _NAMED_DATABASE.findall(text):
+                beside = Path(source).parent / name
+                is_beside = re.search(rf"(__file__|__dirname).*{re.escape(name)}", text)
+                if ".." not in name:
+                    yield str(beside if is_beside else Path(name))
+
+
+def _written(before: Listing, after: Listing) -> list[str]:
+    changed = [path for path, stamp in after.items() if before.get(path) != stamp]
+    return outermost([path for path in changed if "__pycache__" not in path])
+
+
+def _listing(root: Path) -> Listing:
+    listing: Listing = {}
+    for parent, folders, names in os.walk(root):
+        prefix = f"{parent}/"[len(str(root)) + 1 :]
+        listing |= {f"{prefix}{name}/": (0, 0) for name in folders}
+        if prefix.endswith("node_modules/"):
+            folders.clear()
+        for name in names:
+            with suppress(FileNotFoundError):
+                stat = Path(parent, name).lstat()
+                listing[prefix + name] = stat.st_size, stat.st_mtime_ns
+    return listing
+
+
+def _copy_for_trial(source: Path, copy: Path) -> None:
+    copy.mkdir()
+    for entry in source.iterdir():
+        if entry.is_symlink():
+            (copy / entry.name).symlink_to(entry.readlink())
+        elif source.name == "node_modules":
+            (copy / entry.name).symlink_to(entry)
+        elif entry.is_dir():
+            _copy_for_trial(entry, copy / entry.name)
+        elif entry.is_file() and not is_database(_COMPANION.sub("", entry.name)):
+            shutil.copy2(entry, copy / entry.name)
+
+
+def _read_report(path: Path) -> bytes:
+    """Read a file that the app wrote, without following a link or blocking."""
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        return file.read(64 * 1024) or b""
