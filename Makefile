@@ -68,11 +68,12 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-$(TOOLS)/installed: Makefile $(HOSTED) | $(INSTALLED)
+$(TOOLS)/installed: Makefile tests/projects/generate.sh $(HOSTED) | $(INSTALLED)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		minio-server etcd litestream zstd nodejs
-	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED)) radicale
+	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED))
+	tests/projects/generate.sh $(CURDIR)/$(TOOLS)
 	touch $@
 
 $(NEWEST)/installed: pyproject.toml requirements-dev.txt

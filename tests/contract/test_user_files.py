@@ -40,7 +40,6 @@ def test_a_procfile_reads_the_same(tmp_path, saving):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("Procfile", b"worker: x", "no web: line"),
         ("Procfile", b"web:", "line 1 of the Procfile"),
         ("Procfile", b"web: a\nweb: b", "second web: line"),
         ("Procfile", "web: npm\xa0start".encode(), "no-break space"),

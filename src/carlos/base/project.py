@@ -1,6 +1,7 @@
 """Reads the files in which a project speaks to carlos. The command and the box both do."""
 
 import os
+import re
 from pathlib import Path
 
 from carlos.base.texts import read_text
@@ -26,9 +27,9 @@ def read_project_file(root: Path) -> ProjectFile:
 
 
 def _refuse_a_near_name(root: Path, name: str) -> None:
-    """Refuse a file that an editor has saved in another case, or with .txt added."""
+    """Refuse a file that an editor has saved in another case, or with a suffix added."""
     for other in root.iterdir():
-        if other.name.lower().removesuffix(".txt") == name.lower():
+        if other.name != name and re.fullmatch(rf"(?i)[. ]*{name}(\.txt|\.toml)?[. ]*", other.name):
             raise BadInput(f"there is no {name}, only {other.name!r}", "rename it")
 
 

@@ -16,6 +16,7 @@ from carlos.cli import (
     db,
     domains,
     fleet,
+    init,
     instances,
     operating,
     releases,
@@ -37,6 +38,7 @@ cli = typer.Typer(
 )
 for command in (
     serve.serve,
+    init.init,
     releases.deploy,
     releases.ship,
     releases.promote,

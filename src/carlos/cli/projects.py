@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from carlos.base.texts import read_text
+from carlos.base.project import read_project_file
 from carlos.model import procfile, project_file
-from carlos.model.errors import BadInput
 from carlos.model.names import app_name_like
 
 _OURS = (project_file.NAME, procfile.NAME)
@@ -27,18 +26,8 @@ class Project(NamedTuple):
 
 def project_at(folder: Path) -> Project:
     """Raises BadInput if the folder's carlos.toml has a mistake."""
-    path, named = folder / project_file.NAME, None
-    if os.path.isfile(path):  # noqa: PTH113 (a folder that we may not search has none)
-        named = project_file.parse_project_file(read_text(path, project_file.MAX_BYTES)).app
+    named = read_project_file(folder).app if _has(folder, (project_file.NAME,)) else None
     return Project(folder, named or app_name_like(folder.name), bool(named), _has(folder, _OURS))
-
-
-def refuse_misnamed_file(folder: Path) -> None:
-    """Refuse a file that was meant as carlos.toml, since its settings would be passed over."""
-    present = {path.name for path in folder.iterdir()}
-    for name in sorted(present) if project_file.NAME not in present else ():
-        if name.lower().strip(". ") in ("carlos.toml", "carlos.toml.txt", "carlos.toml.toml"):
-            raise BadInput(f"there is no {project_file.NAME}, only {name!r}", "rename it")
 
 
 def projects_here() -> list[Project]:

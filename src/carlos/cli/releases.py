@@ -9,19 +9,19 @@ from typing import Annotated, Any
 
 import typer
 
-from carlos.base.project import read_procfile
+from carlos.base.project import read_procfile, read_project_file
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_rows
-from carlos.cli.projects import project_at, refuse_misnamed_file
+from carlos.cli.projects import project_at
 from carlos.model import names
 from carlos.model.errors import BadInput
 from carlos.model.sizes import format_size
 
 _HOSTS_SHOWN = 10
 
-Source = Annotated[Path, typer.Argument(help="A directory with a Procfile, or an executable.")]
+Source = Annotated[Path, typer.Argument(help="A project's directory, or an executable.")]
 Target = Annotated[
     str | None,
     typer.Option("--app", "-a", help="The app, created if missing. [default: the project's]"),
@@ -124,9 +124,10 @@ def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
 
 def _check(path: Path) -> None:
     if path.is_dir():
-        refuse_misnamed_file(path)
-        project_at(path)
-        read_procfile(path)
+        if "web" not in read_procfile(path) | read_project_file(path).processes:
+            from carlos.runtime.detection.planning import plan_for
+
+            plan_for(path.resolve(), is_new_app=True)  # so that nothing is uploaded in vain
         return
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from carlos.base.project import read_project_file
 from carlos.cli.patterns import (
     Patterns,
     excludes,
@@ -105,13 +106,23 @@ class _Rules:
 def selected(root: Path) -> Iterator[os.DirEntry[bytes]]:
     """The files, links and directories to upload from a resolved path, in a fixed order."""
     always = {os.fsencode(root / name) for name in (procfile.NAME, project_file.NAME)}
-    rules = _Rules((), parse_patterns(_UNLESS_ASKED_FOR, root), ask_git(root))
+    rules = _Rules(_of_the_developer(root), parse_patterns(_UNLESS_ASKED_FOR, root), ask_git(root))
     if rules.git and os.fsencode(root) not in rules.git.kept and not _asks_for_any(root):
         raise BadInput(
             f"git ignores every file in {str(root)!r}",
             "run `git init` there, or name what to upload in .carlosignore with lines like !*.py",
         )
     return _walk(root, rules, always)
+
+
+def _of_the_developer(root: Path) -> Patterns:
+    """What a project without a Procfile has for development alone, and the box makes afresh."""
+    if (root / procfile.NAME).exists():
+        return ()
+    is_seed = any(path.endswith("db.sqlite3") for path in read_project_file(root).keep)
+    has_own_database = (root / "manage.py").exists() and not is_seed
+    patterns = b"node_modules/\n" * (root / "package.json").exists()
+    return parse_patterns(patterns + b"/db.sqlite3\n/db.sqlite3-*" * has_own_database, root)
 
 
 def _asks_for_any(root: Path) -> bool:

@@ -12,7 +12,10 @@ from carlos.model.records import Plan
 
 MAIN_DATABASE = "app.db"
 _DATABASE = re.compile(r".+\.(db|sqlite3?)")
-_CACHE = re.compile(r"(.*/)?(\.cache|node_modules|\.next|\.nuxt|__pycache__)/.*|.*\.(pid|lock)")
+_CACHE = re.compile(
+    r"(.*/)?(\.cache|node_modules|\.next|\.nuxt|staticfiles|\.webassets-cache)/.*"
+    r"|(dist|build)/.*|.*\.(pid|lock|mo|tsbuildinfo)"
+)
 _REFUSED = re.compile(
     r"(?:Permission denied|Read-only file system): b?['\"](?P<python>[^'\"\n]+)"
     r"|E(?:ACCES|ROFS): [a-z -]+, \w+ '(?P<node>[^'\n]+)"

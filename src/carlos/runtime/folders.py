@@ -89,8 +89,8 @@ def _make(build: BuildPaths, folder: Path, targets: dict[str, Path]) -> None:
     for path, target in links.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).symlink_to(target)
-    for directory in (*made, *(folder / path for path in above)):
-        Path(directory).chmod(0o555)
+    for directory in (*made, *(f"{folder}/{path}" for path in above)):
+        os.chmod(directory, 0o555)
 
 
 def _link(source: str, copy: str, prefix: str, above_own_paths: set[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Ordinary projects, deployed as they are. Their packages come from `make tools`."""
+"""Real projects that were written for carlos. Their packages come from `make tools`."""
 
 import os
 import re
@@ -102,19 +102,6 @@ def test_isso(box, visitor):
     visitor.post("/new?uri=/post", json={"text": "first!", "title": "Post"}).raise_for_status()
     sleep_and_lose_the_local_copy(box)
     assert "first!" in visitor.get("/?uri=/post").json()["replies"][0]["text"]
-
-
-def test_radicale(box, visitor):
-    deploy(box, PROJECTS / "radicale")
-    visitor.auth = ("me", "any")
-    event = (
-        "BEGIN:VCALENDAR\nVERSION:2.0\nBEGIN:VEVENT\nUID:1\nDTSTAMP:20300101T000000Z\n"
-        "DTSTART:20300101T000000Z\nSUMMARY:party\nEND:VEVENT\nEND:VCALENDAR\n"
-    )
-    visitor.request("MKCALENDAR", "/me/diary/").raise_for_status()
-    visitor.put("/me/diary/1.ics", content=event).raise_for_status()
-    sleep_and_lose_the_local_copy(box)
-    assert "SUMMARY:party" in visitor.get("/me/diary/1.ics").text
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs node and npm")

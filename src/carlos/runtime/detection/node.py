@@ -13,6 +13,7 @@ _BUILT_SERVERS = {
     "@astrojs/node": "node dist/server/entry.mjs",
 }
 _USUAL_FILES = ("server.js", "app.js", "index.js", "src/server.js", "src/index.js")
+_COMPILING = re.compile(r"((?:tsc|(?:npm run|yarn|pnpm) build)\b[^&|;]*?) *&& *")
 _PNPM_BY_LOCK = {"5": "7", "6": "8"}
 
 
@@ -20,6 +21,9 @@ def detect(project: Project) -> Detected | None:
     if not (project.package_json and (web := _start(project))):
         return None
     processes = {"web": web}
+    if compiling := _COMPILING.match(web):  # once, and not at every wake
+        before = filter(None, [build_line(project), compiling[1]])
+        processes = {"build": " && ".join(dict.fromkeys(before)), "web": web[compiling.end() :]}
     if project.uses("prisma") and project.has("prisma/migrations"):
         processes["release"] = "prisma migrate deploy"
     reads_files = any(map(project.uses, ("prisma", "@libsql/client", "drizzle-orm")))
@@ -67,8 +71,10 @@ def _start(project: Project) -> str | None:
     scripts = project.scripts
     name = "start:prod" if "start:prod" in scripts else "start"
     if script := scripts.get(name):
-        if f"pre{name}" in scripts or re.search(r"npm_|\n", script):
+        before = scripts.get(f"pre{name}")
+        if re.search(r"npm_|\n", f"{before} {script}"):
             return f"npm run {name}"
+        script = f"{before} && {script}" if before else script
         # Without npm in between, a wake is faster and takes less memory.
         script = re.sub(r"^nodemon (?=[\w./-]+\.[cm]?js$)", "node ", script)
         return "next start --hostname 127.0.0.1" if script == "next start" else script

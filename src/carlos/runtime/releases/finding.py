@@ -46,7 +46,12 @@ async def by_django(release: Release, paths: BuildPaths, steps: Steps) -> Found:
     """Collect a Django project's static files, and read from its settings what it writes."""
     report = paths.stand_in.temporary / "django.json"
     before = await in_thread(_listing, paths.code)
-    command = [paths.venv / "bin/python", "-m", "carlos_django.survey", str(release.plan.manage_py)]
+    command = [
+        f"{paths.venv}/bin/python",
+        "-m",
+        "carlos_django.survey",
+        str(release.plan.manage_py),
+    ]
     await steps.run("collecting Django's static files", [*command, report])
     try:
         found = Found.model_validate_json(await in_thread(_read_report, report))

@@ -96,10 +96,10 @@ class Virtualenvs:
         wanted = await in_thread(_write_inputs, requirements, scratch)
         if requirements.file == "uv.lock":
             locked = place / "locked.txt"
-            options = ["--quiet", "--frozen", "--no-dev", "--no-emit-project", "--python", place]
+            options = ["--quiet", "--frozen", "--no-dev", "--no-emit-project", f"--python={place}"]
             await steps.run(what, [*uv, "export", *options, "--output-file", locked])
             wanted += ["-r", locked, "-r", "pyproject.toml"]  # in case the lock is behind
-        install = [*uv, "pip", "install", "--compile-bytecode", "--python", place]
+        install: list[str | Path] = [*uv, "pip", "install", "--compile-bytecode", "--python", place]
         if requirements.file == "pylock.toml":  # uv takes nothing beside it
             await steps.run(what, [*install, "-r", requirements.file])
         if wanted:
