@@ -7,8 +7,8 @@ from pathlib import Path
 
 from carlos.base import files
 from carlos.base.layout import InstancePaths, Layout
-from carlos.base.process.interface import Place
 from carlos.base.process.launcher import Environment
+from carlos.base.process.server import Place
 from carlos.base.vault import Vault
 from carlos.model.addresses import Site
 from carlos.model.records import App, Configurable, Release

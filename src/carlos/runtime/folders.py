@@ -14,8 +14,9 @@ from pathlib import Path
 
 from carlos.base import files
 from carlos.base.layout import BuildPaths
-from carlos.base.process.interface import Place, StartFailed, run_to_success
+from carlos.base.process.interface import StartFailed, run_to_success
 from carlos.base.process.launcher import Launcher
+from carlos.base.process.server import Place
 from carlos.base.sandbox import seeding
 from carlos.base.tasks import in_thread
 from carlos.model.own_paths import stored_as

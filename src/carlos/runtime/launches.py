@@ -8,8 +8,8 @@ from carlos.base.process.cgroups import Limits
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Launch, in_shell
-from carlos.base.process.server import Place
 from carlos.base.process.output import Sink
+from carlos.base.process.server import Place
 from carlos.db.journal.app_log import AppLog
 from carlos.model.own_paths import hint_at_refused_write
 from carlos.model.records import App, InstanceRecord, Release

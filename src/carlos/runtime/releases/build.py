@@ -14,9 +14,9 @@ from tempfile import TemporaryDirectory
 from carlos.base import files, progress
 from carlos.base.jobs import Jobs, Priority
 from carlos.base.layout import Layout
-from carlos.base.process.interface import Place
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Launcher, in_shell
+from carlos.base.process.server import Place
 from carlos.base.tasks import in_thread
 from carlos.model.names import MAX_RELEASE_ENTRIES
 from carlos.model.own_paths import MAIN_DATABASE, inside, with_own_paths

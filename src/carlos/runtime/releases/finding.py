@@ -14,9 +14,9 @@ from pydantic import BaseModel, ValidationError
 from carlos.base import files
 from carlos.base.http.messages import UpstreamError
 from carlos.base.layout import BuildPaths
-from carlos.base.process.interface import Place, run_to_success
+from carlos.base.process.interface import run_to_success
 from carlos.base.process.launcher import in_shell
-from carlos.base.process.server import SocketServer
+from carlos.base.process.server import Place, SocketServer
 from carlos.base.tasks import finishing, in_thread
 from carlos.model.own_paths import covers, is_database, outermost
 from carlos.model.records import Release
