@@ -115,7 +115,9 @@ class BuildPaths:
     @property
     def readable(self) -> list[Path]:
         """What the release's processes may read."""
-        python = ("bin", "lib", "include", "ssl") if self.python.is_symlink() else ()
+        python = (
+            ("bin", "lib", "include", "ssl", "share/zoneinfo") if self.python.is_symlink() else ()
+        )
         return [self.root, self.venv, *(self.python / name for name in python)]
 
     @property

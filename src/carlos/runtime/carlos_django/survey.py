@@ -25,6 +25,8 @@ def _survey(*_: object) -> None:
     if not settings.STATIC_ROOT:
         settings.STATIC_ROOT = os.path.abspath("staticfiles")
     django.setup()
+    if settings.DEBUG:
+        print("warning: DEBUG is on, so visitors can see the project's settings and code")
     static = {}
     if apps.is_installed("django.contrib.staticfiles"):
         management.call_command("collectstatic", interactive=False)

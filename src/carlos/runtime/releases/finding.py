@@ -114,9 +114,13 @@ def _judge(paths: BuildPaths, before: Listing, after: Listing) -> Found:
         if not (project.has(one) and after.get(one, (1,))[0] == 0 and is_database(one))
     }
     keep.update(one for one in before if _is_for_writing(one, before))
-    keep.update(one for one in _named_databases(project) if not project.has(one))
+    made = {Path(path).name for path in after}  # as Flask's lie in its instance folder
+    keep.update(
+        one for one in _named_databases(project) if not (project.has(one) or Path(one).name in made)
+    )
     databases = [path for path in outermost(keep) if is_database(path)]
-    is_main = len(databases) == 1 and not paths.stand_in.database.exists()
+    others = [path for path in after if is_database(path) and path not in databases]
+    is_main = len(databases) == 1 and not (others or paths.stand_in.database.exists())
     return Found(keep=sorted(keep), database=databases[0] if is_main else None)
 
 
