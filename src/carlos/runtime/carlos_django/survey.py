@@ -50,6 +50,7 @@ def _survey(*_: object) -> None:
     }
     with open(_REPORT, "w") as file:
         json.dump(report, file)
+    os._exit(0)  # a thread that the project has started must not hold up the build
 
 
 def _folders() -> Iterator[Any]:

@@ -123,12 +123,11 @@ def _download(version: str, downloads: Path) -> None:
     progress.tell({"step": f"downloading Python {version}"})
     options = ("--no-bin", "--no-progress", "--install-dir", str(downloads))
     if (result := _uv(downloads, "install", *options, version)).returncode:
-        error = BadInput(
+        progress.tell({"output": result.stderr})
+        raise BadInput(
             f"the box has no Python {version}, and could not download it",
             'install it there, or name another in carlos.toml, like python = "3.13"',
         )
-        error.output = result.stderr.strip()
-        raise error
 
 
 def _uv(downloads: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
