@@ -61,8 +61,11 @@ class Builder:
         After a rollback a browser asks for a page "if modified since" the bad one's date. With
         older files the app would answer 304, and the browser would keep the bad page.
         """
-        paths, record = self._paths(release), self._paths(previous).record
-        after = int(record.stat().st_mtime if record.exists() else previous.created_at)
+        paths, earlier = self._paths(release), self._paths(previous)
+        after = int(previous.created_at)
+        if earlier.record.exists():  # its files may be dated a moment ahead of its record
+            dated = await in_thread(tree.oldest_time, earlier.code)
+            after = int(max(earlier.record.stat().st_mtime, dated))
         async with self._lock(release.id):
             built = await self._built(release)
             if built is None or int(await in_thread(tree.oldest_time, paths.code)) > after:
