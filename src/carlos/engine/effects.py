@@ -164,6 +164,7 @@ class Effects:
         assert instance.write_log is not None
         if barred := self.store_health.barred:
             raise StoreDown(barred.message, barred.hint)
+        await instance.gather_responses()
         try:
             appended = await instance.write_log.append(data, work, version)
         except StoreDown as error:

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 1000
 NO_VISIT = b"", b""
+_GATHERED_FOR = 0.02  # at most, before an append
+_NEXT_RESPONSE_WITHIN = 0.003
 
 _tickets = count(1)
 
@@ -59,6 +61,7 @@ class Instance:
     _alarm: asyncio.TimerHandle | None = None
     _changed: asyncio.Event | None = None  # only while somebody waits
     _flush: tuple[int, asyncio.Future[None]] | None = None  # responses that wait together share it
+    _held = 0  # the responses that share it
     _visitors_ticket = 0  # all visitors who wait share one request
 
     def __init__(self, box: "Instances", state: InstanceState) -> None:
@@ -163,8 +166,23 @@ class Instance:
         if self._flush is None or self._flush[0] != state.written or self._flush[1].done():
             flush = asyncio.ensure_future(self._wait_for_store())
             flush.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._flush = state.written, flush
+            self._flush, self._held = (state.written, flush), 0
+        self._held += 1
         return asyncio.shield(self._flush[1])
+
+    async def gather_responses(self) -> None:
+        """Wait while one response after another is held, so that a single append serves them all.
+
+        Otherwise all but the first would wait for two appends, and the app would be paused.
+        """
+        clock, held = self._box.monotonic, 0
+        began = last = clock()
+        while self.state.asked(m.Flush) and self._held < self.activity.in_flight:
+            if self._held != held:
+                held, last = self._held, clock()
+            if clock() >= min(last + _NEXT_RESPONSE_WITHIN, began + _GATHERED_FOR):
+                break
+            await asyncio.sleep(0.001)
 
     async def _wait_for_store(self) -> None:
         try:

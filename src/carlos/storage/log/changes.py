@@ -18,7 +18,7 @@ from carlos.storage.snapshots.chunks import PIECE, PIECE_HASH, piece_hashes
 from carlos.storage.snapshots.manifest import Manifest
 from carlos.storage.snapshots.tree import SQLITE_MAGIC, Found, OnDirectory, find, walk
 
-_BLOCK = 16 * PIECE
+_BLOCK = 4 * PIECE  # it stays in the processor's cache between the read and the hash
 _STAMPS_SETTLE_AFTER = 0.05  # a write this soon after the last might not change a file's stamp
 
 
@@ -63,6 +63,7 @@ class Changes:
         self._found: dict[str, Known | None] = {}
         self._pieces: dict[str, dict[int, bytes]] = {}
         self._bytes = 0
+        self._buffer = memoryview(bytearray(_BLOCK))
         self.torn: set[str] = set()  # databases that were read in the middle of a commit
 
     def read_all(self, changed: Collection[str], on_directory: OnDirectory) -> None:
@@ -138,8 +139,8 @@ class Changes:
         pieces = self._pieces[found.path] = {}
         is_settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
         with found.open() as file:
-            while block := file.read(_BLOCK):
-                if not size and block.startswith(SQLITE_MAGIC) and found.is_torn():
+            while block := self._buffer[: file.readinto(self._buffer)]:
+                if not size and block[: len(SQLITE_MAGIC)] == SQLITE_MAGIC and found.is_torn():
                     self.torn.add(found.path)
                 at, new = len(hashes), piece_hashes(block)
                 if new != old[at : at + len(new)]:
@@ -152,11 +153,11 @@ class Changes:
         return Known("file", mode, size, "", bytes(hashes), found.stat.st_mtime, stamp)
 
     def _keep_changed(
-        self, block: bytes, new: bytes, old: bytes, first: int, pieces: dict[int, bytes]
+        self, block: memoryview, new: bytes, old: bytes, first: int, pieces: dict[int, bytes]
     ) -> None:
         for index, at in enumerate(range(0, len(new), PIECE_HASH)):
             if new[at : at + PIECE_HASH] != old[at : at + PIECE_HASH]:
-                pieces[first + index] = piece = block[index * PIECE : (index + 1) * PIECE]
+                pieces[first + index] = piece = bytes(block[index * PIECE : (index + 1) * PIECE])
                 self._bytes += len(piece)
         if self._bytes > MOST_CONTENT:
             raise TooLarge(f"more than {format_size(MOST_CONTENT)} changed at once")

@@ -23,7 +23,7 @@ def split(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
         yield hashlib.sha256(content).hexdigest(), content
 
 
-def piece_hashes(content: bytes) -> bytes:
+def piece_hashes(content: bytes | memoryview) -> bytes:
     view = memoryview(content)
     return b"".join(
         [xxhash.xxh3_128_digest(view[at : at + PIECE]) for at in range(0, len(view), PIECE)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from io import BufferedReader
 
 from carlos.base.layout import DATABASE_NAME, HOME_NAME
 
@@ -52,7 +52,7 @@ class Found:
         changed = 0 if self.name.endswith(LOGS) else it.st_ctime_ns  # root's SQLite chowns a log
         return f"{it.st_ino}:{it.st_size}:{it.st_mtime_ns}:{changed}"
 
-    def open(self) -> BinaryIO:
+    def open(self) -> BufferedReader:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         return os.fdopen(os.open(self.name, flags, dir_fd=self.parent), "rb")
 
