@@ -105,7 +105,8 @@ class BoxBackup(Backup):
         """
         while True:
             try:
-                await asyncio.wait_for(self._until_declared(), _STATUS_WITHIN)
+                changed = first_of(self._until_declared(), self._until_awaited())
+                await asyncio.wait_for(changed, _STATUS_WITHIN)
                 return await first_of(asyncio.sleep(_PROMPTLY), self._until_awaited())
             except TimeoutError:
                 if self._stale or self._meter_is_due:
@@ -130,26 +131,24 @@ class BoxBackup(Backup):
 
         Releases are stored first and erased last, so that no stored catalog lacks one.
         """
-        catalog, store = self._services.catalog, self._services.store
-        run, epoch = self._services.jobs.run, self._identity.epoch
+        store, run, epoch = self._services.store, self._services.jobs.run, self._identity.epoch
         await in_thread(keep_reserve, self._services.layout)
         records = self._instances.effects.records_in_store
-        included = set(records.missing)  # one that comes later may need a release not listed here
-        declared = await list_all(catalog, keys.RELEASES)
-        self._revision, self._stale = declared.revision, False
-        wanted = {entry.key.removeprefix(keys.RELEASES) for entry in declared.entries}
+        records.begin_save()
         await hold_claim(self._services, self._identity, self._start_over)
         if self._releases is None:
             self._releases = await run(Priority.TRANSFER, series_below, store, RELEASES)
 
-        for release in wanted - self._releases:
-            if (root := self._services.layout.release(*release.split("/"))).exists():
-                await mirror_to_store(self._services, root, f"{RELEASES}/{release}", epoch)
-                self._releases.add(release)
+        wanted = None
+        while wanted != (wanted := await self._list_releases()):  # one may come during an upload
+            for release in wanted - self._releases:
+                if (root := self._services.layout.release(*release.split("/"))).exists():
+                    await mirror_to_store(self._services, root, f"{RELEASES}/{release}", epoch)
+                    self._releases.add(release)
         layout = self._services.layout
         databases = layout.catalog.name, layout.registry.name
         await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
-        records.note_saved(included)
+        records.note_saved()
 
         for release in self._releases - wanted:
             await run(Priority.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
@@ -157,6 +156,11 @@ class BoxBackup(Backup):
         await erase_purged(self._services)
         if self._meter_is_due:
             await self._save_meter()
+
+    async def _list_releases(self) -> set[str]:
+        declared = await list_all(self._services.catalog, keys.RELEASES)
+        self._revision, self._stale = declared.revision, False
+        return {entry.key.removeprefix(keys.RELEASES) for entry in declared.entries}
 
     @property
     def _changes(self) -> tuple[int, int]:

@@ -176,6 +176,7 @@ class Instances:
         if (instance := self.owned.get(spec.instance.id)) is None:
             status = self.first_statuses.pop(spec.instance.id, _NO_DATA_YET)
             instance = self.adopt(spec.instance, status)
+        if self.effects.fleet is None and spec != instance.state.declared:
             self.effects.records_in_store.missing.add(spec.instance.id)
         instance.post(m.Declared(spec))
 

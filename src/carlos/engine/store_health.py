@@ -60,22 +60,29 @@ class StoreHealth:
 
 
 class RecordsInStore:
-    """Which instances a single box's catalog in the store lacks.
+    """Which instances' declarations a single box's catalog in the store lacks.
 
-    A recovery finds only the instances that it names, so a new one's writes count only then.
+    A recovery finds only the instances that it names, and runs the releases and variables that it
+    names. So writes that follow a declaration count only once it is there too.
     """
 
     def __init__(self) -> None:
-        self.missing: set[str] = set()  # the ids of new instances
+        self.missing: set[str] = set()  # their ids
+        self._being_saved: set[str] = set()
         self._saved = Signal()
         self.is_awaited = asyncio.Event()
 
-    def note_saved(self, instance_ids: set[str]) -> None:
-        self.missing -= instance_ids
+    def begin_save(self) -> None:
+        """Note that a save begins. It may lack what is declared from now on."""
+        self._being_saved |= self.missing
+        self.missing = set()
+
+    def note_saved(self) -> None:
+        self._being_saved = set()
         self.is_awaited.clear()
         self._saved.send()
 
     async def until_included(self, record: InstanceRecord) -> None:
-        while record.id in self.missing:
+        while record.id in self.missing or record.id in self._being_saved:
             self.is_awaited.set()
             await self._saved.wait()
