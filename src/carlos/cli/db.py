@@ -146,9 +146,6 @@ def verify(
     elif drill["ok"]:
         number = drill["snapshot"]
         say(f"snapshot {number} restores as it was saved" if number else "no snapshot yet")
-        for row in client.items(f"/hosts/{host}/snapshots"):
-            if row["id"] == number:
-                _warn_if_damaged(row)
         say("the local copy is as saved" if drill["checked_copy"] else "no sleeping copy to check")
     if not drill["ok"]:
         raise CarlosError(f"{host}: {'; '.join(drill['problems'])}")

@@ -84,6 +84,8 @@ def create(
     if origin := row.get("copy_of"):
         say(f"it is {_as_copy(origin)}")
         say_passed_over(origin["passed_over"])
+        for name in origin.get("damaged", []):
+            say(f"warning: {name} was damaged at that moment")
 
 
 def _state(row: dict[str, Any]) -> str:

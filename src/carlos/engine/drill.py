@@ -49,6 +49,8 @@ async def drill(instance: Instance, priority: Priority, *, everything: bool = Fa
 
     now = instance.data.services.clock.utc()
     problems = [*([fault] if fault else []), *older_faults, *(local or [])]
+    if newest and newest.is_damaged:
+        problems.append(f"{newest} holds a damaged database")
     number = newest.number if newest else None
     report = Drill(at=now, snapshot=number, checked_copy=local is not None, problems=problems)
     await instance.ask(m.Amend({"drill": report, "drill_due": now + DAY}))

@@ -205,6 +205,7 @@ class Origin(Record):
     at: str | None  # the time as it was asked for
     moment: str  # that of the data, in RFC 3339
     passed_over: str | None
+    damaged: list[str] = []  # the databases that were damaged at that moment
     with_secrets: bool
     with_schedules: bool
     data_began: float
@@ -336,6 +337,8 @@ class DataStatus(Record):
     replica: Replica | None = None
     # An epoch that a takeover ended, and its last number. Anything later is a lost box's.
     cutoffs: list[tuple[int, int]] = []
+    log_cutoffs: list[tuple[int, int]] = []  # the same, with the moment of its log's last entry
+    last_entry: int = 0  # the log reaches at least this moment, so a shorter one has lost its end
     # The epoch and time of a takeover from a box that may have been unable to name its replica.
     unsearched: tuple[int, float] | None = None
     log_is_ahead: bool = False  # there is no local copy, and the log has more than any snapshot

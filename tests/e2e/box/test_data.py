@@ -7,10 +7,12 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from carlos.model.times import format_time
 from tests.support import data
 from tests.support.box import refusal, run_cli
 from tests.support.minio import Minio
@@ -224,7 +226,19 @@ def test_commands_warn_of_a_snapshot_that_holds_a_damaged_database(start_box):
     box.sql("PRAGMA wal_checkpoint(TRUNCATE)")
     data.wreck(directory / "app.db")
     assert "holds a damaged database" in box.cli("db", "backup")
-    assert "holds a damaged database" in box.cli("db", "verify")
+    assert "holds a damaged database" in refusal(box.try_cli("db", "verify"))
+    copied = box.cli(
+        "instances",
+        "create",
+        "--host",
+        "c.localhost",
+        "--from",
+        "app.localhost",
+        "--at",
+        format_time(time.time(), milliseconds=True),
+    )
+    assert "warning: app.db was damaged at that moment" in copied
+    box.cli("instances", "delete", "--host", "c.localhost")
     assert "try --dir" in refusal(box.try_cli("db", "pull", "--out", "pulled.db"))
     newest = str(box.json("db", "snapshots")[0]["id"])
     assert "holds a damaged database" in box.cli("db", "restore", "--snapshot", newest)

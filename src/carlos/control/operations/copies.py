@@ -37,6 +37,7 @@ class OriginRow(BaseModel):
     host: str
     moment: str
     passed_over: str | None
+    damaged: list[str] = []
     with_secrets: bool
     with_schedules: bool
 
@@ -87,13 +88,14 @@ async def copying(
     """Store a copy's data, and yield the records to commit. If they are not, it is erased."""
     until = data.time_asked_for(box, settings.at)
     try:
-        status, used = await _store_data(box, source.id, new, until)
+        status, used, damaged = await _store_data(box, source.id, new, until)
         origin = Origin(
             id=source.id,
             host=source.host,
             at=settings.at,
             moment=used.moment,
             passed_over=used.passed_over,
+            damaged=damaged,
             with_secrets=settings.with_secrets,
             with_schedules=settings.with_schedules,
             data_began=source.data_began if source.app_id == new.app_id else new.created_at,
@@ -115,7 +117,8 @@ async def _erase_unless_declared(box: Context, new: InstanceRecord) -> None:
 @at_its_owner
 async def _store_data(
     box: Context, source_id: str, new: InstanceRecord, until: float | None
-) -> tuple[DataStatus, data.Used]:
+) -> tuple[DataStatus, data.Used, list[str]]:
+    """Returns the copy's status, the moment of its data, and its damaged databases."""
     source, run = box.instances.find(source_id), box.services.jobs.run
     used = data.Used(moment=format_time(box.clock.utc(), milliseconds=True), passed_over=None)
     with box.services.workspace() as work:
@@ -129,11 +132,11 @@ async def _store_data(
             elif source.state.status.holds_data:
                 raise Conflict(f"{source.record.host} has no snapshot to copy", "see its notices")
             else:
-                return DataStatus(), used
+                return DataStatus(), used, []
         # Another app's versions and migrations say nothing about this app's.
         about = (restored.about if new.app_id == source.record.app_id else {}) | {"host": new.host}
         series, now = Series.of_instance(box.services.store, new.id), box.clock.utc()
         status = await run(
             Priority.URGENT, store_first_snapshot, root, restored.contents, about, series, now
         )
-    return status, used
+    return status, used, list(restored.contents.damaged)
