@@ -36,7 +36,8 @@ ALLOWED_MS = {10: 10, 100: 40, 1000: 400}  # beyond one bare PUT, by the databas
 WRITES = 15
 ROUNDS = 3
 SECONDS = 2  # of each of a neighbour's rounds
-RATE_ROUNDS = 7  # of one second
+RATE_ROUNDS = 31
+RATE_SECONDS = 0.3  # short, so that a change in the machine's speed reaches both sides
 SMALL_FILES = 20_000
 PIECE = 64 * 1024
 BROWSER = {
@@ -115,7 +116,9 @@ class Subject:
         (script := self.box.directory / "wrk.lua").write_text(f'wrk.method = "{method}"')
         headers = [f"-H{name}: {value}" for name, value in (BROWSER | {"Host": self.host}).items()]
         options = ["-t1", "-c16", "-d1s", "-s", str(script), *headers]
-        rate = wrk_rate([find_tools("wrk")["wrk"], *options, f"http://127.0.0.1:{self.box.port}/"])
+        # wrk counts whole seconds, but also reports when it is interrupted.
+        wrk = ["timeout", "--preserve-status", "-sINT", str(RATE_SECONDS), find_tools("wrk")["wrk"]]
+        rate = wrk_rate([*wrk, *options, f"http://127.0.0.1:{self.box.port}/"])
         self.until_caught_up()
         return rate
 
