@@ -6,6 +6,7 @@ import random
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from itertools import count
 from math import inf
 from pathlib import Path
@@ -15,13 +16,13 @@ import pytest
 
 from carlos.base.file_events import FileEvents
 from carlos.engine import write_log
-from carlos.model.errors import BadInput, TooLarge
+from carlos.model.errors import BadInput, StoreDown, TooLarge
 from carlos.model.instance.messages import Append
 from carlos.model.records import DataStatus
 from carlos.model.snapshots import Snapshot
 from carlos.model.times import DAY, format_time
 from carlos.storage.local import Label
-from carlos.storage.log import entries, history
+from carlos.storage.log import entries, history, thinning
 from carlos.storage.saving import thin_store
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.chunks import PIECE
@@ -43,7 +44,7 @@ class Logged:
         self.paths = SimpleNamespace(data=self.root, basis=directory / "basis")
         self.status, self.now, self.base, self.reports = DataStatus(), int(MIDNIGHT), None, 0
         self.record = SimpleNamespace(host="app.localhost")
-        self._numbers, self._restores = count(1), count()
+        self._numbers, self._restores, self.last_entry = count(1), count(), 0
         self.while_a_chain_begins = lambda: None
         self.events, self._runner = FileEvents(), asyncio.Runner()
         self._log = self._runner.run(self._start())
@@ -65,8 +66,10 @@ class Logged:
 
     def append(self, *, begins_chain=False):
         self.now += 1
-        work = Append(0, self.now * 1000, self.base, begins_chain, is_forced=False, began=0)
-        return self._runner.run(self._log.append(self, work, None))
+        work = Append(0, self.now * 1000, self.base, begins_chain, False, 0, self.last_entry)
+        appended = self._runner.run(self._log.append(self, work, None))
+        self.last_entry = work.moment if appended.has_entry else self.last_entry
+        return appended
 
     def write(self, *values, **how):
         for value in values:
@@ -248,6 +251,57 @@ def test_a_bad_entry_gives_the_moment_before_it_and_says_so(log, harm, place):
     assert "does not restore" in history.rehearse_log(log.series, log.directory / "drill")
 
 
+@pytest.mark.parametrize("left", [0, 1, 2])
+def test_the_lost_end_of_the_log_is_reported(log, left):
+    (log.root / "value").write_text("0")
+    log.snapshot()
+    log.write(1, 2, 3)
+    log.series = replace(log.series, last_entry=log.last_entry)
+    assert log.restored()[1].passed_over is None
+    for entry in log.stored_entries[left:]:
+        entry.unlink()
+    target, restored = log.restored()
+    assert (target / "value").read_text() == str(left)
+    assert restored.passed_over == f"the log's entries up to {format_time(log.now)} are missing"
+    assert "are missing" in history.rehearse_log(log.series, log.directory / "drill")
+    assert history.is_log_ahead(log.series, history.newest_entry(log.series), log.base)
+
+
+@pytest.mark.parametrize("left", [0, 1])
+def test_the_lost_end_of_an_earlier_chain_is_reported_for_the_times_that_needed_it(log, left):
+    (log.root / "value").write_text("0")
+    began = log.snapshot().taken_at
+    log.write(1, 2, 3)
+    for entry in log.stored_entries[left:]:
+        entry.unlink()
+    log.snapshot()
+    log.write(4, begins_chain=True)
+    warned = [at for at in range(6) if log.restored(began + at)[1].passed_over]
+    assert warned == [*range(left + 1, 4)]
+    assert log.value(began + 3) == str(left)
+
+
+def test_what_a_lost_box_appends_after_the_cutoff_is_not_used(log):
+    log.write("in time")
+    log.series = replace(log.series, log_cutoffs=[(1, log.last_entry)])
+    log.write("late")
+    log.write("later", begins_chain=True)
+    assert (log.value(), log.restored()[1].passed_over) == ("in time", None)
+    log.status = DataStatus(epoch=2)
+    log.write("the next owner's", begins_chain=True)
+    assert log.value() == "the next owner's"
+
+
+def test_a_write_through_a_hard_link_reaches_both_names(log):
+    (log.root / "inner").mkdir()
+    log.write("first")
+    (other := log.root / "inner" / "other").hardlink_to(log.root / "value")
+    log.append()
+    other.write_text("second")
+    log.append()
+    assert log.value() == "second"
+
+
 def test_a_chain_whose_base_is_lost_gives_way_to_the_one_before(log):
     log.write("older")
     lost = log.snapshot()
@@ -255,6 +309,73 @@ def test_a_chain_whose_base_is_lost_gives_way_to_the_one_before(log):
     (log.store / log.series.manifest_key(lost)).unlink()
     target, restored = log.restored()
     assert ((target / "value").read_text(), "missing" in restored.passed_over) == ("older", True)
+
+
+def minutes_of_changes(log, seed):
+    """One chain of four minutes, and a newer one. Returns the files at each of its entries."""
+    rng, moments = random.Random(seed), {}
+    for _ in range(40):
+        log.now += 5
+        for _ in range(rng.randint(1, 5)):
+            change_at_random(log.root, rng)
+        log.write(log.now)
+        moments[log.now] = state_of(log.root)
+    log.snapshot()
+    log.write("newest", begins_chain=True)
+    return moments
+
+
+def assert_each_minute_comes_back(log, moments):
+    for moment in {at // 60: at for at in moments}.values():
+        target, restored = log.restored(moment + 1)
+        assert (state_of(target) == moments[moment], restored.passed_over) == (True, None)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_after_a_day_the_last_moment_of_each_minute_is_kept(log, seed):
+    moments = minutes_of_changes(log, seed)
+    thin_store(log.series, log.status, max(moments) + DAY)
+    assert len(log.stored_entries) == 41
+    thin_store(log.series, log.status, max(moments) + DAY + 1)
+    assert len(log.stored_entries) == len({at // 60 for at in moments}) + 1
+    assert_each_minute_comes_back(log, moments)
+
+
+def test_a_log_beyond_its_budget_is_merged_before_it_is_removed(log, monkeypatch):
+    moments = minutes_of_changes(log, 0)
+    monkeypatch.setattr(thinning, "MOST_ENTRIES", 20)
+    thin_store(log.series, log.status, log.now)
+    assert len(log.stored_entries) < 20
+    assert_each_minute_comes_back(log, moments)
+
+
+@pytest.mark.parametrize("fails_at", ["put", "delete"])
+def test_an_interrupted_merge_loses_nothing_and_is_finished_later(log, monkeypatch, fails_at):
+    moments, real = minutes_of_changes(log, 0), getattr(DirectoryStore, fails_at)
+
+    def do_a_part(store, keys, *content):
+        real(store, keys if content else keys[-7:], *content)
+        raise StoreDown("it is down")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(DirectoryStore, fails_at, do_a_part)
+        with pytest.raises(StoreDown):
+            thin_store(log.series, log.status, log.now + 2 * DAY)
+    assert_each_minute_comes_back(log, moments)
+    thin_store(log.series, log.status, log.now + 2 * DAY)
+    assert len(log.stored_entries) == len({at // 60 for at in moments}) + 1
+    assert_each_minute_comes_back(log, moments)
+
+
+def test_a_merge_hides_no_gap(log):
+    moments = minutes_of_changes(log, 0)
+    log.stored_entries[20].unlink()
+    thin_store(log.series, log.status, log.now + 2 * DAY)
+    target, restored = log.restored(max(moments))
+    assert (state_of(target) == [*moments.values()][19], "missing" in restored.passed_over) == (
+        True,
+        True,
+    )
 
 
 def chain_each(log, how_many, apart):
@@ -283,13 +404,13 @@ def test_thinning_keeps_thirty_days_of_chains_with_their_bases(log):
 
 
 def test_thinning_keeps_the_chains_that_fit_the_budget_with_their_bases(log, monkeypatch):
-    monkeypatch.setattr(history, "BUDGET", 1_550_000)
+    monkeypatch.setattr(thinning, "BUDGET", 1_550_000)
     assert_thinning_keeps(log, chain_each(log, 20, 0), 15)
     assert len(log.series.stored()) < 20
 
 
 def test_thinning_always_keeps_the_newest_chain(log, monkeypatch):
-    monkeypatch.setattr(history, "BUDGET", 0)
+    monkeypatch.setattr(thinning, "BUDGET", 0)
     times = chain_each(log, 3, 0)
     log.now += 100 * DAY
     assert_thinning_keeps(log, times, 1)

@@ -40,6 +40,7 @@ class Store:
     log: dict = field(default_factory=dict)  # each entry's files and base, by epoch and moment
     is_down: bool = False
     is_harmed: bool = False
+    has_older_box: bool = False  # whoever takes over ignores the log
 
     def require_up(self):
         if self.is_down:
@@ -56,6 +57,11 @@ class Store:
             for one in sorted(self.snapshots, reverse=True)
             if not any(one.epoch <= epoch and one.number > last for epoch, last in status.cutoffs)
         ]
+
+    def moments(self, status):
+        """The epoch and moment of each entry, without what a lost box appended late."""
+        cutoffs = dict(status.log_cutoffs)
+        return [at for at in self.log if at[1] <= cutoffs.get(at[0], at[1])]
 
 
 class Plan(NamedTuple):
@@ -140,14 +146,17 @@ class Disk:
             snapshot, saved, is_newest = self._latest_moment(state)
         except StoreDown as error:
             raise Unavailable(error.message) from None
-        if state.fault or not is_newest:
+        if state.fault or not is_newest or saved.moment < state.status.last_entry:
             notice = Notice(at=utc, text=f"the data went back to {snapshot}")
             return self._install_anew(saved.files, saved.version, state, notice)
         installed = m.Installed(
             state.status.epoch, Contents((), bool(saved.files.writes)), fetched=snapshot
         )
         self.staged = Plan(saved.files, saved.version, installed)
-        return self._finish_installation()
+        self._finish_installation()
+        if snapshot and snapshot == state.stored_snapshot:
+            self.basis, self.parked = (snapshot, saved), (self.stamp, snapshot.name)
+        return installed
 
     def _latest_moment(self, state):
         """Its snapshot, if it is one, its content, and whether nothing later was passed over."""
@@ -161,7 +170,8 @@ class Disk:
         is_newest = not state.status.stored or (snapshot and snapshot.number >= state.status.number)
         if state.replicates:
             store.require_up()
-        later = [at for at in store.log if not saved or at > (snapshot.epoch, saved.moment)]
+        moments = store.moments(state.status)
+        later = [at for at in moments if not saved or at > (snapshot.epoch, saved.moment)]
         for place, at in enumerate(sorted(later, reverse=True)):
             entry, base = store.log[at]
             if entry and (
@@ -169,6 +179,7 @@ class Disk:
             ):
                 stored = store.snapshots.get(state.stored_snapshot)
                 is_after = not stored or at > (state.stored_snapshot.epoch, stored.moment)
+                entry = entry._replace(moment=at[1])
                 return None, entry, not place and (is_newest or is_after)
         if not saved:
             raise NoGoodCopy("no snapshot verifies")
@@ -189,7 +200,9 @@ class Disk:
             entry = Saved(self.files, state.version or self.version, frozenset(), frozenset())
             self.store.log[state.status.epoch, work.moment] = entry, base
             self.chain = base, self.files, entries + 1
-        return m.Appended(has_entry, bool(self.files.writes), wants_snapshot=entries > 5)
+        return m.Appended(
+            has_entry, bool(self.files.writes), entries > 5, has_entry and self.store.has_older_box
+        )
 
     def _those_that_verify(self, status):
         """Newest first."""
@@ -262,7 +275,8 @@ class Disk:
         if work.is_afresh:
             self.basis = None
         stored, version = state.stored_snapshot, state.version or self.version
-        basis = self.basis[1] if self.basis and self.basis[0] == stored else None
+        is_basis = self.basis and self.basis[0] == stored and stored.epoch == self.epoch
+        basis = self.basis[1] if is_basis else None
         latest, previous = max(self.outbox.items(), default=(stored, basis))
         is_same = previous and latest.epoch == self.epoch and previous[:2] == (files, version)
         is_same = is_same and (previous.is_at_rest or not work.at_rest)
@@ -319,6 +333,8 @@ class Disk:
 
     def _search(self, work, state, utc):
         self.store.require_up()
+        if self.store.has_older_box:
+            self.store.log.clear()
         epoch, lost_at = state.status.unsearched
         found = (
             one
@@ -328,7 +344,8 @@ class Disk:
         newest = (snapshot := max(found, default=None)) or state.stored_snapshot
         saved = self.store.snapshots.get(newest)
         last = (newest.epoch, saved.moment) if saved else (0, 0)
-        return m.Found(snapshot, None, any(at > last for at in self.store.log))
+        end = max(self.store.moments(state.status), default=(0, 0))
+        return m.Found(snapshot, None, end > last or state.status.last_entry > last[1] > 0, end[1])
 
     def _compare(self, work, state, utc):
         return []

@@ -81,6 +81,9 @@ FAULTS = {
     "the catalog says confirmed while responses go out unconfirmed": Fault(
         {"s.status.epoch if is_confirmed else None": "s.status.epoch"}
     ),
+    "a write is confirmed though an older box could not read it": Fault(
+        {"if appended.needs_snapshot:": "if False:"}
+    ),
     "a response goes out before its entry is in the log": Fault(
         {"if s.passes or (s.is_logged and s.logged >= flush.position):": "if s.passes or s.append:"}
     ),

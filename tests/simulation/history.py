@@ -12,7 +12,7 @@ from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
 from carlos.model.lifecycle import TICK, VISITOR
 from carlos.model.records import App as AppRecord
-from carlos.model.records import DataStatus, InstanceRecord, LastGood, Release
+from carlos.model.records import DataStatus, InstanceRecord, LastGood, Plan, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import Contents, Occasion
 from tests.simulation.box import Box
@@ -31,6 +31,7 @@ KINDS_OF_RELEASE = [
     "bad start",
     "bad migration",
     "refuses",
+    "static",
 ]
 
 
@@ -39,7 +40,7 @@ class App:
 
     def __init__(self, world, id):
         self.world, self.id = world, id
-        self.store, self.ledger = Store(), Ledger()
+        self.store, self.ledger = Store(has_older_box=world.has_older_box), Ledger()
         self.status, self.last_good, self.owner = DataStatus(), LastGood(), None
         self.status_revision = self.owner_revision = 0
         self.deletion, self.is_kept, self.is_purged = None, False, False
@@ -59,7 +60,8 @@ class App:
             version=version,
             sha256="",
             size=0,
-            procfile=procfile,
+            procfile={} if kind == "static" else procfile,
+            plan=Plan(static={"/": "public"} if kind == "static" else {}),
         )
         app = self.spec.app.but(release_id=version, swap="hold" if kind == "hold" else "overlap")
         return lambda spec: RunSpec(app, spec.instance, release)
@@ -104,6 +106,7 @@ class History:
         names = "abc"[: choose([1, 2, 2, 3])]
         self.is_fleet = len(names) > 1
         self.keeps_log = self.random.random() < 0.8
+        self.has_older_box = self.is_fleet and seed % 4 == 0
         self.is_store_remote = self.is_fleet or self.random.random() < 0.5
         self.slowness, self.bad_luck = choose([5, 100, 1000]), choose([0, 0.03, 0.15])
         self.members, self.present, self.is_catalog_down = {}, {}, False
@@ -123,6 +126,7 @@ class History:
         work += [self.wake_when_due, self.switch_always_on, self.switch_confirming]
         faults = [self.kill_app, self.kill_box, self.fill_disk, self.take_store_down]
         faults += [self.damage_file, self.damage_piece, self.lose_piece, self.damage_entry]
+        faults += [self.lose_last_entry]
         in_a_fleet = [self.drain, self.drain, self.rebalance, self.rebalance, self.pause_box]
         in_a_fleet += [self.cut_box_off, self.take_catalog_down, self.lose_disk]
         return work + faults + in_a_fleet * self.is_fleet
@@ -175,6 +179,8 @@ class History:
         self._advance(SETTLES_WITHIN / 2)
         for app in self.apps:
             app.is_kept = False
+            if app.spec.is_static:  # only a wake restores a damaged copy
+                app.spec = app.change_to("")(app.spec)
             app.declare(
                 RunSpec(app.spec.app, app.spec.instance.but(hibernate=True), app.spec.release)
             )
@@ -428,6 +434,13 @@ class History:
         store = driver.app.store
         if store.log:
             store.log[max(store.log)], store.is_harmed = (None, None), True
+
+    def lose_last_entry(self, driver):
+        """Only once the catalog has heard of it. Before that, nothing could tell."""
+        store = driver.app.store
+        if store.log and max(store.log)[1] <= driver.app.status.last_entry:
+            del store.log[max(store.log)]
+            store.is_harmed = True
 
     def lose_piece(self, driver):
         if pieces := driver.app.store.pieces:

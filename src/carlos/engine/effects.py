@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from carlos.engine.instance import Instance
 from carlos.engine.store_health import RecordsInStore, StoreHealth
 from carlos.engine.write_log import WriteLog
 from carlos.model.errors import CarlosError, StoreDown
-from carlos.model.fleet import Owner
+from carlos.model.fleet import BoxRecord, Owner
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState
 from carlos.model.records import InstanceRecord, Record
@@ -155,8 +155,12 @@ class Effects:
     @property
     def has_older_box(self) -> bool:
         """Whether a rolling upgrade is under way, so that an older box may get any instance."""
-        boxes = self.fleet.view.boxes.values() if self.fleet else ()
-        return any(box.snapshot_format < manifest.FORMAT for box in boxes)
+        return self.fleet is not None and _any_is_older(self.fleet.view.boxes.values())
+
+    @property
+    def has_older_taker(self) -> bool:
+        """Whether such a box is up, and would take over at once if this one were lost."""
+        return self.fleet is not None and _any_is_older(self.fleet.view.takers)
 
     async def _append(
         self, instance: Instance, work: m.Append, data: Data, version: str | None
@@ -173,7 +177,7 @@ class Effects:
         if appended.has_entry:
             self.store_health.note(None)
             await self.records_in_store.until_included(data.record)
-        return appended
+        return replace(appended, needs_snapshot=appended.has_entry and self.has_older_taker)
 
     async def purge(self, record: InstanceRecord) -> None:
         """The store's part is left to whoever watches the catalog, as the store may be down."""
@@ -290,6 +294,10 @@ class Effects:
             # another box has claimed the instance. That is success too.
             released = owner.record.but(released=True)
             await self.fleet.commit_surely({key: state.revision}, {key: released})
+
+
+def _any_is_older(boxes: Iterable[BoxRecord]) -> bool:
+    return any(box.snapshot_format < manifest.FORMAT for box in boxes)
 
 
 @contextmanager

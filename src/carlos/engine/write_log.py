@@ -110,7 +110,7 @@ class WriteLog:
             except Damaged:
                 self._base = None
         number = self._base.number if self._base else 0
-        self._chain = entries.Chain(data.status.epoch, work.moment, number)
+        self._chain = entries.Chain(data.status.epoch, work.moment, number, work.follows)
         self._entries, self._bytes, self._must_walk = 0, 0, True
 
     async def _read(self) -> Changes:
@@ -144,7 +144,7 @@ class WriteLog:
         if must_walk:
             await in_thread(changes.read_all, paths, self._watch)
         elif paths:
-            await in_thread(changes.read, paths)
+            await in_thread(changes.read, paths, self._watch)
         self._events.read()
 
     @property

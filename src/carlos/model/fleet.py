@@ -13,7 +13,7 @@ from carlos.model.records import DataStatus, Notice, Record
 
 LEASE = 15
 LEASE_MARGIN = 3  # a box stops this long before its lease could run out
-_CUTOFFS_KEPT = 20
+CUTOFFS_KEPT = 20
 _SLACK = 1.1
 
 
@@ -128,7 +128,7 @@ def taken_over(status: DataStatus, now: float, lost_box: str | None) -> DataStat
         return status
     lost_epoch = status.epoch - 1
     status = status.but(
-        cutoffs=[*status.cutoffs, (lost_epoch, status.number)][-_CUTOFFS_KEPT:],
+        cutoffs=[*status.cutoffs, (lost_epoch, status.number)][-CUTOFFS_KEPT:],
         unsearched=status.unsearched or (lost_epoch, now),
     )
     if is_confirmed:

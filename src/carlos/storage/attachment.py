@@ -115,5 +115,9 @@ async def _forget_what_was_stored(catalog: Catalog) -> None:
     """Clear each instance's stored snapshot in the catalog, so that all are saved anew."""
     statuses = await load_all(catalog, keys.data(), DataStatus)
     await commit_all(
-        catalog, {status.key: status.record.but(stored=None, replica=None) for status in statuses}
+        catalog,
+        {
+            status.key: status.record.but(stored=None, replica=None, last_entry=0)
+            for status in statuses
+        },
     )

@@ -39,9 +39,11 @@ async def check(data: Data, sealed: str | None, priority: Priority) -> Finding |
         return replace(finding, fault=look.rot)
     elif state.fingerprint not in (label.fingerprint, sealed):
         slept = sealed is not None or bool(label.fingerprint and not look.was_awake)
+        # The label knows only of snapshots, and the files may be in the log alone.
+        known = replace(label.contents, has_files=label.contents.has_files or status.holds_data)
         run = data.services.jobs.run
         try:
-            state = await run(priority, examine, data.paths.data, label.contents, app_ran=not slept)
+            state = await run(priority, examine, data.paths.data, known, app_ran=not slept)
         except Damaged as error:
             paths = error.paths if isinstance(error, Unreadable) else ()
             return replace(finding, fault=error.message, unreadable=paths)

@@ -54,7 +54,7 @@ async def _restore_latest(
 ) -> Restored:
     run, status, series = data.services.jobs.run, data.status, data.series
     if replica := status.replica:
-        entry = await run(Priority.URGENT, newest_entry, series, None)
+        entry = await run(Priority.URGENT, newest_entry, series)
         if entry is None or entry.chain.epoch < replica.epoch:
             highest = max(status.number, replica.after)
             return await run(Priority.URGENT, restore_latest, series, replica, highest, target)
@@ -105,6 +105,8 @@ async def _install_fetched(data: Data, built: Path, label: Label, restored: Rest
     await in_thread(data.local.stage, built, plan)
     snapshot = restored.snapshot if restored.snapshot.number else None
     installed = await finish_installation(data, None if restored.moment else snapshot)
+    if installed.fetched and installed.fetched == data.stored and not restored.has_replica:
+        await in_thread(data.local.note_fetched, plan.label, installed.fetched, restored.manifest)
     log = restored.moment and f"the log up to {format_time(restored.moment)}"
     sources = filter(None, [snapshot, log, "what Litestream had shipped" * restored.has_replica])
     news = DATA_RESTORED if restored.has_replica else None

@@ -131,6 +131,12 @@ class LocalCopy:
         manifest = self.paths.outbox / snapshot.name / MANIFEST
         files.write(self.paths.basis, manifest.read_bytes())
 
+    def note_fetched(self, label: Label, snapshot: Snapshot, manifest: bytes) -> None:
+        """Note that the copy is exactly this snapshot, so that it is not saved again unchanged."""
+        files.write(self.paths.basis, manifest)
+        fingerprint = survey(self.paths.data).fingerprint
+        self.write_label(label.but(fingerprint=fingerprint, snapshot=snapshot.name))
+
     def dequeue(self, up_to: int, trash: Path) -> None:
         """Remove from the outbox the snapshots up to this number."""
         for path in list(self.paths.outbox.glob("*")):

@@ -5,7 +5,6 @@ Instances' data is not fetched here. Each is marked as dropped, and its first wa
 
 import logging
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from carlos.base import files
@@ -20,7 +19,7 @@ from carlos.model.records import DataStatus, Identity, InstanceRecord, Notice, R
 from carlos.model.snapshots import Occasion, Snapshot
 from carlos.model.times import format_time
 from carlos.storage.box_files import BOX_SERIES, METERS
-from carlos.storage.log.history import newest_entry
+from carlos.storage.log.history import is_later, is_log_ahead, newest_entry
 from carlos.storage.releases import fetch_release
 from carlos.storage.snapshots import marker
 from carlos.storage.snapshots.replicas import newest_replica
@@ -120,9 +119,10 @@ async def _take_over(
 
 
 def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: float) -> DataStatus:
-    series = replace(Series.of_instance(store, record.id), cutoffs=status.cutoffs)
+    series = Series.of_instance(store, record.id).with_status(status)
     snapshots = series.stored()
-    entry = newest_entry(series, next(iter(snapshots), None))
+    last, newest = newest_entry(series), next(iter(snapshots), None)
+    entry = last if last and (newest is None or is_later(series, last, newest)) else None
     epoch = max(
         [status.epoch, entry.chain.epoch if entry else 0, *(one.epoch for one in snapshots)]
     )
@@ -144,7 +144,8 @@ def _recovered(status: DataStatus, store: Store, record: InstanceRecord, now: fl
         replica=replica and replica.but(after=number, until=replica.until or now),
         holds_data=True,
         dropped=True,
-        log_is_ahead=entry is not None,
+        log_is_ahead=is_log_ahead(series, entry, newest),
+        last_entry=max(status.last_entry, last.moment if last else 0),
         drill_due=status.drill_due or now,
     ).with_notice(Notice(at=now, text=f"the box was recovered, so the data is {held}"))
 

@@ -11,7 +11,8 @@ from carlos.model.instance.messages import Capture, Captured, Found
 from carlos.model.records import DataStatus
 from carlos.model.snapshots import Snapshot
 from carlos.storage.local import Label
-from carlos.storage.log.history import newest_entry, thin_log
+from carlos.storage.log.history import is_log_ahead, newest_entry
+from carlos.storage.log.thinning import thin_log
 from carlos.storage.services import Data
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.replicas import erase_replicas, newest_replica
@@ -44,6 +45,7 @@ async def take_snapshot(
         known=label.contents,
         about=label.about | {"host": data.record.host},
         at_rest=work.at_rest,
+        size=work.size,
         accepts_damage=True,
         is_afresh=work.is_afresh,
         is_forced=work.is_forced,
@@ -102,9 +104,9 @@ def thin_store(series: Series, status: DataStatus, now: float) -> None:
 
 def search_store(series: Series, status: DataStatus) -> Found:
     """Find what a lost box put in the store that the catalog does not name."""
-    found = _unrecorded(series, status)
-    entry = newest_entry(series, found.snapshot or Snapshot.named(status.stored))
-    return replace(found, has_log=entry is not None)
+    found, entry = _unrecorded(series, status), newest_entry(series)
+    has_log = is_log_ahead(series, entry, found.snapshot or Snapshot.named(status.stored))
+    return replace(found, has_log=has_log, last_entry=entry.moment if entry else 0)
 
 
 def _unrecorded(series: Series, status: DataStatus) -> Found:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from carlos.base import files
@@ -62,7 +62,7 @@ class Data:
     @property
     def series(self) -> Series:
         series = Series.of_instance(self.services.store, self.record.id, self.paths.outbox)
-        return replace(series, cutoffs=self.status.cutoffs)
+        return series.with_status(self.status)
 
     @property
     def stored(self) -> Snapshot | None:

@@ -2,15 +2,16 @@
 
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import httpx
 import pytest
 
 from carlos.storage.log.entries import MOST_CONTENT
+from carlos.storage.store import parse_store
 from tests.support.hook import receiver
 from tests.support.relay import Relay
 from tests.support.waiting import until
@@ -96,6 +97,50 @@ def test_so_does_a_file_of_an_instance_that_has_just_been_created(box, lose_the_
     assert content(lose_the_box(), "upload", "new.localhost") == "kept"
 
 
+def test_a_lost_end_of_the_log_gives_a_notice(minio, box, start_box):
+    box.request("POST", "/?keep=note", "first")
+    box.request("POST", "/?keep=note", "second")
+    last = max((minio.directory / "bucket/instances").glob("*/log/*/*"))
+    moment = int(last.name.split("_")[1])
+
+    def recorded():
+        with closing(sqlite3.connect(box.data / "box" / "catalog.db")) as catalog:
+            return f'"last_entry":{moment}' in "".join(catalog.iterdump())
+
+    until(recorded, "the catalog to hear of the last entry")
+    directory = box.instance()["data_dir"]
+    box.kill()
+    shutil.rmtree(directory)
+    parse_store("s3://bucket", minio.env).delete(
+        [str(last.relative_to(minio.directory / "bucket"))]
+    )
+    box = start_box("15m", *STORE, env=minio.env)
+    assert content(box, "note") == "first"
+    assert "the log's entries up to" in box.instance()["notices"][0]["text"]
+
+
+def test_after_a_recovery_a_wake_that_only_reads_stores_nothing(minio, box, start_box):
+    box.sql("PRAGMA journal_mode = WAL")
+    box.sql("CREATE TABLE notes AS SELECT 1")
+    assert box.stop() == 0
+    before = {*(minio.directory / "bucket/instances").rglob("*")}
+    shutil.rmtree(box.data)
+    box = start_box("15m", *STORE, "--recover", env=minio.env)
+    assert (box.sql("SELECT * FROM notes"), box.stop()) == ([[1]], 0)
+    assert {*(minio.directory / "bucket/instances").rglob("*")} == before
+
+
+def test_a_write_through_mmap_is_found_by_the_scan(box, relay, lose_the_box):
+    box.request("POST", "/?keep=mapped", "before")
+    relay.seen.clear()
+    python(
+        box, "import mmap; file = open('mapped', 'r+b'); mmap.mmap(file.fileno(), 0)[:] = b'after!'"
+    )
+    until(lambda: b"/log/" in relay.seen, "the scan")
+    box.until_uploaded()
+    assert content(lose_the_box(), "mapped") == "after!"
+
+
 def test_a_later_piece_of_a_stream_waits(box, relay, lose_the_box):
     box.open_gate("line-0")
     (visit := box.connect()).request(
@@ -116,21 +161,18 @@ def test_a_ticks_completion_waits(box, relay):
     assert box.instance()["durability"] == "behind"  # so it waited until the box gave that up
 
 
-def test_a_store_that_hangs_costs_one_wait_and_is_reported_until_it_is_back(
+def test_a_store_that_hangs_stops_no_answer_and_is_reported_until_it_is_back(
     box, relay, lose_the_box
 ):
     box.sql("CREATE TABLE notes (value)")
     with receiver() as hook:
         box.cli("apps", "set", "--webhook", hook.url.replace("localhost", "127.0.0.1"))
         relay.flowing.clear()
-        waits = []
         for value in range(10):
-            began = time.monotonic()
             box.sql(f"INSERT INTO notes VALUES ({value})")
-            waits.append(time.monotonic() - began)
+            assert box.instance()["durability"] == "behind"
         (message,) = until(lambda: hook.messages)
-    assert 1.8 <= waits[0] < 3
-    assert max(waits[1:]) < 1.8
+    assert box.cli("logs").count("it is behind") == 1
     assert (message["event"], message["host"]) == ("behind", "app.localhost")
     row = box.instance()
     assert (row["durability"], bool(row["behind_since"])) == ("behind", True)

@@ -3,8 +3,10 @@
 import re
 import shlex
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.e2e.upgrade.contents import (
@@ -125,3 +127,32 @@ def test_the_replica_of_a_released_box_that_died_awake(fleet):
     until(lambda: fleet.rows(new)["old"]["state"] == "lost", "the old box's lease to run out")
     assert new.sql("SELECT * FROM notes") == [["only in the replica"]]
     assert "box old was lost" in new.instance()["notices"][0]["text"]
+
+
+def test_a_released_box_that_takes_over_has_all_that_was_confirmed(fleet):
+    new = fleet.start("new")
+    new.deploy()
+    old = fleet.start("old", command=released_command())
+    new.sql("CREATE TABLE notes AS SELECT 'first'")
+    until(lambda: new.instance()["durability"] == "confirmed")
+    new.sql("INSERT INTO notes VALUES ('second')")
+    until(lambda: new.instance()["durability"] == "confirmed")  # on a busy machine it falls behind
+    fleet.kill("new")
+    shutil.rmtree(new.data)
+
+    until(lambda: fleet.rows(old)["new"]["state"] == "lost", "the new box's lease to run out")
+    assert old.sql("SELECT * FROM notes") == [["first"], ["second"]]
+
+
+def test_a_packed_snapshot_is_not_handed_to_an_older_box(fleet):
+    new = fleet.start("new")
+    new.deploy()
+    new.cli(
+        "run", "--", "sh", "-c", 'cd "$CARLOS_DATA_DIR"; for n in $(seq 40); do echo $n >$n; done'
+    )
+    new.cli("db", "backup")
+    fleet.start("old", command=released_command())
+    with suppress(httpx.TimeoutException):  # a drain returns only when it has ended
+        new.api.post(f"{new.console}/v1/fleet/boxes/new/drain", timeout=1)
+    until(lambda: "too old to read its snapshot" in new.cli("logs"), "the refusal")
+    assert (new.instance()["box"], new.get().status) == ("new", 200)

@@ -1,4 +1,4 @@
-"""Bills and the audit log after `--recover`."""
+"""Bills, the audit log and data after `--recover`."""
 
 import shutil
 
@@ -22,7 +22,7 @@ def meter_saves():
 def lose_the_disk(world, *, stops):
     """Recovers from the store as a stop leaves it, or as it is now."""
     store, layout = world.store.root, world.layout
-    before = shutil.copytree(store, store.with_name("before"))
+    before = shutil.copytree(store, store.with_name(files.new_id()))
     world.stop()
     if not stops:
         shutil.rmtree(store)
@@ -98,3 +98,15 @@ def test_a_damaged_meter_is_reported_and_the_apps_come_back(world, instance):
     lose_the_disk(world, stops=False)
     assert "the meter and the audit log are lost" in world.take_errors()[0]
     assert world.visit() == "v1"
+
+
+def test_after_a_recovery_a_wake_that_only_reads_uploads_nothing(world, kept):
+    kept.park("a")
+    lose_the_disk(world, stops=True)
+    before = kept.chunks, kept.snapshots
+    assert kept.read() == ["a"]
+    kept.sleep()
+    assert (kept.chunks, kept.snapshots, kept.verify().problems) == (*before, [])
+    kept.park("b")
+    lose_the_disk(world, stops=True)
+    assert kept.read() == ["a", "b"]

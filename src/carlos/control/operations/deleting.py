@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -152,7 +151,7 @@ async def pulled(
         return
     await _upload_kept(box, record.id)
     status, run = await _status(box, record), services.jobs.run
-    series = replace(Series.of_instance(services.store, record.id), cutoffs=status.cutoffs)
+    series = Series.of_instance(services.store, record.id).with_status(status)
     with services.workspace() as work:
         root = work / "data"
         if until is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NoReturn
 
-from carlos.base.tasks import Tasks, Wakeup, repeat
+from carlos.base.tasks import Tasks, Wakeup, in_thread, repeat
 from carlos.db.catalog.declarations import Declarations
 from carlos.db.journal.journal import EventKind
 from carlos.engine.fleet.claims import CLAIMED_AT_ONCE, Claims
@@ -133,7 +133,11 @@ class Mover:
         Visitors wait only from its stop until another box has claimed it.
         """
         async with self._save_slots:  # most of the upload, while it still serves
-            await instance.ask(Save(Occasion.PARK, reads_back=True))
+            snapshot = await instance.ask(Save(Occasion.PARK, reads_back=True))
+            if snapshot and self.instances.effects.has_older_taker:
+                manifest = await in_thread(instance.data.series.manifest, snapshot)
+                if manifest.is_packed:
+                    raise CarlosError("a box of the fleet is too old to read its snapshot")
         if not any(box.name != self.fleet.me.name for box in self.fleet.view.takers):
             raise CarlosError("no other box could take it")
         if await instance.ask(leave):

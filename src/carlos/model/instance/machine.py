@@ -21,6 +21,7 @@ from carlos.model.errors import (
     Unavailable,
     WakeFailed,
 )
+from carlos.model.fleet import CUTOFFS_KEPT
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import (
     COPY_CHANGES,
@@ -53,6 +54,7 @@ _REST_AFTER_APPEND = 4  # times as long as it took, so that large files are not 
 _LONGEST_REST = 10
 _WRITE_ENDS_WITHIN = 0.1  # an append in the middle of a transaction would be wasted
 _LONGEST_APPEND_PAUSE = 4
+_LAST_ENTRY_RECORDED_AFTER = 10
 _LONGEST_UPLOAD_PAUSE = 15
 _ATTEMPTS_AT_SHUTDOWN = 3
 _STEADY_AFTER = MINUTE  # a crash after so long is not counted as one in a row
@@ -127,7 +129,8 @@ class Step:
                     self._copy_to(Copy.ABSENT if s.status.dropped else Copy.SOUND)
                     s.size, s.captured, s.knows_outbox = size, s.local, True
             case m.StoreEmptied() if s.is_responsible:
-                self._amend(stored=None, replica=None)
+                self._amend(stored=None, replica=None, last_entry=0)
+                s.last_entry = 0
                 self._distrust_store()
                 self._doubt_copy()
                 s.awaits_survey = False
@@ -336,7 +339,7 @@ class Step:
         self._copy_to(Copy.UNCHECKED)
         s.local += 1
         s.is_migrating, s.sealed = False, sealed.fingerprint if sealed else None
-        s.is_lagging, s.append_retry = False, None
+        s.is_lagging, s.append_retry, s.unreadable = False, None, None
         if sealed and sealed.contents.has_files:  # so that its loss shows with no snapshot yet
             self._amend_contents(sealed.contents)
 
@@ -412,7 +415,11 @@ class Step:
             self._amend(replica=replica.but(after=status.number, until=lost_at))
         if found.snapshot or found.replica or found.has_log:
             self._amend(dropped=True, holds_data=True, log_is_ahead=found.has_log)
-        self._amend(unsearched=None)
+        self._amend(
+            unsearched=None,
+            log_cutoffs=[*status.log_cutoffs, (epoch, found.last_entry)][-CUTOFFS_KEPT:],
+            last_entry=max(status.last_entry, found.last_entry),
+        )
         self._doubt_copy()
 
     def _record_capture(self, work: m.Capture, captured: m.Captured | None) -> None:
@@ -499,14 +506,23 @@ class Step:
 
     def _record_append(self, work: m.Append, appended: m.Appended) -> None:
         s = self.s
-        s.logged, s.append_retry = work.position, None
-        self._rest_after(work)
-        s.written_at = work.moment / 1000 if s.written > s.logged else None
+        s.append_retry = None
         if appended.has_entry:
-            s.log_tail = work.moment
+            s.log_tail = s.last_entry = work.moment
+            s.last_entry_due = s.last_entry_due or self.now + _LAST_ENTRY_RECORDED_AFTER
             self._amend(holds_data=s.status.holds_data or appended.has_files)
         if appended.wants_snapshot and not (s.capture or s.unsent):
             s.save_at = self.now
+        if appended.needs_snapshot:
+            s.unreadable = work
+        else:
+            self._count_as_logged(work)
+
+    def _count_as_logged(self, work: m.Append) -> None:
+        s = self.s
+        s.logged, s.unreadable = work.position, None
+        self._rest_after(work)
+        s.written_at = work.moment / 1000 if s.written > s.logged else None
         if s.is_lagging and self.now - work.began < _CAUGHT_UP_WITHIN:
             s.is_lagging = False
             self._emit(m.Recovered("its writes reach the store in time again"))
@@ -796,6 +812,8 @@ class Step:
         s = self.s
         if s.stored != s.captured and not s.unsent:
             s.stored = s.captured
+        if s.unreadable and s.stored >= s.unreadable.position and s.status is s.recorded_status:
+            self._count_as_logged(s.unreadable)
         if s.written_at and s.stored >= s.written:
             s.written_at = None
         if s.captured != s.local:
@@ -847,6 +865,7 @@ class Step:
             for_start=s.start.spec if s.start and for_start else None,
             is_forced=s.log_tail is not None,
             moment=self._next_moment(),
+            size=s.size if at_rest else None,
         )
         s.capture, s.needs_entry = self._begin(capture), not at_rest
         if not at_rest:
@@ -858,18 +877,32 @@ class Step:
         if s.append or s.written <= s.logged or not (s.is_logged and s.is_responsible):
             return
         is_awaited = s.confirms and bool(s.asked(m.Flush))
-        if s.job or s.is_migrating or not (is_awaited or s.has_processes or s.launch):
+        if (
+            s.job
+            or s.is_migrating
+            or s.unreadable
+            or not (is_awaited or s.has_processes or s.launch)
+        ):
             return
         if not (is_awaited or self._is_due(s.append_at)):
             return
         if s.append_retry and not self._is_due(s.append_retry.at):
             return
         base = None if s.repair_from else s.stored_snapshot
+        follows = max(s.last_entry, s.status.last_entry)
         append = m.Append(
-            s.local, self._next_moment(), base, s.needs_chain, s.needs_entry, self.now
+            s.local, self._next_moment(), base, s.needs_chain, s.needs_entry, self.now, follows
         )
         s.append, s.append_at = self._begin(append), self.now + _APPENDS_APART
         s.needs_chain = s.needs_entry = False
+
+    def record_last_entry(self) -> None:
+        """Tell the catalog where the log ends, so that a lost end shows. No response waits."""
+        s = self.s
+        if s.last_entry_due and (s.copy is not Copy.IN_USE or self._is_due(s.last_entry_due)):
+            s.last_entry_due = None
+            if s.is_responsible:
+                self._amend(last_entry=s.last_entry)
 
     def confirm_writes(self) -> None:
         """Let each response go once the store has what was written before it.
@@ -1039,9 +1072,9 @@ class Step:
     def _open(self, spec: RunSpec) -> None:
         s = self.s
         self._copy_to(Copy.IN_USE)
-        s.needs_entry = s.stored < s.local
-        if stored := s.stored_snapshot:  # the clock may have been set back
-            s.moment = max(s.moment, stored.taken_at * 1000)
+        s.needs_entry = s.captured < s.local or s.unsent is not None
+        stored = s.stored_snapshot  # the clock may have been set back
+        s.moment = max(s.moment, s.status.last_entry, stored.taken_at * 1000 if stored else 0)
         self._note_write()
         # The first response will wait for this append, or else it must not slow the start.
         s.append_at = self.now if s.confirms else self.now + _APPENDS_APART
@@ -1260,6 +1293,8 @@ class Step:
             return s.captured < s.local and not (
                 self._is_copy_awaited() or self._is_about_to_open()
             )
+        if s.unreadable and s.captured < s.unreadable.position:
+            return True
         return bool(
             s.serving and s.save_at is not None and (s.next_occasion or self._is_due(s.save_at))
         )
@@ -1521,6 +1556,7 @@ RULES: list[Callable[[Step], None]] = [
     Step.close_copy,
     Step.finish_stop,
     Step.note_positions,
+    Step.record_last_entry,
     Step.cancel_unneeded_work,
     Step.answer_requests_for_data,
     Step.make_copy_sound,

@@ -326,6 +326,7 @@ class Capture(Work):
     for_start: RunSpec | None
     is_forced: bool  # even if nothing has changed, because it must supersede the log
     moment: int  # in Unix milliseconds; it orders snapshots and the log's entries
+    size: int | None = None  # of a copy at rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -338,6 +339,7 @@ class Append(Work):
     begins_chain: bool
     is_forced: bool  # even if nothing has changed, because it must supersede a snapshot or the log
     began: float
+    follows: int = 0  # the moment of the last entry that is known to be in the store
 
 
 @dataclass(frozen=True, eq=False)
@@ -400,6 +402,7 @@ class Found:
     snapshot: Snapshot | None
     replica: Replica | None
     has_log: bool = False  # that is later than the newest snapshot
+    last_entry: int = 0  # the moment at which the log ends
 
 
 @dataclass(frozen=True)
@@ -407,6 +410,7 @@ class Appended:
     has_entry: bool
     has_files: bool
     wants_snapshot: bool  # its chain is so long that a restore would be slow
+    needs_snapshot: bool = False  # a box that cannot read the log could take the instance over
 
 
 @dataclass(frozen=True)

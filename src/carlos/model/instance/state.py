@@ -239,6 +239,9 @@ class InstanceState:
     append_at = 0.0  # when it is next due, unless a response waits
     moment = 0  # that of the last capture or append
     log_tail: int | None = None  # the moment of an entry that no snapshot has superseded yet
+    last_entry = 0  # the moment of the last entry that this box has stored
+    last_entry_due: float | None = None  # when the catalog is to hear of that
+    unreadable: m.Append | None = None  # to an older box, so it counts only once a snapshot follows
     needs_entry = False
     needs_chain = False
     is_lagging = False  # the log could not keep up, so responses have stopped waiting for it

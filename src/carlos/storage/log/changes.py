@@ -79,13 +79,18 @@ class Changes:
         for path in unseen:
             self._note(path, None)
 
-    def read(self, paths: Collection[str]) -> None:
+    def read(self, paths: Collection[str], on_directory: OnDirectory) -> None:
+        """Read these paths. If one is a hard link, only a walk finds the file's other names."""
+        has_other_names = False
         for path in paths:
             with find(self._root, path) as found:
                 if found and not found.is_transient:
                     self._read(found)
+                    has_other_names |= found.is_file and found.stat.st_nlink > 1
                 else:
                     self._note(path, None)
+        if has_other_names:
+            self.read_all((), on_directory)
 
     def listed(self) -> tuple[list[Change], list[bytes]]:
         """Parents first, with the pieces in the same order."""

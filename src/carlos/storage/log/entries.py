@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, NotRequired, TypedDict
 
 from carlos.base.files import require_known_format
@@ -14,13 +16,22 @@ from carlos.storage.snapshots.series import Series
 FORMAT = 1
 MOST_CONTENT = 32 * 2**20  # a larger change waits for a snapshot
 _MOST_BYTES = 4 * MOST_CONTENT  # with the list of files
-_KEY = re.compile(r"(\d+)_(\d+)_(\d+)/(\d+)_(\d+)_(\d+)\.zst")
+_FETCHED_AHEAD = 8
+_MERGED = "_merged"
+_KEY = re.compile(rf"(\d+)_(\d+)_(\d+)_(\d+)({_MERGED})?/(\d+)_(\d+)_(\d+)\.zst")
 
 
 class Chain(NamedTuple):
     epoch: int
     began: int  # in Unix milliseconds, as every moment here
     base: int  # the number of the snapshot that it builds on, or 0 for an empty directory
+    follows: int = 0  # the moment of the entry before the chain, so that the loss of that shows
+    is_merged: bool = False  # to one entry a minute
+
+    @property
+    def name(self) -> str:
+        numbers = f"{self.epoch:06}_{self.began:015}_{self.base:08}_{self.follows}"
+        return numbers + _MERGED * self.is_merged
 
 
 class Key(NamedTuple):
@@ -33,8 +44,8 @@ class Key(NamedTuple):
         return f"the log's entry of {format_time(self.moment / 1000)}"
 
     def within(self, series: Series) -> str:
-        chain = f"{self.chain.epoch:06}_{self.chain.began:015}_{self.chain.base:08}"
-        return f"{series.prefix}/log/{chain}/{self.place:08}_{self.moment:015}_{self.size}.zst"
+        name = f"{self.place:08}_{self.moment:015}_{self.size}.zst"
+        return f"{series.prefix}/log/{self.chain.name}/{name}"
 
     @property
     def order(self) -> tuple[int, int]:
@@ -65,7 +76,7 @@ def put(series: Series, key: Key, head: Head, pieces: list[bytes]) -> int:
     return len(content)
 
 
-def load(series: Series, key: Key) -> tuple[Head, memoryview]:
+def _load(series: Series, key: Key) -> tuple[Head, memoryview]:
     """An entry's head, and its pieces one after the other. Raises Damaged."""
     stored = series.store.get(key.within(series))
     if stored is None or (content := chunks.decompress(stored, _MOST_BYTES)) is None:
@@ -75,11 +86,27 @@ def load(series: Series, key: Key) -> tuple[Head, memoryview]:
     return head, memoryview(content)[end + 1 :]
 
 
+def load_chain(series: Series, keys: list[Key]) -> Iterator[tuple[Head, memoryview]]:
+    """Each entry of a chain in turn. Raises Damaged at the first that is damaged or missing."""
+    with ThreadPoolExecutor(_FETCHED_AHEAD) as pool:
+        coming = deque(pool.submit(_load, series, key) for key in keys[:_FETCHED_AHEAD])
+        for index, key in enumerate(keys):
+            if key.place != index + 1:
+                raise Damaged(f"an entry before {key} is missing")
+            if index + _FETCHED_AHEAD < len(keys):
+                coming.append(pool.submit(_load, series, keys[index + _FETCHED_AHEAD]))
+            yield coming.popleft().result()
+
+
 def chains(series: Series) -> list[list[Key]]:
-    """Each chain's entries in order, with the newest chain first."""
+    """Each chain's entries in order, newest chain first, without a lost box's late entries."""
+    cutoffs = dict(series.log_cutoffs)
     found: defaultdict[Chain, list[Key]] = defaultdict(list)
     for match in filter(None, map(_KEY.fullmatch, series.store.keys(f"{series.prefix}/log"))):
-        epoch, began, base, place, moment, size = map(int, match.groups())
-        chain = Chain(epoch, began, base)
-        found[chain].append(Key(chain, place, moment, size))
+        epoch, began, base, follows, place, moment, size = map(
+            int, match.group(1, 2, 3, 4, 6, 7, 8)
+        )
+        chain = Chain(epoch, began, base, follows, is_merged=bool(match[5]))
+        if moment <= cutoffs.get(epoch, moment):
+            found[chain].append(Key(chain, place, moment, size))
     return sorted(map(sorted, found.values()), key=lambda keys: keys[-1].order, reverse=True)

@@ -1,12 +1,9 @@
 """Restores an instance's data as of any moment, from its snapshots and its log."""
 
 import os
-from collections import deque
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain as in_turn
 from math import inf
 from pathlib import Path, PurePosixPath
 
@@ -15,18 +12,14 @@ from carlos.base.layout import DATABASE_NAME
 from carlos.base.progress import Stage
 from carlos.model.errors import BadInput, Damaged, StoreDown
 from carlos.model.snapshots import Contents, Snapshot
-from carlos.model.times import DAY, format_time
-from carlos.storage.log.entries import Change, Head, Key, chains, load
+from carlos.model.times import format_time
+from carlos.storage.log.entries import Change, Key, chains, load_chain
 from carlos.storage.snapshots import chunks, databases
 from carlos.storage.snapshots.examine import settle
 from carlos.storage.snapshots.restore import Restored, restore
 from carlos.storage.snapshots.series import Series
 from carlos.storage.snapshots.tree import walk
 
-KEPT_FOR = 30 * DAY
-BUDGET = 10**9  # bytes for each instance, and as much again as its data
-MOST_ENTRIES = 100_000  # a restore lists them all
-_FETCHED_AHEAD = 8
 _NOTHING = Restored(Snapshot(0, 0, 0, ""), Contents(), {})
 
 
@@ -49,20 +42,27 @@ def restore_moment(
     be passed over. A store that is down leads to nothing older. Raises Damaged.
     """
     last = round(until * 1000, 3)  # or a float's error could leave out that very millisecond
-    logs, faults = _chains_until(series, last, has_log=has_log)
+    try:
+        listed = chains(series)
+    except StoreDown:
+        if has_log:
+            raise
+        listed = []  # a snapshot that waits in the outbox may do
+    logs, faults = _chains_until(listed, last)
     snapshots = (one for one in _newest_first(series, expected) if _is_by(series, one, last))
     snapshot = next(snapshots, None)
     while snapshot or logs:
         keys = max(logs, key=lambda keys: keys[-1].order, default=None)
         try:
-            if keys and (snapshot is None or _is_later(series, keys[-1], snapshot)):
+            if keys and (snapshot is None or is_later(series, keys[-1], snapshot)):
                 logs.remove(keys)
                 restored = _replay(series, keys, target, sound_in)
             else:
                 assert snapshot is not None
                 tried, snapshot = snapshot, None
                 restored = _restore_snapshot(series, tried, target, sound_in)
-            return replace(restored, passed_over=next(iter(faults), None))
+            fault = faults[0] if faults else _lost_after(series, listed, restored, last)
+            return replace(restored, passed_over=fault)
         except Damaged as error:
             faults.append(error.message)
             files.remove_tree(target)
@@ -90,72 +90,56 @@ def moment_of(series: Series, snapshot: Snapshot) -> int:
     return snapshot.taken_at * 1000
 
 
-def newest_entry(series: Series, after: Snapshot | None) -> Key | None:
-    """The log's last entry, if that is later than this snapshot."""
-    for keys in chains(series)[:1]:
-        if after is None or _is_later(series, keys[-1], after):
-            return keys[-1]
-    return None
+def newest_entry(series: Series) -> Key | None:
+    return next((keys[-1] for keys in chains(series)), None)
+
+
+def is_log_ahead(series: Series, entry: Key | None, newest: Snapshot | None) -> bool:
+    """Whether the log has or should have an entry after a snapshot. `entry` is its newest."""
+    if entry and (newest is None or is_later(series, entry, newest)):
+        return True
+    return bool(newest and series.last_entry and series.last_entry > moment_of(series, newest))
 
 
 def rehearse_log(series: Series, target: Path) -> str | None:
     """Restore through the newest chain, and say what is wrong with it."""
+    listed = chains(series)
+    fault = _lost_end(series, listed, series.last_entry - 1) if series.last_entry else None
     try:
-        for keys in chains(series)[:1]:
+        for keys in listed[:1]:
             _replay(series, keys, target, ())
     except Damaged as error:
-        return f"the log does not restore: {error.message}"
-    return None
+        fault = error.message
+    return fault and f"the log does not restore: {fault}"
 
 
-def thin_log(series: Series, epoch: int, now: float) -> set[int]:
-    """Remove the chains that are too old, or beyond the budget. Returns the others' bases."""
-    snapshots = {snapshot.number: snapshot for snapshot in reversed(series.listed())}
-    spare = BUDGET + (max(snapshots.values()).size if snapshots else 0)
-    entries, bases, counted, doomed = 0, set[int](), set[str](), list[Key]()
-    for age, keys in enumerate(chains(series)):
-        chain = keys[0].chain
-        if not doomed:
-            entries += len(keys)
-            spare -= sum(key.size for key in keys)
-            if chain.base not in bases and (base := snapshots.get(chain.base)):
-                spare -= _new_bytes(series, base, counted) * bool(age)
-        is_old = keys[-1].moment / 1000 < now - KEPT_FOR
-        if (
-            age
-            and chain.epoch <= epoch
-            and (doomed or is_old or spare < 0 or entries > MOST_ENTRIES)
-        ):
-            doomed += keys
-        else:
-            bases.add(chain.base)
-    series.store.delete([key.within(series) for key in doomed])
-    return bases
+def _lost_after(
+    series: Series, listed: list[list[Key]], restored: Restored, last: float
+) -> str | None:
+    """Say so if entries are gone that may lie between what was restored and the moment `last`."""
+    if restored.moment:
+        moment = round(restored.moment * 1000)
+    else:
+        moment = moment_of(series, restored.snapshot)
+    return _lost_end(series, listed, moment) if moment < last else None
 
 
-def _new_bytes(series: Series, snapshot: Snapshot, counted: set[str]) -> int:
-    """About what a snapshot adds to those counted so far, before compression."""
-    try:
-        own = {series.chunk_key(snapshot.epoch, name) for name in series.manifest(snapshot).chunks}
-    except Damaged:
-        return 0
-    new = len(own - counted)
-    counted |= own
-    return min(snapshot.size, new * chunks.SIZE)
+def _lost_end(series: Series, listed: list[list[Key]], moment: int) -> str | None:
+    """Say so if the entries that come next after a moment were the last of a chain, and are gone.
+
+    The following chain names each chain's end, and the catalog names that of the newest.
+    """
+    ends = (series.last_entry, *(keys[0].chain.follows for keys in listed))
+    end = min((end for end in ends if end > moment), default=0)
+    if not end or any(keys[0].chain.began <= end and keys[-1].moment > moment for keys in listed):
+        return None
+    return f"the log's entries up to {format_time(end / 1000)} are missing"
 
 
-def _chains_until(
-    series: Series, last: float, *, has_log: bool
-) -> tuple[list[list[Key]], list[str]]:
+def _chains_until(listed: list[list[Key]], last: float) -> tuple[list[list[Key]], list[str]]:
     """The chains as they were at a moment, and the gaps that may hide an entry up to it."""
-    try:
-        found = chains(series)
-    except StoreDown:
-        if has_log:
-            raise
-        return [], []  # a snapshot that waits in the outbox may do
     logs, gaps = list[list[Key]](), list[str]()
-    for keys in found:
+    for keys in listed:
         early = [key for key in keys if key.moment <= last]
         for following in keys[len(early) :][:1]:
             expected = early[-1].place + 1 if early else 1
@@ -178,7 +162,7 @@ def _newest_first(series: Series, expected: Snapshot | None) -> Iterator[Snapsho
     yield from sorted(stored, reverse=True)
 
 
-def _is_later(series: Series, key: Key, snapshot: Snapshot) -> bool:
+def is_later(series: Series, key: Key, snapshot: Snapshot) -> bool:
     second = key.chain.epoch, key.moment // 1000
     if second != (snapshot.epoch, snapshot.taken_at):
         return second > (snapshot.epoch, snapshot.taken_at)
@@ -199,7 +183,7 @@ def _restore_snapshot(
 def _replay(series: Series, keys: list[Key], target: Path, sound_in: Collection[str]) -> Restored:
     stage, whole, tree = Stage("replaying the log", len(keys)), 0, None
     try:
-        for head, content in _loaded(series, keys):
+        for head, content in load_chain(series, keys):
             if tree is None:
                 snapshot = Snapshot.named(head["base"])
                 base = restore(series, snapshot, target) if snapshot else _NOTHING
@@ -217,18 +201,6 @@ def _replay(series: Series, keys: list[Key], target: Path, sound_in: Collection[
     if unsound := [name for name in sound_in if name not in contents.databases]:
         raise Damaged(f"{unsound[0]} is not sound in the log either")
     return Restored(base.snapshot, contents, head["about"], moment=keys[-1].moment / 1000)
-
-
-def _loaded(series: Series, keys: list[Key]) -> Iterator[tuple[Head, memoryview]]:
-    with ThreadPoolExecutor(_FETCHED_AHEAD) as pool:
-        coming = deque(pool.submit(load, series, key) for key in keys[:_FETCHED_AHEAD])
-        later = in_turn(keys[_FETCHED_AHEAD:], [None] * _FETCHED_AHEAD)
-        for place, (key, ahead) in enumerate(zip(keys, later, strict=False), start=1):
-            if key.place != place:
-                raise Damaged(f"an entry before {key} is missing")
-            if ahead:
-                coming.append(pool.submit(load, series, ahead))
-            yield coming.popleft().result()
 
 
 def _checked(root: Path, known: Contents) -> Contents:

@@ -39,6 +39,7 @@ class Order:
     known: Contents = field(default_factory=Contents)
     about: dict[str, str] = field(default_factory=dict)
     at_rest: str | None = None  # the directory's fingerprint, if no process is using it
+    size: int | None = None  # if that is known, for the progress bar
     only: Collection[str] | None = None
     accepts_damage: bool = False  # save a database that fails its check as it is, and mark that
     is_afresh: bool = False  # build on nothing, and make a snapshot even if nothing has changed
@@ -117,11 +118,11 @@ class _Reader:
         self._before = {entry.path: entry for entry in self._basis.files}
         self._have = self._basis.chunks
         self._filled: list[str] = []
-        self._small: dict[str, bytes] = {}  # new small files that have no chunk yet, by path
+        self._small: list[tuple[Entry, bytes]] = []  # new small files that have no chunk yet
         self._small_bytes = self._flushed = 0
-        self._places: dict[str, tuple[str, int | None]] = {}  # the chunk and offset of each
         self.faults: dict[str, str] = {}  # what is wrong, by path
-        self._stage = Stage("saving", survey(order.root).size if order.only is None else None)
+        is_sized = order.size or order.only is not None
+        self._stage = Stage("saving", order.size if is_sized else survey(order.root).size)
 
     def read(self) -> Manifest:
         order, entries = self._order, list[Entry]()
@@ -141,21 +142,13 @@ class _Reader:
                 companions.update(found.path + suffix for suffix in COMPANIONS)
             elif entry.path in self.faults:
                 companions.add(f"{found.path}-shm")
-        entries = self._finish(entries)
+        self._store_small_files()
+        if self._flushed > _FLUSHED_ONE_BY_ONE:
+            files.sync_all(order.root)
         self.faults |= lost(order.known, [*self._filled, *self.faults], app_ran=True)
         if self.faults and not order.accepts_damage:
             raise Damaged(" and ".join(self.faults.values()))
         return Manifest(entries, self._filled, order.about, list(self.faults), order.moment)
-
-    def _finish(self, entries: list[Entry]) -> list[Entry]:
-        """Flush what is left, and give the small files their chunks."""
-        self._store_small_files()
-        if self._flushed > _FLUSHED_ONE_BY_ONE:
-            files.sync_all(self._order.root)
-        for index, entry in enumerate(entries):
-            if place := self._places.get(entry.path):
-                entries[index] = replace(entry, chunks=[place[0]], offset=place[1])
-        return entries
 
     def _entry(self, found: Found) -> Entry:
         if found.is_link:
@@ -219,32 +212,33 @@ class _Reader:
             is_small = entry.kind == "file" and 0 < found.stat.st_size <= chunks.PIECE
             content = file.read(chunks.PIECE + 1) if is_small else b""
             if 0 < len(content) <= chunks.PIECE:
-                entry = self._small_file(content, entry)
+                self._add_small_file(content, entry)
             else:
                 file.seek(0)
                 entry = self._chunked(file, entry)
-        return replace(entry, stamp=found.stamp) if self._order.at_rest or settled else entry
+        entry.stamp = found.stamp if self._order.at_rest or settled else ""
+        return entry
 
-    def _small_file(self, content: bytes, entry: Entry) -> Entry:
-        pieces, before = _in_base64(chunks.piece_hashes(content)), self._before.get(entry.path)
+    def _add_small_file(self, content: bytes, entry: Entry) -> None:
+        entry.size, entry.pieces = len(content), _in_base64(chunks.piece_hashes(content))
         self._stage.advance(len(content))
-        if before and before.pieces == pieces:
-            self._places[entry.path] = before.chunks[0], before.offset
+        if (before := self._before.get(entry.path)) and before.pieces == entry.pieces:
+            entry.chunks, entry.offset = before.chunks, before.offset
         else:
             if self._small_bytes + len(content) > chunks.SIZE:
                 self._store_small_files()
-            self._small[entry.path] = content
+            self._small.append((entry, content))
             self._small_bytes += len(content)
-        return replace(entry, size=len(content), pieces=pieces)
 
     def _store_small_files(self) -> None:
-        small, self._small, self._small_bytes = self._small, {}, 0
+        small, self._small, self._small_bytes = self._small, [], 0
         if not (self._order.may_pack and len(small) >= _PACKED_FROM):
-            self._places |= {path: (self._store(content), None) for path, content in small.items()}
+            for entry, content in small:
+                entry.chunks = [self._store(content)]
             return
-        name, offset = self._store(b"".join(small.values())), 0
-        for path, content in small.items():
-            self._places[path] = name, offset
+        name, offset = self._store(b"".join(content for _, content in small)), 0
+        for entry, content in small:
+            entry.chunks, entry.offset = [name], offset
             offset += len(content)
 
     def _chunked(self, file: BinaryIO, entry: Entry) -> Entry:

@@ -24,6 +24,8 @@ def split(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
 
 
 def piece_hashes(content: bytes | memoryview) -> bytes:
+    if 0 < len(content) <= PIECE:
+        return xxhash.xxh3_128_digest(content)
     view = memoryview(content)
     return b"".join(
         [xxhash.xxh3_128_digest(view[at : at + PIECE]) for at in range(0, len(view), PIECE)]

@@ -14,8 +14,10 @@ FORMAT = 2  # a manifest in which no files share a chunk is still written as for
 MANIFEST = "manifest.json"  # its name beside the chunks of a snapshot that awaits upload
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
+    """One path. A capture fills it in place, as copies would take most of its time."""
+
     path: str
     kind: Literal["database", "file", "directory", "link"]
     mode: int = 0
@@ -29,6 +31,9 @@ class Entry:
     stamp: str = field(default="", compare=False)
     offset: int | None = None  # in its one chunk, if it shares that with other small files
     pieces: str = field(default="", compare=False)  # their hashes, in base64
+
+
+_FIELDS = {entry_field.name for entry_field in fields(Entry)}
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,12 @@ class Manifest:
         damaged = tuple(entry.path for entry in self.files if entry.path in self.damaged)
         return Contents(tuple(self.databases), has_files, damaged)
 
+    @property
+    def is_packed(self) -> bool:
+        return any(entry.offset is not None for entry in self.files)
+
     def encode(self, unnamed: Snapshot) -> tuple[Snapshot, bytes]:
-        format = FORMAT if any(entry.offset is not None for entry in self.files) else 1
+        format = FORMAT if self.is_packed else 1
         document = {"format": format, "epoch": unnamed.epoch, **vars(self)}
         document["files"] = [vars(entry) for entry in self.files]
         encoded = json.dumps(document).encode()
@@ -66,8 +75,16 @@ class Manifest:
             raise Damaged(f"the manifest of {snapshot} is {'damaged' if encoded else 'missing'}")
         document = json.loads(encoded)
         require_known_format(snapshot, document["format"], FORMAT)
-        known = [entry_field.name for entry_field in fields(Entry)]
-        files = [Entry(**{k: entry[k] for k in known if k in entry}) for entry in document["files"]]
+        files = [
+            Entry(
+                **(
+                    entry
+                    if entry.keys() <= _FIELDS
+                    else {k: entry[k] for k in _FIELDS & entry.keys()}
+                )
+            )
+            for entry in document["files"]
+        ]
         return cls(
             files,
             document["databases"],

@@ -11,6 +11,7 @@ from carlos.base.trees import TreeWriter
 from carlos.model.errors import Damaged
 from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.snapshots.examine import examine
+from carlos.storage.snapshots.manifest import Manifest
 from carlos.storage.snapshots.series import Series
 
 _SHARED_CHUNKS_KEPT = 16
@@ -21,6 +22,7 @@ class Restored:
     snapshot: Snapshot
     contents: Contents
     about: dict[str, str]
+    manifest: bytes = b""  # as it is stored
     has_replica: bool = False  # its database is a replica's
     passed_over: str | None = None  # why something newer was not used
     moment: float | None = None  # if the log took it on from `snapshot`, up to this time
@@ -28,7 +30,7 @@ class Restored:
 
 def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
     """Write a snapshot's files to the new directory `target`, which is useless if this raises."""
-    manifest = series.manifest(snapshot)
+    manifest = Manifest.decode(snapshot, encoded := series.encoded_manifest(snapshot))
     stage, writer = (
         Stage(f"restoring snapshot {snapshot.number}", manifest.size),
         TreeWriter(target),
@@ -47,7 +49,7 @@ def restore(series: Series, snapshot: Snapshot, target: Path) -> Restored:
                 for name in entry.chunks:
                     stage.advance(file.write(series.chunk(snapshot, name)))
     writer.finish()
-    return Restored(snapshot, manifest.contents, manifest.about)
+    return Restored(snapshot, manifest.contents, manifest.about, encoded or b"")
 
 
 def restore_newest(series: Series, target: Path) -> Restored:

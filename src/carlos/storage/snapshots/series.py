@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carlos.model.errors import Damaged
+from carlos.model.records import DataStatus
 from carlos.model.snapshots import Snapshot
 from carlos.storage.snapshots import chunks
 from carlos.storage.snapshots.manifest import MANIFEST, Manifest
@@ -18,11 +19,22 @@ class Series:
     store: Store
     prefix: str
     outbox: Path | None = None
-    cutoffs: Sequence[tuple[int, int]] = ()  # as in DataStatus
+    # These are as in DataStatus.
+    cutoffs: Sequence[tuple[int, int]] = ()
+    log_cutoffs: Sequence[tuple[int, int]] = ()
+    last_entry: int = 0
 
     @classmethod
     def of_instance(cls, store: Store, instance_id: str, outbox: Path | None = None) -> "Series":
         return cls(store, f"instances/{instance_id}", outbox)
+
+    def with_status(self, status: DataStatus) -> "Series":
+        return replace(
+            self,
+            cutoffs=status.cutoffs,
+            log_cutoffs=status.log_cutoffs,
+            last_entry=status.last_entry,
+        )
 
     def manifest_key(self, snapshot: Snapshot) -> str:
         return f"{self.prefix}/snapshots/{snapshot.name}"
@@ -50,8 +62,10 @@ class Series:
         return _parsed(os.listdir(self.outbox)) if self.outbox and self.outbox.exists() else []  # noqa: PTH208
 
     def manifest(self, snapshot: Snapshot) -> Manifest:
-        encoded = self._local(snapshot, MANIFEST) or self.store.get(self.manifest_key(snapshot))
-        return Manifest.decode(snapshot, encoded)
+        return Manifest.decode(snapshot, self.encoded_manifest(snapshot))
+
+    def encoded_manifest(self, snapshot: Snapshot) -> bytes | None:
+        return self._local(snapshot, MANIFEST) or self.store.get(self.manifest_key(snapshot))
 
     def chunk(self, snapshot: Snapshot, name: str) -> bytes:
         stored = self._local(snapshot, name) or self.store.get(self.chunk_key(snapshot.epoch, name))

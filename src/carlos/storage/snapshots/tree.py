@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader, FileIO
 from pathlib import Path
-from io import BufferedReader
 
 from carlos.base.layout import DATABASE_NAME, HOME_NAME
 
@@ -24,7 +24,7 @@ _DIRECTORY = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
 OnDirectory = Callable[[int, str], None]  # is given an open directory, and its path with a slash
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Found:
     """One entry of a walk. It is usable only until the walk moves on and closes `parent`."""
 
@@ -54,7 +54,7 @@ class Found:
 
     def open(self) -> BufferedReader:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        return os.fdopen(os.open(self.name, flags, dir_fd=self.parent), "rb")
+        return BufferedReader(FileIO(os.open(self.name, flags, dir_fd=self.parent)))
 
     def target(self) -> str:
         return os.readlink(self.name, dir_fd=self.parent)
@@ -114,7 +114,7 @@ def _walk(directory: int, prefix: str, on_directory: OnDirectory | None) -> Iter
         if on_directory:
             on_directory(directory, prefix)
         for name in sorted(os.listdir(directory)):
-            with suppress(FileNotFoundError):  # a running app removes files
+            try:
                 found = Found(prefix + name, directory, name, os.lstat(name, dir_fd=directory))
                 if found.path == CACHE:
                     continue
@@ -125,6 +125,8 @@ def _walk(directory: int, prefix: str, on_directory: OnDirectory | None) -> Iter
                         yield found
                     inner = os.open(name, _DIRECTORY, dir_fd=directory)
                     yield from _walk(inner, f"{found.path}/", on_directory)
+            except FileNotFoundError:  # a running app removes files
+                continue
     finally:
         os.close(directory)
 
