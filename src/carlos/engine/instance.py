@@ -25,7 +25,7 @@ from carlos.model import usage
 from carlos.model.errors import CarlosError, Unavailable
 from carlos.model.instance import messages as m
 from carlos.model.instance.machine import step
-from carlos.model.instance.state import InstanceState
+from carlos.model.instance.state import Copy, InstanceState
 from carlos.model.lifecycle import EARLY, VISITOR, Cause, Door, State
 from carlos.model.records import InstanceRecord
 from carlos.model.run_spec import RunSpec
@@ -276,7 +276,8 @@ class Instance:
             self.write_log = None
         elif state.is_logged and not self.write_log:
             self.write_log = self._box.effects.start_log(self)
-            self.post(m.Wrote())
+            if before.copy is Copy.IN_USE:  # otherwise opening the copy has counted as a write
+                self.post(m.Wrote())
 
     def _begin(self, work: m.Work) -> None:
         # A context of its own, or its progress would go to whoever posted the last event.

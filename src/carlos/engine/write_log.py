@@ -57,15 +57,17 @@ class WriteLog:
         self._table: Table = {}
         self._about: dict[str, str] = {}
         self._entries = self._bytes = 0
-        self._scanning = asyncio.create_task(self._keep_scanning())
+        self._scanning: asyncio.Task[None] | None = None  # from the first append on
 
     def stop(self) -> None:
-        self._scanning.cancel()
+        if self._scanning:
+            self._scanning.cancel()
         for watch in self._watches:
             self._events.unwatch(watch)
 
     async def append(self, data: Data, work: Append, version: str | None) -> Appended:
         """Put in the store all that has changed, as one moment."""
+        self._scanning = self._scanning or asyncio.create_task(self._keep_scanning())
         self._events.read()
         # A snapshot that begins from now on counts as later, but may lack what this entry gets.
         self._is_appending, self._has_reported = True, False

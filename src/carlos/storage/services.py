@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from carlos.base import files
@@ -51,7 +52,7 @@ class Data:
     record: InstanceRecord
     status: DataStatus
 
-    @property
+    @cached_property
     def paths(self) -> InstancePaths:
         return self.services.layout.instance(self.record.app_id, self.record.id)
 

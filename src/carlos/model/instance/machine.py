@@ -1076,6 +1076,8 @@ class Step:
         stored = s.stored_snapshot  # the clock may have been set back
         s.moment = max(s.moment, s.status.last_entry, stored.taken_at * 1000 if stored else 0)
         self._note_write()
+        if s.replicates:
+            s.written_at = s.written_at or self.utc
         # The first response will wait for this append, or else it must not slow the start.
         s.append_at = self.now if s.confirms else self.now + _APPENDS_APART
         s.is_migrating, s.stopped_cleanly = bool(s.migrations_for(spec)), False
