@@ -3,9 +3,11 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.process.interface import exit_in_words
+from carlos.base.process.server import Place
 
 
 @dataclass
@@ -58,7 +60,7 @@ class FakeServer(FakeProcess):
     def __init__(self, runtime, spec):
         super().__init__(runtime, spec)
         self.process = self.upstream = self
-        self.place, self.last_probe = "its socket", None
+        self.place, self.last_probe = Place(Path(f"{len(runtime.servers)}.sock")), None
         self.spec, self.kind = spec, "plain"
         self.open_work = 0
         self.ready_at = self.started + runtime.start_takes
@@ -117,6 +119,8 @@ class FakeRuntime:
         self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []
         self.procfiles = {}
         self.migrations = []
+        self.holds, self.scheduled = {}, []
+        self.command_takes, self.command_status = 0, 0
         self.migrate = lambda spec: 0  # does its work at once, and returns its exit status
         self.migration_takes = 0
         self.latest_to_accept = {}
@@ -147,8 +151,9 @@ class FakeRuntime:
         process.loop.call_later(self.migration_takes, process.crash, self.migrate(spec))
         return process
 
-    async def open(self, spec):
+    async def open(self, spec, holds):
         host = spec.instance.host
+        self.holds[host] = holds
         if host in self._open:
             self.violations.append(f"{host}: two wakes at once")
         self._open.add(host)
@@ -166,7 +171,13 @@ class FakeRuntime:
         self.servers.append(FakeServer(self, spec))
         return self.servers[-1]
 
-    def start_sidecar(self, spec, server):
+    def start_scheduled(self, spec, server, timer, hear):
+        self.scheduled.append(process := FakeProcess(self, spec))
+        process.occurrence, process.write = timer.pending.at, hear
+        process.loop.call_later(self.command_takes, process.crash, self.command_status)
+        return process
+
+    def start_sidecar(self, spec, server, name):
         if any(s.host == server.host and not s.exited.done() for s in self.sidecars):
             self.violations.append(f"{server.host}: two sidecars at once")
         self.sidecars.append(FakeProcess(self, spec))

@@ -198,7 +198,7 @@ class World:
         return self.do(variables.change_variables, "app", "env", host, change)
 
     def schedule(self, name="job", path="/tick", app="app", **when):
-        settings = schedules.ScheduleSettings(path=path, **when)
+        settings = schedules.ScheduleSettings(path=None if "command" in when else path, **when)
         return self.do(schedules.set_schedule, app, name, settings)
 
     def run_now(self, name="job"):

@@ -61,7 +61,7 @@ def test_each_setting_of_apps_set_has_a_key(setting):
         ('app = "a"\n\npasive = ["/x"]', 3, "unknown key 'pasive'; did you mean passive?"),
         ("confirm-writes = true", 1, "did you mean confirm_writes?"),
         ('[Env]\nA = "b"', 1, "did you mean env?"),
-        ('[processes]\nweb = "a"\nworker = "b"', 3, "expected one of build, release"),
+        ('[processes]\nweb = "a"\nrelase = "b"', 3, "did you mean release"),
         ('[env]\nA = "b"\nhealth = "/up"', 3, "move health above the first [table]"),
         ('[static]\n"/" = "dist"\nsingle_page = true', 3, "move single_page above"),
         ('\nenv = { A = "b", CARLOS_DB = "c" }', 2, "are the box's"),
@@ -87,7 +87,7 @@ def test_each_setting_of_apps_set_has_a_key(setting):
         ('[schedules.a]\npath = "/"\ncron = "61 * * * *"', 3, "bad cron line"),
         ('[schedules.a]\npath = "/"\ncron = "@daily"\ntz = "Mars"', 4, "Mars"),
         ('[schedules.a]\npath = "/"\nevery = "1h"\n[schedules.b]\npath = "/"', 4, "exactly one"),
-        ('[schedules.a]\nevery = "1h"', 1, "has no path"),
+        ('[schedules.a]\nevery = "1h"', 1, "one of path and command"),
         ('[[schedules]]\nevery = "1h"', 1, "[schedules.digest]"),
     ],
 )

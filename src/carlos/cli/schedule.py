@@ -2,15 +2,18 @@
 
 import time
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from carlos.base.texts import read_text
 from carlos.cli.client import Client
 from carlos.cli.costs import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
 from carlos.cli.output import one_or_many, relative, say, say_json, say_rows, say_table
 from carlos.model import names
+from carlos.model.crontab import parse_crontab
 from carlos.model.schedules import Cron
 from carlos.model.times import format_duration, format_time, parse_time
 
@@ -23,7 +26,10 @@ Zone = Annotated[str | None, typer.Option(metavar="ZONE", help="For --cron. [def
 @cli.command("set")
 def set_schedule(
     name: Name,
-    path: Annotated[str, typer.Option("--path", help="Where each tick is POSTed.")],
+    path: Annotated[str | None, typer.Option("--path", help="Where each tick is POSTed.")] = None,
+    command: Annotated[
+        str | None, typer.Option("--command", metavar="LINE", help="To run in place of --path.")
+    ] = None,
     every: Annotated[str | None, typer.Option(help="An interval like 90s, 5m or 7d.")] = None,
     cron: Annotated[str | None, typer.Option(help="Five fields, or an alias like @daily.")] = None,
     tz: Zone = None,
@@ -33,9 +39,11 @@ def set_schedule(
     names.timer_name(name)
     client = Client()
     settings = {"path": path, "every": every, "cron": cron, "tz": tz}
+    settings |= {} if command is None else {"command": command}  # an older box knows no such key
     app = client.app(app)
     schedule = client.send("PUT", f"/apps/{app}/schedules/{name}", json=settings)
-    say(f"recorded {name}: POST {schedule['path']}, {schedule['when']}")
+    action = f"run {schedule['command']}" if command else f"POST {schedule['path']}"
+    say(f"recorded {name}: {action}, {schedule['when']}")
     if timers := schedule["timers"]:
         first = min(timers, key=lambda timer: timer["next_at"])
         say(f"next at {first['next_at']} ({relative(first['next_at'])}) on {first['host']}")
@@ -44,6 +52,28 @@ def set_schedule(
     else:
         say("the app has no instance yet, so nothing is due")
     _warn_of_holding(timers)
+    _say_cost(client, app)
+
+
+@cli.command("import")
+def import_crontab(
+    file: Annotated[Path, typer.Argument(help="A crontab, or /dev/stdin.")],
+    tz: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Where it has no CRON_TZ. [default: UTC]")
+    ] = None,
+    app: App = None,
+) -> None:
+    """Make each line of a crontab a schedule that runs its command."""
+    crontab = parse_crontab(read_text(file), file.name, tz)
+    client = Client()
+    app = client.app(app)
+    body = {"schedules": crontab.schedules}
+    for row in client.send("PATCH", f"/apps/{app}/schedules", json=body)["items"]:
+        earlier = f" (it was {row['replaces']})" if row["replaces"] else ""
+        say(f"recorded {row['name']}: {row['action']}, {row['when']}{earlier}")
+    for warning in crontab.warnings:
+        say(f"warning: {warning}")
+    _warn_of_holding(list(client.items(f"/apps/{app}/timers")))
     _say_cost(client, app)
 
 
@@ -57,7 +87,9 @@ def list_timers(app: AppFilter = None, json: Json = False) -> None:
     if json:
         say_json(rows)
     elif rows:
-        say_table(["NAME", "HOST", "WHEN", "PATH", "NEXT", "LAST", "STATUS"], map(_cells, rows))
+        say_table(
+            ["NAME", "HOST", "WHEN", "PATH OR COMMAND", "NEXT", "LAST", "STATUS"], map(_cells, rows)
+        )
         _warn_of_holding(rows)
         for name in dict.fromkeys(row["app"] for row in rows):
             _say_cost(client, name)
@@ -133,11 +165,19 @@ def _cells(row: dict[str, Any]) -> list[object]:
     if row["skipped"]:
         status = f"{status}, {row['skipped']} skipped"
     times = relative(row["next_at"]), relative(row["last_at"])
-    return [row["name"], row["host"], row["when"], row["path"], *times, status]
+    return [
+        row["name"],
+        row["host"],
+        row["when"],
+        row.get("command") or row["path"],
+        *times,
+        status,
+    ]
 
 
 def _history_cells(row: dict[str, Any]) -> list[object]:
     status = f"{'' if row['status'] == 'ok' else '! '}{row['status']} ({row['detail']})"
+    status += f": {row['output'].splitlines()[-1][:80]}" if row.get("output") else ""
     took = f"{row['seconds']:.3f}s"
     return [row["at"], row["name"], row["host"], row["occurrence"], row["attempt"], took, status]
 

@@ -116,6 +116,7 @@ class Activity:
     idle_cause = usage.COMMAND  # what keeps it awake while nothing is open
     tick_is_near = False  # at the last sweep, a tick was due within the window
     held_for: str | None = None  # the timer for which the guard holds it
+    holds: tuple[str, ...] = ()  # the names of those that are open
     _ticks = 0
     _commands = 0
 
@@ -152,6 +153,8 @@ class Activity:
             cause = usage.VISITOR
         elif self._ticks or self._commands:
             cause = usage.TICK if self._ticks else usage.COMMAND
+        elif self.holds:
+            cause = usage.HOLD
         else:
             cause = self.idle_cause if self.hibernates else usage.ALWAYS_ON
         self.counter.switch(cause, now)

@@ -1,4 +1,4 @@
-"""One web process of an instance, with its sidecar, its commands and its open requests."""
+"""One web process of an instance, with its sidecars, commands, holds and open requests."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from carlos.base.http.messages import UpstreamError
 from carlos.base.process.interface import Process
 from carlos.base.process.server import Server
 from carlos.base.process.supervisor import Supervisor
-from carlos.model.lifecycle import PASSIVE, Door
+from carlos.model.lifecycle import HOLD, PASSIVE, Door
 from carlos.model.run_spec import RunSpec
 
 _EXIT_NOTICED_WITHIN = 1.0
@@ -77,7 +77,8 @@ class AppProcess:
         self.version = (spec.version or "").encode()
         self.commands: set[Process] = set()
         self.open_requests: set[OpenRequest] = set()
-        self.sidecar: Supervisor | None = None
+        self.sidecars: list[Supervisor] = []
+        self.takes_holds = True
         self.has_ended = False
         self._request_ended = asyncio.Event()
 
@@ -92,9 +93,8 @@ class AppProcess:
                 if request.on_cut:
                     request.on_cut()
 
-    async def stop_sidecar(self) -> None:
-        if self.sidecar:
-            await self.sidecar.stop()
+    async def stop_sidecars(self) -> None:
+        await asyncio.gather(*(sidecar.stop() for sidecar in self.sidecars))
 
     async def drain(self, timeout: float) -> None:
         """Give open requests `timeout` seconds, and ticks as long as they take."""
@@ -118,13 +118,20 @@ class AppProcess:
             return 0
 
     async def terminate(self) -> None:
-        await self.stop_sidecar()
+        self._end_holds()
+        await self.stop_sidecars()
         if not self.server.process.exited.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PASSIVE_GRACE):
                     await self._while_any(lambda door: door is PASSIVE)
             self.cut()
         await asyncio.gather(self.server.stop(), *(command.stop() for command in self.commands))
+
+    def _end_holds(self) -> None:
+        self.takes_holds = False
+        for request in list(self.open_requests):
+            if request.door is HOLD and request.on_cut:
+                request.on_cut()
 
     async def _while_any(self, is_wanted: Callable[[Door], bool]) -> None:
         while any(is_wanted(request.door) for request in self.open_requests):

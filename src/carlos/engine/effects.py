@@ -24,6 +24,7 @@ from carlos.db.timers.timers import Timers
 from carlos.engine.admission import Admission
 from carlos.engine.app_process import AppProcess
 from carlos.engine.fleet.membership import Fleet
+from carlos.engine.holds import Holds
 from carlos.engine.instance import Instance
 from carlos.engine.store_health import RecordsInStore, StoreHealth
 from carlos.engine.write_log import WriteLog
@@ -63,7 +64,7 @@ class Effects:
             case m.Prepare(spec):
                 return await self._prepare(spec, state)
             case m.Open(spec):
-                return await self._open(spec, data, migrates=state.is_migrating)
+                return await self._open(instance, spec, data, migrates=state.is_migrating)
             case m.Migrate():
                 return await self._migrate(instance, work)
             case m.Launch():
@@ -129,15 +130,21 @@ class Effects:
                 return await self._disown(state)
         raise NotImplementedError(work)
 
-    def start_sidecar(self, instance: Instance, app: AppProcess) -> None:
-        """Start the sidecar of a process that now serves, once its predecessor's has stopped."""
+    def start_sidecars(self, instance: Instance, app: AppProcess) -> None:
+        """Start the sidecars of a process that now serves, once its predecessor's have stopped."""
         others = [other for other in instance.processes.values() if other is not app]
-        if app.spec.has_sidecar:
-            app.sidecar = Supervisor(
-                lambda: self.runtime.start_sidecar(app.spec, app.server),
-                lambda ending: instance.log(EventKind.TROUBLE, message=f"the sidecar {ending}"),
-                before=lambda: asyncio.gather(*(other.stop_sidecar() for other in others)),
+
+        def report(name: str, ending: str) -> None:
+            instance.log(EventKind.TROUBLE, message=f"the {name} {ending}")
+
+        app.sidecars = [
+            Supervisor(
+                partial(self.runtime.start_sidecar, app.spec, app.server, name),
+                partial(report, name),
+                before=lambda: asyncio.gather(*(other.stop_sidecars() for other in others)),
             )
+            for name in app.spec.sidecars
+        ]
 
     def start_log(self, instance: Instance) -> WriteLog:
         assert self.file_events is not None
@@ -195,11 +202,11 @@ class Effects:
         if (previous := state.last_good.release) and not spec.has_release(previous):
             await self.runtime.supersede(spec, previous)
 
-    async def _open(self, spec: RunSpec, data: Data, *, migrates: bool) -> None:
+    async def _open(self, instance: Instance, spec: RunSpec, data: Data, *, migrates: bool) -> None:
         if migrates:
             await installing.leave_undo(data)
         await in_thread(data.local.mark_awake)
-        await self.runtime.open(spec)
+        await self.runtime.open(spec, Holds(instance, self.services.clock))
 
     async def _close(self, data: Data, state: InstanceState) -> m.Sealed | None:
         try:
@@ -250,7 +257,7 @@ class Effects:
     async def _drain(self, instance: Instance, work: m.Drain) -> None:
         app = instance.processes[work.process]
         if not work.asks_next_due:
-            await app.stop_sidecar()
+            await app.stop_sidecars()
         await app.drain(self.timeouts.drain)
         if work.asks_next_due and instance.record.gets_timers:
             due = await app.next_due(self.timeouts.next_due)

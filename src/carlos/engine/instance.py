@@ -150,6 +150,11 @@ class Instance:
         on_leave = partial(self._leave_and_withdraw, ticket) if ticket else self._leave
         return OpenRequest(app, door, on_leave, visit, self.confirmation)
 
+    def leave_and_sweep(self, request: OpenRequest) -> None:
+        """End work that starts no window, after which the instance may sleep at once."""
+        request.leave()
+        self._box.sweep_wakeup.set()
+
     def confirmation(self, app: AppProcess) -> Awaitable[None] | None:
         """What must be awaited before anything that a process has sent is passed on, if anything.
 
@@ -358,7 +363,7 @@ class Instance:
             lambda _: self.post(m.Exited(note.process, process.ending(), process.last_output()))
         )
         if app is self.serving:
-            self._box.effects.start_sidecar(self, app)
+            self._box.effects.start_sidecars(self, app)
 
     def _reply(self, note: m.Reply) -> None:
         """A request is opened here and now, before any later step could stop its process."""

@@ -1,9 +1,8 @@
 """The instances that this box owns, and the doors through which requests reach them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache
 
-from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.jobs import Priority
 from carlos.base.tasks import Wakeup, all_of
 from carlos.db.catalog import keys
@@ -16,7 +15,7 @@ from carlos.engine.static_files import Builds, StaticFiles
 from carlos.model.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
-from carlos.model.lifecycle import PASSIVE, SIDECAR, TICK, VISITOR, State
+from carlos.model.lifecycle import PASSIVE, SIDECAR, VISITOR, State
 from carlos.model.records import DataStatus, InstanceRecord, LastGood
 from carlos.model.run_spec import RunSpec
 from carlos.model.screen import Answered, Screened
@@ -75,30 +74,6 @@ class Instances:
         if instance.serving is None:
             raise Unavailable("a sidecar's request does not wake an instance")
         return instance.open_request(instance.serving, SIDECAR)
-
-    async def tick(
-        self,
-        instance_id: str,
-        timer: str,
-        path: str,
-        headers: Mapping[str, str],
-        on_send: Callable[[], None],
-    ) -> Reply:
-        """Raises WakeFailed, Closed or UpstreamError."""
-        instance = self.find(instance_id)
-        request = await instance.enter(TICK, timer)
-        try:
-            on_send()
-            reply = await request.app.server.call("POST", path, headers)
-            if confirmation := request.confirmation():
-                await confirmation
-            return reply
-        except UpstreamError:
-            if instance.is_closed:
-                raise Closed from None
-            raise
-        finally:
-            request.leave()
 
     def find(self, instance_id: str) -> Instance:
         instance = self.living.get(instance_id)

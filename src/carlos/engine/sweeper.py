@@ -68,7 +68,7 @@ class Sweeper:
             timer = NextTimer(name, due_at - self._clock.utc())
         activity = instance.activity
         idle_for = self._clock.monotonic() - activity.last_active
-        return Facts(activity.in_flight, idle_for, timer, activity.hibernates)
+        return Facts(activity.in_flight, idle_for, timer, activity.hibernates, activity.holds)
 
     def _judge(self, instance: Instance, outlook: Outlook) -> float:
         """Act on one instance's verdict. Returns the seconds until it could change."""

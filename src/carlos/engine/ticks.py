@@ -7,11 +7,15 @@ from typing import NoReturn
 from carlos import __version__
 from carlos.base.clock import Clock
 from carlos.base.http.messages import UpstreamError
+from carlos.base.process.interface import StartFailed
 from carlos.base.tasks import Tasks, Wakeup, repeat
 from carlos.db.journal.journal import EventKind, Journal
 from carlos.db.timers.timers import Timers
+from carlos.engine.app_process import OpenRequest
 from carlos.engine.instances import Instances
+from carlos.engine.scheduled_commands import run_command
 from carlos.model.errors import Closed, WakeFailed
+from carlos.model.lifecycle import TICK
 from carlos.model.timeouts import Timeouts
 from carlos.model.timers import CLOCK_CORRECTION, Outcome, Timer, TimerKey, status_of
 from carlos.model.times import format_duration
@@ -85,26 +89,35 @@ class Runner:
         self.wakeup.set()
 
     async def _send(self, timer: Timer, on_send: Callable[[], None]) -> Outcome:
-        assert timer.pending is not None
-        headers = {
-            "X-Carlos-Schedule": timer.name,
-            "X-Carlos-Schedule-Kind": timer.kind,
-            "X-Carlos-Schedule-At": str(timer.pending.at),
-            "User-Agent": f"carlos-schedule/{__version__}",
-        }
+        """Deliver a tick. Raises Closed if the box is giving the instance up."""
+        instance, limit = self._instances.find(timer.instance_id), self._timeouts.tick
+        is_command = bool(timer.schedule and timer.schedule.command)
         try:
-            async with asyncio.timeout(self._timeouts.tick):
-                reply = await self._instances.tick(
-                    timer.instance_id, timer.name, timer.pending.path, headers, on_send
-                )
+            async with asyncio.timeout(limit) as deadline:
+                request = await instance.enter(TICK, timer.name)
+                try:
+                    on_send()
+                    if is_command:  # it keeps the time itself, so that its output is not lost
+                        deadline.reschedule(None)
+                        runtime = self._instances.effects.runtime
+                        outcome = await run_command(runtime, request, timer, limit)
+                    else:
+                        outcome = await _post(request, timer)
+                    if confirmation := request.confirmation():
+                        await confirmation
+                finally:
+                    request.leave()
         except WakeFailed as error:
             return Outcome(None, f"the wake failed: {error}")
-        except UpstreamError as error:
-            return Outcome(None, f"the connection broke: {error}")
         except TimeoutError:
-            return Outcome(None, f"no answer in {format_duration(self._timeouts.tick)}")
-        target = reply.headers.get("location") if 300 <= reply.status < 400 else None
-        return Outcome(reply.status, f"{reply.status}" + (f" to {target[:200]}" if target else ""))
+            return Outcome(None, f"no answer in {format_duration(limit)}")
+        except UpstreamError as error:
+            outcome = Outcome(None, f"the connection broke: {error}")
+        except StartFailed as error:
+            outcome = Outcome(None, str(error))
+        if outcome.code is None and instance.is_closed:
+            raise Closed
+        return outcome
 
     def _record(self, timer: Timer, outcome: Outcome, seconds: float, in_handler: float) -> None:
         assert timer.pending is not None
@@ -121,9 +134,23 @@ class Runner:
                 status=status_of(timer.pending, outcome),
                 code=outcome.code,
                 detail=outcome.detail,
+                output=outcome.output,
                 seconds=seconds,
                 handler_seconds=in_handler,
             )
+
+
+async def _post(request: OpenRequest, timer: Timer) -> Outcome:
+    assert timer.pending is not None
+    headers = {
+        "X-Carlos-Schedule": timer.name,
+        "X-Carlos-Schedule-Kind": timer.kind,
+        "X-Carlos-Schedule-At": str(timer.pending.at),
+        "User-Agent": f"carlos-schedule/{__version__}",
+    }
+    reply = await request.app.server.call("POST", timer.pending.path, headers)
+    target = reply.headers.get("location") if 300 <= reply.status < 400 else None
+    return Outcome(reply.status, f"{reply.status}" + (f" to {target[:200]}" if target else ""))
 
 
 def _least_gap(timer: Timer) -> float:

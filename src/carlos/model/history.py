@@ -26,13 +26,14 @@ class Kind(IntEnum):
     HELD = 12
     SLEPT = 13  # lasts from the verdict until no process is left
     CUT = 14  # the period ended for another reason than idleness
+    HOLD = 15
 
 
 Mark = tuple[float, float, int]  # when it began, in UTC; its seconds; its Kind
 PACKED = struct.Struct("<dfB")
 
 TICKS = frozenset({Kind.TICK, Kind.ACCEPTED_TICK, Kind.FAILED_TICK})
-WORK = frozenset({Kind.VISITS, Kind.COMMAND, *TICKS})
+WORK = frozenset({Kind.VISITS, Kind.COMMAND, Kind.HOLD, *TICKS})
 WAKES = {
     Cause.VISITOR: Kind.WOKE_FOR_VISITOR,
     Cause.TICK: Kind.WOKE_FOR_TICK,

@@ -8,6 +8,7 @@ from carlos.model.errors import BadInput
 OPERATOR = "operator"  # the account that every box starts with
 OWN_ACCOUNT = "-"  # in the API, stands for the token's
 MAX_ENVIRONMENT_BYTES = 64 * 1024
+_LONGEST_COMMAND = 4096
 MAX_RELEASE_BYTES = 1024**3
 MAX_RELEASE_ENTRIES = 100_000  # files, directories and links
 
@@ -58,6 +59,16 @@ def timer_name(value: str) -> str:
         "[a-z0-9][a-z0-9-]{0,31}",
         "up to 32 of a-z, 0-9 and hyphens, not starting with a hyphen",
     )
+
+
+def command_line(value: str) -> str:
+    if not (command := value.strip()) or re.search("[\0\ud800-\udfff]", command):
+        raise BadInput("that is not a command", 'expected one like "python manage.py check"')
+    if "\xa0" in command:
+        raise BadInput("the command holds a no-break space", "type a plain space in its place")
+    if len(command) > _LONGEST_COMMAND:
+        raise BadInput("the command is too long", f"expected at most {_LONGEST_COMMAND} characters")
+    return command
 
 
 def version_name(value: str) -> str:

@@ -29,9 +29,17 @@ def parse_procfile(text: str) -> dict[str, str]:
     return commands
 
 
-def unused_lines(commands: dict[str, str]) -> list[str]:
+def workers_of(commands: dict[str, str], chosen: dict[str, bool]) -> list[str]:
+    """The lines that run beside web:, given those that carlos.toml turns on or off."""
+    for name in chosen.keys() - commands.keys():
+        raise BadInput(f"[workers] in carlos.toml names {name}, and there is no such line")
+    return [name for name in commands if chosen.get(name, name in ("worker", "clock"))]
+
+
+def unused_lines(commands: dict[str, str], workers: list[str]) -> list[str]:
     return [
-        f"the {NAME}'s {name}: line is not run; only {', '.join(ROLES)} are"
+        f"the {name}: line is not started by itself; use `carlos run {name}`, or put "
+        f"{name} = true under [workers] in carlos.toml"
         for name in commands
-        if name not in ROLES
+        if name not in (*ROLES, *workers)
     ]

@@ -33,6 +33,7 @@ class ProjectFile:
     keep: list[str] = field(default_factory=list)  # a trailing slash says that it is a folder
     cache: list[str] = field(default_factory=list)
     processes: dict[str, str] = field(default_factory=dict)
+    workers: dict[str, bool] = field(default_factory=dict)  # whether each line runs beside web
     static: dict[str, str] = field(default_factory=dict)  # "/" or "/static" -> "dist" or "."
     single_page: bool | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -162,11 +163,22 @@ def _own_paths(value: object) -> list[str]:
 
 
 def _command(value: object) -> str:
-    if not (command := _text(value).strip()) or "\0" in command:
-        raise BadInput("that is not a command", 'expected one like "gunicorn app:app"')
-    if "\xa0" in command:
-        raise BadInput("the command holds a no-break space", "type a plain space in its place")
-    return command
+    return names.command_line(_text(value))
+
+
+def _line_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_-]{1,64}", name):
+        raise BadInput(f"bad name {name[:80]!r}", "expected one like web, build or worker")
+    alike = [role for role in ROLES if abs(len(role) - len(name)) < 2]
+    if name not in ROLES and (near := get_close_matches(name, alike, 1, 0.66)):
+        raise BadInput(f"unknown key {name!r}", f"did you mean {near[0]}?")
+    return name
+
+
+def _worker(name: str, value: object) -> tuple[str, bool]:
+    if name in ROLES:
+        raise BadInput(f"{name} is not a worker", "name another line, such as mailer")
+    return _line_name(name), _switch(value)
 
 
 def _static(prefix: str, directory: object) -> tuple[str, str]:
@@ -187,8 +199,8 @@ def _schedule(name: str, value: object) -> tuple[str, dict[str, Any]]:
     if not isinstance(value, dict):
         raise BadInput("a schedule needs a table with its name, like [schedules.digest]")
     given = _fields(value, _SCHEDULE)
-    if "path" not in given:
-        raise BadInput(f"the schedule {name} has no path", 'add a line like path = "/jobs/digest"')
+    if ("path" in given) == ("command" in given):
+        raise BadInput(f"the schedule {name} takes exactly one of path and command")
     if ("every" in given) == ("cron" in given):
         raise BadInput(f"the schedule {name} takes exactly one of every and cron")
     if "cron" in given:
@@ -210,6 +222,7 @@ def _schedules(value: object) -> dict[str, Any]:
 
 _SCHEDULE: dict[str, Callable[[Any], Any]] = {
     "path": lambda value: names.request_path(_text(value)),
+    "command": _command,
     "every": lambda value: parse_duration(_text(value)),
     "cron": lambda value: Cron.parse(_text(value), None, 0).line,
     "tz": _text,
@@ -231,7 +244,8 @@ _KEYS: dict[str, Callable[[Any], Any]] = {
     "python": _python,
     "keep": _own_paths,
     "cache": _own_paths,
-    "processes": partial(_fields, readers=dict.fromkeys(ROLES, _command)),
+    "processes": partial(_table, read=lambda name, line: (_line_name(name), _command(line))),
+    "workers": partial(_table, read=_worker),
     "static": partial(_table, read=_static),
     "single_page": _switch,
     "env": partial(_table, read=_variable),

@@ -50,7 +50,7 @@ def _in_words(app: App, named: set[str]) -> dict[str, str]:
 
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, Schedule):
-        return f"POST {value.path}, {value.rhythm('')}"
+        return f"{value.action}, {value.rhythm('')}"
     return format_size(value) if name == "memory" else json.dumps(value, ensure_ascii=False)
 
 

@@ -63,10 +63,16 @@ class Token(Record):
 
 
 class Schedule(Record):
-    path: str
+    path: str = ""  # to POST to; empty for a command
+    command: str | None = None
+    env: dict[str, str] = {}  # for the command alone
     every: int | None = None
     cron: str | None = None
     tz: str = "UTC"
+
+    @property
+    def action(self) -> str:
+        return f"run {self.command}" if self.command else f"POST {self.path}"
 
     def rhythm(self, host: str) -> Rhythm:
         if self.every is not None:
@@ -94,6 +100,8 @@ class Plan(Record):
     installs_in_build: bool = False  # its build: line adds to its Python environment
     node_install: str | None = None  # the line that installs its Node packages
     manage_py: str | None = None  # of a Django project whose static files the build collects
+    workers: list[str] = []  # the lines that run beside `web:`, as `sidecar:` does
+    scheduler: str | None = None  # a package that it has, and that keeps time inside its process
     env: dict[str, str] = {}  # a member's variables override these
     database_url: str = "sqlite:///$CARLOS_DB"
     static: dict[str, str] = {}  # folders that the edge serves, by the start of their URLs

@@ -19,10 +19,11 @@ class RunSpec:
         return self.release.version if self.release else None
 
     @property
-    def has_sidecar(self) -> bool:
-        if self.release and self.release.procfile:
-            return "sidecar" in self.release.procfile
-        return self.app.sidecar
+    def sidecars(self) -> list[str]:
+        """The names of the processes that run beside the web process."""
+        if self.release and (lines := self.release.procfile):
+            return ["sidecar"] * ("sidecar" in lines) + self.release.plan.workers
+        return ["sidecar"] * self.app.sidecar
 
     @property
     def is_static(self) -> bool:

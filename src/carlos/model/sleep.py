@@ -9,6 +9,7 @@ from carlos.model.times import format_duration, roughly
 class Reason(StrEnum):
     ALWAYS_ON = "always on"
     IN_FLIGHT = "in flight"
+    HOLD = "hold"
     WINDOW = "window"
     GUARD = "guard"
     IDLE = "idle"
@@ -29,6 +30,7 @@ class Facts(NamedTuple):
     idle_for: float
     timer: NextTimer | None
     hibernates: bool = True
+    holds: tuple[str, ...] = ()  # the part of `in_flight` that is the app's own holds
 
 
 def verdict(facts: Facts, window: float) -> Reason:
@@ -36,7 +38,7 @@ def verdict(facts: Facts, window: float) -> Reason:
     if not facts.hibernates:
         return Reason.ALWAYS_ON
     if facts.in_flight:
-        return Reason.IN_FLIGHT
+        return Reason.HOLD if facts.in_flight == len(facts.holds) else Reason.IN_FLIGHT
     if facts.idle_for < window:
         return Reason.WINDOW
     if facts.timer and facts.timer.due_in <= window:
@@ -56,6 +58,9 @@ def in_words(facts: Facts, window: float) -> str:
                 f"{facts.in_flight} in flight (requests, streams or ticks); it cannot sleep until "
                 f"they end, and a visit starts a new {length} window when it does"
             )
+        case Reason.HOLD:
+            names = ", ".join(sorted(set(facts.holds))[:5])
+            return f"the app has a hold for {names}; it cannot sleep until that ends or runs out"
         case Reason.WINDOW:
             left = window - facts.idle_for
             idle = f"it has been idle for {roughly(facts.idle_for)} of its {length} window"

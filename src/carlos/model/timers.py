@@ -37,10 +37,11 @@ class TimerKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a delivery ended. `code` is None when the app never answered."""
+    """How a delivery ended."""
 
-    code: int | None
+    code: int | None  # the answer's status or a command's; None if there never was one
     detail: str = ""
+    output: str | None = None  # the end of a command's, and None for a request
 
 
 class Occurrence(Record):
@@ -172,6 +173,9 @@ class Timer(Record):
 
 
 def status_of(occurrence: Occurrence, outcome: Outcome) -> Status:
-    if outcome.code is not None and outcome.code < 500:
+    if outcome.output is not None:
+        if outcome.code == 0:
+            return Status.OK
+    elif outcome.code is not None and outcome.code < 500:
         return Status.OK if 200 <= outcome.code < 300 else Status.REFUSED
     return Status.RETRYING if occurrence.failures < len(RETRY_WAITS) else Status.FAILED

@@ -7,10 +7,11 @@ VISIT_WINDOW = "window after a visit"
 TICK = "tick"
 TICK_WINDOW = "window after a tick's wake"
 NEXT_DUE = "next-due wake"
+HOLD = "hold"
 COMMAND = "deploy or command"
 ALWAYS_ON = "always on"
 GUARD = "guard"  # stored with its timer's name
-CAUSES = (VISITOR, VISIT_WINDOW, TICK, TICK_WINDOW, GUARD, NEXT_DUE, COMMAND, ALWAYS_ON)
+CAUSES = (VISITOR, VISIT_WINDOW, TICK, TICK_WINDOW, GUARD, NEXT_DUE, HOLD, COMMAND, ALWAYS_ON)
 
 # For each kind of wake: the cause while it starts, and that of the window which follows.
 OF_WAKE = {

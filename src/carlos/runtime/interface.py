@@ -6,11 +6,14 @@ from typing import NoReturn, Protocol
 from carlos.base.jobs import Jobs
 from carlos.base.process.attached import Attached
 from carlos.base.process.interface import Process
+from carlos.base.process.output import Sink
 from carlos.base.process.server import Server
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Plan, Release
 from carlos.model.run_spec import RunSpec
+from carlos.model.timers import Timer
 from carlos.model.warmth import TemplateStatus
+from carlos.runtime.control_socket import Holds
 
 
 class Runtime(Protocol):
@@ -35,7 +38,7 @@ class Runtime(Protocol):
     async def supersede(self, spec: RunSpec, previous: Release) -> None:
         """Make the spec's files look newer than those of the release that ran before."""
 
-    async def open(self, spec: RunSpec) -> None:
+    async def open(self, spec: RunSpec, holds: Holds) -> None:
         """Make ready what the instance needs for as long as it has a process."""
 
     async def provide_folder(self, spec: RunSpec) -> None:
@@ -52,7 +55,10 @@ class Runtime(Protocol):
 
     def forget_templates(self, app_id: str) -> None: ...
 
-    def start_sidecar(self, spec: RunSpec, server: Server) -> Process: ...
+    def start_sidecar(self, spec: RunSpec, server: Server, name: str) -> Process: ...
+
+    def start_scheduled(self, spec: RunSpec, server: Server, timer: Timer, hear: Sink) -> Process:
+        """Start a timer's command. Its output goes to the log, and to `hear`."""
 
     def start_command(
         self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes

@@ -1,6 +1,6 @@
 """Builds the command, environment and access of each process that a run spec can start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carlos.base.layout import InstancePaths, Layout
@@ -14,6 +14,7 @@ from carlos.db.journal.app_log import AppLog
 from carlos.model.own_paths import hint_at_refused_write
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
+from carlos.model.timers import Timer
 from carlos.runtime.environment import Environments
 
 _MOST_HINTS = 5  # for one process
@@ -53,6 +54,24 @@ class Launches:
             Limits(spec.app.memory),
             owner=spec.instance.id,
         )
+
+    def of_timer(self, spec: RunSpec, timer: Timer, place: Place, hear: Sink) -> Launch:
+        schedule, release = timer.schedule, release_of(spec)
+        assert schedule and schedule.command and timer.pending
+        launch = self.of_command(spec, in_shell(schedule.command), f"tick:{timer.name}", place)
+        variables = {**launch.environment.variables, **schedule.env}
+        variables |= {"CARLOS_SCHEDULE": timer.name, "CARLOS_SCHEDULE_AT": str(timer.pending.at)}
+        if not release.is_directory:  # so that `app` is the executable, as it is for `run`
+            variables["PATH"] = (
+                f"{self.layout.release(spec.app.id, release.id)}:{variables['PATH']}"
+            )
+
+        def output(text: str) -> None:
+            launch.output(text)
+            hear(text)
+
+        environment = replace(launch.environment, variables=variables)
+        return replace(launch, environment=environment, output=output)
 
     def of_template(self, app: App, release: Release, command: list[str | Path]) -> Launch:
         """The launch of a release's template.

@@ -15,14 +15,16 @@ from carlos.base.layout import InstancePaths
 from carlos.base.process.attached import Attached
 from carlos.base.process.interface import Process
 from carlos.base.process.launcher import Launch, Launcher, in_shell
+from carlos.base.process.output import Sink
 from carlos.base.process.server import Place, Server, SocketServer
 from carlos.model.addresses import Site
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Plan, Release
 from carlos.model.run_spec import RunSpec
+from carlos.model.timers import Timer
 from carlos.model.warmth import TemplateStatus
 from carlos.runtime import examination
-from carlos.runtime.control_socket import ControlSockets
+from carlos.runtime.control_socket import ControlSockets, Holds
 from carlos.runtime.folders import Folders
 from carlos.runtime.launches import Launches, release_of
 from carlos.runtime.ports import Ports
@@ -66,12 +68,12 @@ class LocalRuntime:
         if (release := release_of(spec)).is_directory:
             await self.builder.make_newer(release, previous)
 
-    async def open(self, spec: RunSpec) -> None:
+    async def open(self, spec: RunSpec, holds: Holds) -> None:
         launches = self.launches
         sockets = launches.socket_directory(spec.instance)
         await asyncio.to_thread(_make_homes, launches.paths(spec), sockets)
         token = launches.environments.token(spec)
-        await self.control.open(spec.instance, launches.control_socket(spec), token)
+        await self.control.open(spec.instance, launches.control_socket(spec), token, holds)
 
     async def provide_folder(self, spec: RunSpec) -> None:
         await self.folders.provide(spec)
@@ -113,8 +115,11 @@ class LocalRuntime:
     def forget_templates(self, app_id: str) -> None:
         self.templates.forget(app_id)
 
-    def start_sidecar(self, spec: RunSpec, server: Server) -> Process:
-        return self.launcher.launch(self.launches.of_role(spec, "sidecar", server.place))
+    def start_sidecar(self, spec: RunSpec, server: Server, name: str) -> Process:
+        return self.launcher.launch(self.launches.of_role(spec, name, server.place))
+
+    def start_scheduled(self, spec: RunSpec, server: Server, timer: Timer, hear: Sink) -> Process:
+        return self.launcher.launch(self.launches.of_timer(spec, timer, server.place, hear))
 
     def start_command(
         self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes
@@ -125,6 +130,8 @@ class LocalRuntime:
             arguments = [str(executable), *arguments[1:]]
         # Through a shell for its "not found" and its status 127. The arguments stay as they are.
         command = [*in_shell('exec "$@"'), "run", *arguments]
+        if line := (release.procfile or {}).get(arguments[0]):
+            command = [*in_shell(line + ' "$@"' * (len(arguments) > 1)), *arguments]
         launch = self.launches.of_command(spec, command, "run", server.place)
         return Attached(self.launcher, launch, stdin)
 

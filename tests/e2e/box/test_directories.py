@@ -31,11 +31,11 @@ def serving(start_box, *options, **project):
 def test_the_first_deploy_needs_no_name_and_a_build_streams_and_runs_once(start_box):
     box = start_box()
     build = f"build: echo began; until [ -e {box.directory}/go ]; do sleep 0.05; done; date > built"
-    project = box.project(build, "worker: x", interface="127.0.0.1").rename(box.directory / "App")
+    project = box.project(build, "console: x", interface="127.0.0.1").rename(box.directory / "App")
     deploying = box.start_cli("deploy", project, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     assert any("| began" in line for line in deploying.stderr)
     (box.directory / "go").touch()
-    assert "the Procfile's worker: line is not run" in deploying.communicate()[0]
+    assert "the console: line is not started by itself" in deploying.communicate()[0]
     assert "began" not in deploy(box, project).stderr
     seen = box.get("/env").json()
     assert (Path(seen["cwd"], "built").exists(), seen["env"]["PORT"].isdecimal()) == (True, True)

@@ -17,13 +17,18 @@ ROWS = [
 ]
 
 
+@pytest.fixture(params=[{}, {"command": "true"}], ids=["path", "command"])
+def action(request):
+    return request.param
+
+
 @pytest.mark.parametrize(("window", "schedules", "share", "wakes", "holds"), ROWS, ids=str)
-def test_a_day_without_visitors(make_world, window, schedules, share, wakes, holds):
+def test_a_day_without_visitors(make_world, action, window, schedules, share, wakes, holds):
     world = make_world(window)
     world.copy_the_box_hourly()
     world.add()
     for number, when in enumerate(schedules):
-        world.schedule(f"job-{number}", **when)
+        world.schedule(f"job-{number}", **when, **action)
     start = 2 * HOUR + 0.5  # past the first wake, and off every grid
     end = start + DAY
     world.advance_to(end)
@@ -36,9 +41,9 @@ def test_a_day_without_visitors(make_world, window, schedules, share, wakes, hol
 
 
 @pytest.mark.parametrize(("tick_at", "sleeps_at"), [(10, 15), (20, 20)])
-def test_one_visit_at_midnight_and_an_hourly_tick(world, instance, tick_at, sleeps_at):
-    world.schedule(cron=f"{tick_at} * * * *")
+def test_one_visit_at_midnight_and_an_hourly_tick(world, instance, action, tick_at, sleeps_at):
+    world.schedule(cron=f"{tick_at} * * * *", **action)
     world.visit()
     world.advance_to(HOUR)
-    assert world.tick_times == [tick_at * MINUTE]
+    assert world.tick_times + [run.started for run in world.runtime.scheduled] == [tick_at * MINUTE]
     assert world.lifetimes == [(0, sleeps_at * MINUTE)]

@@ -119,6 +119,13 @@ async def list_timers(
     return await schedules.list_timers(box, who, app, after, limit)
 
 
+@router.patch("/apps/{app}/schedules")
+async def set_schedules(
+    box: Box, who: Who, app: str, given: schedules.ScheduleSet
+) -> Listing[schedules.ImportedSchedule]:
+    return await schedules.set_schedules(box, who, app, given)
+
+
 @router.put("/apps/{app}/schedules/{name}")
 async def set_schedule(
     box: Box, who: Who, app: str, name: str, settings: ScheduleSettings

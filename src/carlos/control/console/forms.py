@@ -16,7 +16,7 @@ from carlos.model.errors import BadInput
 
 router = APIRouter()
 
-_FIELDS = ("name", "path", "when", "tz")
+_FIELDS = ("name", "path", "command", "when", "tz")
 
 
 @router.get("/hosts/{host}/schedule")
@@ -83,9 +83,8 @@ def _settings(fields: Mapping[str, str]) -> schedules.ScheduleSettings:
     kind = "cron" if len(when.split()) > 2 or when.startswith(("@", "*")) else "every"
     if kind == "every" and fields.get("tz"):
         raise BadInput("an interval has no time zone", "leave that empty, or give a cron line")
-    return schedules.ScheduleSettings(
-        path=fields.get("path", ""), tz=fields.get("tz") or None, **{kind: when}
-    )
+    given = {name: fields.get(name) or None for name in ("path", "command", "tz")}
+    return schedules.ScheduleSettings.model_validate(given | {kind: when})
 
 
 def _back(request: Request, host: str, done: str) -> Response:

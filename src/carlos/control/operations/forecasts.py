@@ -11,10 +11,12 @@ from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.journal.journal import Event, EventKind
 from carlos.model.awake_time import Delays, Job
-from carlos.model.forecast import Outlook, outlook
+from carlos.model.forecast import HOURS_A_MONTH, Outlook, forecast, outlook
 from carlos.model.lifecycle import EARLY, Cause, Ending
-from carlos.model.records import App, Schedule
-from carlos.model.times import DAY
+from carlos.model.prices import usd_for
+from carlos.model.records import App, Release, Schedule
+from carlos.model.schedules import Every
+from carlos.model.times import DAY, HOUR
 
 _HOSTS_SAMPLED = 5
 _TICKS_MEASURED = 20
@@ -68,6 +70,24 @@ async def forecast_app(
     return replace(
         result, advice=[*result.advice, *(line for _, more in measured for line in more)]
     )
+
+
+async def of_background_work(box: Context, app: App, release: Release) -> list[str]:
+    """A warning, with the two ways out, if a release has work that stops with a sleep."""
+    plan, sleepers = release.plan, [one for one in box.declared.living(app.id) if one.hibernate]
+    work = [*(f"the {name}: line" for name in plan.workers), *filter(None, [plan.scheduler])]
+    if not (work and sleepers) or release.is_static:
+        return []
+    price = (await price_history(box)).current["instance_hours"].price
+    hourly = forecast([Job("job", Every(HOUR))], box.sweeper.window, box.clock.utc()).awake_share
+    always, by_ticks = (usd_for(share * HOURS_A_MONTH, price) for share in (1, hourly))
+    each = " for each instance" * (len(sleepers) > 1)
+    return [
+        f"{' and '.join(work)} run{'s' * (len(work) == 1)} only while the instance is awake. "
+        f"Either keep it awake with `carlos instances create --host {sleepers[0].host} "
+        f"--no-hibernate`, for ${always:,.2f} a month{each}, or give timed work to "
+        f"`carlos schedule set --name NAME --every 1h --command LINE`, for ${by_ticks:,.2f}"
+    ]
 
 
 @at_their_owners

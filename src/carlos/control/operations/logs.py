@@ -39,6 +39,7 @@ class TickRow(BaseModel):
     status: str
     code: int | None
     detail: str
+    output: str | None = None  # the end of a command's
     seconds: float
     skipped: int
 

@@ -8,6 +8,7 @@ from carlos.base.tasks import in_thread
 from carlos.base.texts import read_text
 from carlos.control.context import Context
 from carlos.control.operations.configuring import Variables
+from carlos.control.operations.schedules import require_every_box_to_run
 from carlos.control.reports.posting import checked_url
 from carlos.model.errors import Conflict
 from carlos.model.names import MAX_RELEASE_BYTES, MAX_RELEASE_ENTRIES
@@ -58,6 +59,7 @@ def sealed(box: Context, app: App, file: ProjectFile) -> ProjectSettings:
 def require_room(box: Context, app: App, settings: ProjectSettings) -> None:
     """Refuse settings that would take an app past a limit, with those that it has besides."""
     after = applied(app, settings)
+    require_every_box_to_run(box, settings.schedules)
     if settings.env:
         Variables.sealed(box, after, {}, {})
     if len(after.schedules) > MAX_SCHEDULES:

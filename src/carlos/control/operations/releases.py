@@ -85,7 +85,7 @@ async def store_release(
     if upload.is_directory:
         earlier = [other.plan for other in await newest_first(box, app)]
         release = await box.runtime.build(app, release, earlier)
-        if release.plan != Plan() and box.instances.effects.has_older_box:
+        if release.plan.but(scheduler=None) != Plan() and box.instances.effects.has_older_box:
             raise Conflict(
                 "an older box of the fleet could not run this project as it is",
                 "finish upgrading the boxes; see `carlos fleet list`",
@@ -197,7 +197,7 @@ def row(app: App, release: Release) -> ReleaseRow:
         sha256=release.sha256,
         size=release.size,
         created_at=format_time(release.created_at),
-        warnings=unused_lines(release.procfile or {}),
+        warnings=unused_lines(release.procfile or {}, release.plan.workers),
     )
 
 

@@ -15,6 +15,7 @@ from carlos.control.context import Caller, Context, Listing, amend, find_app, he
 from carlos.control.operations import instances, project_settings, releases
 from carlos.control.operations.apps import ensure_app, forget_templates
 from carlos.control.operations.configuring import find_scope
+from carlos.control.operations.forecasts import of_background_work
 from carlos.control.remote_calls import at_its_owner, at_their_owners
 from carlos.db.catalog import keys
 from carlos.edge.folders import real_folder
@@ -225,6 +226,7 @@ async def _one_and_then_all(
     shipped = releases.row(app, release)
     server = first.serving.server if first and first.serving else None
     warnings = [*shipped.warnings, *project_settings.warnings(box, app, release), *sorted(missing)]
+    warnings += await of_background_work(box, app, release)
     return Deployment(
         release=shipped,
         answered=rows,

@@ -1,5 +1,7 @@
 """Schedules: set, list, remove and run."""
 
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 
 from carlos.control.context import (
@@ -24,7 +26,9 @@ from carlos.model.times import format_optional_time, parse_duration
 
 
 class ScheduleSettings(BaseModel, extra="forbid"):
-    path: str
+    path: str | None = None
+    command: str | None = None
+    env: dict[str, str] = {}
     every: str | None = None
     cron: str | None = None
     tz: str | None = None
@@ -37,6 +41,7 @@ class TimerRow(BaseModel):
     kind: Kind
     when: str
     path: str
+    command: str | None = None
     next_at: str | None
     last_at: str | None
     last_status: str | None
@@ -51,8 +56,20 @@ class RecordedSchedule(BaseModel):
     name: str
     when: str
     path: str
+    command: str | None
     timers: list[TimerRow]
     static: bool = False  # the app is a static site, which gets no ticks
+
+
+class ScheduleSet(BaseModel, extra="forbid"):
+    schedules: dict[str, ScheduleSettings]
+
+
+class ImportedSchedule(BaseModel):
+    name: str
+    when: str
+    action: str
+    replaces: str | None
 
 
 async def set_schedule(
@@ -61,22 +78,38 @@ async def set_schedule(
     names.timer_name(name)
     schedule = parse_schedule(settings, box.clock.utc())
     caller.remarks.append(str(schedule.rhythm("")))
-
-    def with_schedule(app: App) -> App:
-        if name not in app.schedules and len(app.schedules) >= MAX_SCHEDULES:
-            raise Conflict(f"{app.name} already has {MAX_SCHEDULES} schedules", "remove one first")
-        merged = app.schedules.get(name, schedule).but(**dict(schedule))
-        return app.but(schedules=app.schedules | {name: merged})
-
-    app = await amend(box, await find_app(box, caller, app_name), with_schedule)
+    app = await _declare(box, await find_app(box, caller, app_name), {name: schedule})
     rows = await _rows(box, ids_of(box, app), app.name, name)
     return RecordedSchedule(
         name=name,
         when=str(schedule.rhythm("")),
         path=schedule.path,
+        command=schedule.command,
         timers=rows,
         static=is_static(box, app),
     )
+
+
+async def set_schedules(
+    box: Context, caller: Caller, app_name: str, given: ScheduleSet
+) -> Listing[ImportedSchedule]:
+    """Set all of these schedules, or none."""
+    now, stored = box.clock.utc(), await find_app(box, caller, app_name)
+    new = {
+        names.timer_name(name): parse_schedule(one, now) for name, one in given.schedules.items()
+    }
+    await _declare(box, stored, new)
+    old = {name: one for name, one in stored.record.schedules.items() if one != new.get(name)}
+    rows = [
+        ImportedSchedule(
+            name=name,
+            when=str(one.rhythm("")),
+            action=one.action,
+            replaces=f"{old[name].action}, {old[name].rhythm('')}" if name in old else None,
+        )
+        for name, one in new.items()
+    ]
+    return Listing(items=rows)
 
 
 async def remove_schedule(box: Context, caller: Caller, app_name: str, name: str) -> None:
@@ -131,15 +164,43 @@ async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
 
 
 def parse_schedule(settings: ScheduleSettings, now: float) -> Schedule:
-    path = names.request_path(settings.path)
+    if settings.command is not None and settings.path is None:
+        command = names.command_line(settings.command)
+        schedule = Schedule(command=command, env=names.environment(settings.env))
+    elif settings.path is not None and settings.command is None and not settings.env:
+        schedule = Schedule(path=names.request_path(settings.path))
+    else:
+        raise BadInput("a schedule takes exactly one of --path and --command")
     if settings.cron is not None and settings.every is None:
         cron = Cron.parse(settings.cron, settings.tz, now)
-        return Schedule(path=path, cron=cron.line, tz=cron.zone)
+        return schedule.but(cron=cron.line, tz=cron.zone)
     if settings.every is None or settings.cron is not None:
         raise BadInput("a schedule takes exactly one of --every and --cron")
     if settings.tz is not None:
         raise BadInput(f"--tz {settings.tz!r} means nothing to --every", "use it with --cron")
-    return Schedule(path=path, every=parse_duration(settings.every))
+    return schedule.but(every=parse_duration(settings.every))
+
+
+def require_every_box_to_run(box: Context, schedules: Mapping[str, Schedule]) -> None:
+    if any(one.command for one in schedules.values()) and box.instances.effects.has_older_box:
+        raise Conflict(
+            "an older box of the fleet could not run a schedule's command",
+            "finish upgrading the boxes; see `carlos fleet list`",
+        )
+
+
+async def _declare(box: Context, stored: Stored[App], schedules: dict[str, Schedule]) -> App:
+    require_every_box_to_run(box, schedules)
+
+    def with_them(app: App) -> App:
+        if len(app.schedules | schedules) > MAX_SCHEDULES:
+            has = f"{app.name} already has {len(app.schedules)} schedules"
+            raise Conflict(f"{has}, and the most is {MAX_SCHEDULES}", "remove one first")
+        # Merged, so that the fields of a newer version stay.
+        merged = {n: app.schedules.get(n, one).but(**dict(one)) for n, one in schedules.items()}
+        return app.but(schedules=app.schedules | merged)
+
+    return await amend(box, stored, with_them)
 
 
 async def _app_with_schedule(box: Context, caller: Caller, app_name: str, name: str) -> Stored[App]:
@@ -174,6 +235,7 @@ def _row(box: Context, app: str, timer: Timer) -> TimerRow:
         kind=timer.kind,
         when=str(timer.schedule.rhythm(timer.host)) if timer.schedule else "once",
         path=timer.path,
+        command=timer.schedule and timer.schedule.command,
         next_at=format_optional_time(timer.due_at),
         last_at=format_optional_time(timer.last_at),
         last_status=timer.last_status,

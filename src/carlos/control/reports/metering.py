@@ -74,6 +74,8 @@ def _mark_of(event: Event) -> Mark | None:
             )
         case EventKind.RAN:
             return at - seconds, seconds, Kind.COMMAND
+        case EventKind.HOLD:
+            return at - seconds, seconds, Kind.HOLD
         case EventKind.HELD:
             return at, 0, Kind.HELD
         case EventKind.SLEPT if data["ending"] == Ending.IDLE:

@@ -10,6 +10,7 @@ from carlos.model.history import TICKS, Kind, Stretch, since_a_wake, stretches
 
 _FINEST = 1 / 4000  # of the period; closer stretches are joined, and closer ticks share a mark
 _WORK: dict[int, str] = {
+    Kind.HOLD: usage.HOLD,
     Kind.COMMAND: usage.COMMAND,
     **dict.fromkeys(TICKS, usage.TICK),
     Kind.VISITS: usage.VISITOR,

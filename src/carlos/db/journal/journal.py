@@ -57,6 +57,7 @@ class EventKind(StrEnum):
     SWAPPED = "swapped"
     MIGRATING = "migrating"
     RAN = "ran"  # a one-off command has ended
+    HOLD = "hold"  # the app has had a hold for the last `seconds`
     SAVED = "saved"  # a snapshot has reached the store
     DATA = "data"  # anything else that went well with the data
     TROUBLE = "trouble"
@@ -71,6 +72,7 @@ _LINES = {
     EventKind.SWAPPED: "now on {version}",
     EventKind.MIGRATING: "running the release: line of {version}",
     EventKind.RAN: "run: {program} {ending}",
+    EventKind.HOLD: "the hold {name} {ending}",
     EventKind.SAVED: "saved snapshot {number} ({occasion})",
     EventKind.DATA: "{message}",
     EventKind.TROUBLE: "{message}",

@@ -25,6 +25,19 @@ _PYTHON_KINDS = (django.detect, flask.detect, fastapi.detect, streamlit.detect, 
 _KINDS = (*_PYTHON_KINDS, built_site.detect, node.detect, html.detect)
 _INSTALLS_NODE = re.compile(r"\b(npm (ci|i|install)|(pnpm|bun|yarn) (i|install))\b|\byarn *($|&)")
 _INSTALLS_PYTHON = re.compile(r"\bpip3? +install\b|\bspacy +download\b")
+_PYTHON_SCHEDULER = re.compile(
+    r"""(?im)(?:^|["'])((?:flask[-_]|django[-_])?apscheduler|schedule|rocketry|aiocron|timeloop)"""
+    r"""(?=["']|\s*(?:[=<>~\[;]|$))"""
+)
+_NODE_SCHEDULERS = (
+    "node-cron",
+    "node-schedule",
+    "cron",
+    "croner",
+    "agenda",
+    "bree",
+    "@nestjs/schedule",
+)
 _ADD_A_LINE = "add a Procfile with a line like web: {}"
 
 
@@ -55,6 +68,8 @@ def plan_for(root: Path, *, is_new_app: bool) -> Planned:
     plan = plan.but(
         packages=plan.packages + _servers(project, processes.get("web", ""), gets_help),
         installs_in_build=_installs_python(project, processes.get("build", "")),
+        workers=procfile.workers_of(processes, file.workers) if "web" in processes else [],
+        scheduler=_scheduler(project),
         static=plan.static | file.static,
         single_page=plan.single_page if file.single_page is None else file.single_page,
     )
@@ -144,6 +159,12 @@ def _servers(project: Project, web: str, gets_help: bool) -> list[str]:
     if gets_help:
         return named
     return [name for name in named if project.dependency_files and not project.lists(name)]
+
+
+def _scheduler(project: Project) -> str | None:
+    listed = (_PYTHON_SCHEDULER.search(project.text(path)) for path in project.dependency_files)
+    in_python = (match[1] for match in listed if match)
+    return next(in_python, None) or next(filter(project.uses, _NODE_SCHEDULERS), None)
 
 
 def _installs_python(project: Project, build: str) -> bool:

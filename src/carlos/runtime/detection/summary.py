@@ -10,7 +10,8 @@ from carlos.runtime.detection.planning import Planned
 def of_processes(planned: Planned) -> list[str]:
     if planned.kind is None:
         return []
-    lines = (_line(name, planned.processes.get(name)) for name in ("build", "release", "web"))
+    names = ("build", "release", "web", *planned.plan.workers)
+    lines = (_line(name, planned.processes.get(name)) for name in names)
     return [f"found {planned.kind}", *filter(None, lines)]
 
 

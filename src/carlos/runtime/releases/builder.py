@@ -93,7 +93,9 @@ class Builder:
                     "and other files in $CARLOS_DATA_DIR",
                 )
             if seal and built.fingerprint:
+                dated = paths.record.stat().st_mtime  # `make_newer` may have set it ahead
                 await self._note(paths, built.model_copy(update={"fingerprint": None}))
+                os.utime(paths.record, (dated, dated))
                 await self._jobs.run(Priority.URGENT, tree.make_read_only, paths.code)
             if seal:
                 self._sealed.add(release.id)

@@ -1,0 +1,113 @@
+"""Scheduled commands, workers and holds, with real processes."""
+
+from pathlib import Path
+
+from tests.support.box import refusal
+from tests.support.waiting import is_running, until
+
+HOLDING = """
+import os, pathlib, time, carlos.app
+with carlos.app.busy("export"):
+    while not pathlib.Path(os.environ["GATE"]).exists():
+        time.sleep(0.02)
+time.sleep(999)
+"""
+
+
+def ran(box, name):
+    box.cli("schedule", "run", "--name", name)
+    return until(lambda: box.json("schedule", "history", "--name", name))[0]
+
+
+def test_a_command_has_its_occurrence_and_its_output_is_kept(start_box):
+    box = start_box("1s")
+    toml = (
+        '[schedules.note]\nevery = "1d"\ncommand = "echo $CARLOS_SCHEDULE $CARLOS_SCHEDULE_AT $KEY"'
+    )
+    box.cli("secrets", "set", "--app", "app", "KEY=hunter2")
+    box.cli("deploy", box.project(files={"carlos.toml": toml}), "--app", "app")
+    box.until_state("asleep")
+    run = ran(box, "note")
+    name, at, key = run["output"].split()
+    assert (run["status"], run["code"], name, at.isdecimal(), key) == (
+        "ok",
+        0,
+        "note",
+        True,
+        "[secret]",
+    )
+    assert f"tick:note note {at}" in box.cli("logs")
+    assert box.why()["last_wake"]["cause"] == "tick"
+    box.until_state("asleep")
+
+
+def test_a_command_that_floods_or_leaves_children_is_stopped(start_box):
+    box = start_box()
+    box.deploy()
+    commands = {"flood": "yes", "litter": "setsid sleep 999 & echo $!; exit 3"}
+    for name, command in commands.items():
+        box.cli("schedule", "set", "--name", name, "--every", "1d", "--command", command)
+    box.cli("schedule", "run", "--name", "flood")
+    litter = ran(box, "litter")
+    assert (litter["status"], litter["code"], is_running(int(litter["output"]))) == (
+        "retrying",
+        3,
+        False,
+    )
+    flood = until(lambda: box.json("schedule", "history", "--name", "flood"), timeout=120)[0]
+    assert (flood["status"], "of output" in flood["detail"]) == ("retrying", True)
+    assert Path(box.instance()["data_dir"]).with_name("output.log").stat().st_size < 2**21
+
+
+def test_a_crontab_is_imported_whole_or_not_at_all(start_box, tmp_path):
+    box, crontab = start_box(), tmp_path / "crontab"
+    box.deploy()
+    lines = ["WHO=ada", "0 3 1 1 * cat - && echo $WHO%Dear%", "*/5 * * * * true"]
+    crontab.write_bytes("\r\n".join([*lines, "@reboot x"]).encode("utf-8-sig"))
+    assert "line 4 of crontab" in refusal(box.try_cli("schedule", "import", crontab))
+    assert box.timers() == []
+    crontab.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    for _ in range(2):
+        assert "awake 100% of the time" in box.cli("schedule", "import", crontab)
+    assert [timer["name"] for timer in box.timers()] == ["echo", "true"]
+    assert ran(box, "echo")["output"] == "Dear\nada"
+    crontab.write_text("\n".join(f"@daily job{number}" for number in range(19)))
+    assert "the most is 20" in refusal(box.try_cli("schedule", "import", crontab))
+    assert len(box.timers()) == 2
+
+
+def test_workers_run_while_awake_and_another_line_runs_by_name(start_box):
+    box = start_box("3s")
+    lines = [
+        f"{name}: echo $$ > {box.shared}/{name}; exec sleep 999"
+        for name in ("worker", "clock", "mailer")
+    ]
+    files = {"carlos.toml": "workers = {mailer = true, clock = false}"}
+    said = box.cli(
+        "deploy", box.project(*lines, "console: echo hello", files=files), "--app", "app"
+    )
+    assert "the worker: line and the mailer: line run only while the instance is awake" in said
+    assert ("--no-hibernate`, for $7.30 a month" in said, "LINE`, for $0.01" in said) == (
+        True,
+        True,
+    )
+    noted = [box.shared / name for name in ("worker", "mailer")]
+    pids = [int(until(lambda path=path: path.exists() and path.read_text())) for path in noted]
+    box.until_state("asleep")
+    assert (any(map(is_running, pids)), (box.shared / "clock").exists()) == (False, False)
+    assert box.cli("run", "console", "big world") == "hello big world\n"
+
+
+def test_busy_keeps_the_instance_awake_and_no_longer(start_box):
+    box = start_box("1s")
+    box.cli("env", "set", "--app", "app", f"GATE={box.shared}/gate-done")
+    project = box.project("worker: python3 holding.py", files={"holding.py": HOLDING})
+    box.cli("deploy", project, "--app", "app")
+    until(lambda: box.get() and box.why()["verdict"] == "hold")
+    until(lambda: box.json("usage")[0]["by_cause"].get("hold", 0) > 2)
+    ask = "curl -s --unix-socket $CARLOS_CONTROL_SOCKET --oauth2-bearer $CARLOS_ADMIN_TOKEN"
+    too_long = f"""{ask} -X PUT http://carlos/hold/x -d '{{"for": "2h"}}'"""
+    assert "at most 1h" in box.cli("run", "--", "sh", "-c", too_long)
+    box.open_gate("done")
+    box.until_state("asleep")
+    assert "the hold export ended\n" in box.cli("logs")
