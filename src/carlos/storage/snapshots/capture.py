@@ -20,7 +20,7 @@ from carlos.storage.snapshots import chunks, databases
 from carlos.storage.snapshots.examine import is_vital, lost
 from carlos.storage.snapshots.manifest import MANIFEST, Entry, Manifest
 from carlos.storage.snapshots.series import Series
-from carlos.storage.snapshots.tree import COMPANIONS, Found, survey, walk
+from carlos.storage.snapshots.tree import COMPANIONS, Found, find, survey, walk
 
 # A write this soon after the last might not change a file's stamp.
 _STAMPS_SETTLE_AFTER = 2.0
@@ -119,7 +119,8 @@ class _Reader:
         self._have = self._basis.chunks
         self._filled: list[str] = []
         self._small: list[tuple[Entry, bytes]] = []  # new small files that have no chunk yet
-        self._small_bytes = self._flushed = 0
+        self._small_bytes = 0
+        self._unflushed: list[str] = []
         self.faults: dict[str, str] = {}  # what is wrong, by path
         is_sized = order.size or order.only is not None
         self._stage = Stage("saving", order.size if is_sized else survey(order.root).size)
@@ -143,12 +144,23 @@ class _Reader:
             elif entry.path in self.faults:
                 companions.add(f"{found.path}-shm")
         self._store_small_files()
-        if self._flushed > _FLUSHED_ONE_BY_ONE:
-            files.sync_all(order.root)
+        if order.at_rest:
+            self._flush()
         self.faults |= lost(order.known, [*self._filled, *self.faults], app_ran=True)
         if self.faults and not order.accepts_damage:
             raise Damaged(" and ".join(self.faults.values()))
         return Manifest(entries, self._filled, order.about, list(self.faults), order.moment)
+
+    def _flush(self) -> None:
+        """Flush the files that were read, as a parked copy is trusted after a power cut too."""
+        if len(self._unflushed) > _FLUSHED_ONE_BY_ONE:
+            files.sync_all(self._order.root)
+            return
+        for path in self._unflushed:
+            with find(self._order.root, path) as found:
+                if found:
+                    with found.open() as file:
+                        os.fsync(file.fileno())
 
     def _entry(self, found: Found) -> Entry:
         if found.is_link:
@@ -205,17 +217,14 @@ class _Reader:
 
     def _verbatim(self, found: Found, entry: Entry) -> Entry:
         settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
-        with found.open() as file:
-            self._flushed += bool(self._order.at_rest)
-            if self._order.at_rest and self._flushed <= _FLUSHED_ONE_BY_ONE:
-                os.fsync(file.fileno())  # a parked copy is trusted, after a power cut too
-            is_small = entry.kind == "file" and 0 < found.stat.st_size <= chunks.PIECE
-            content = file.read(chunks.PIECE + 1) if is_small else b""
-            if 0 < len(content) <= chunks.PIECE:
-                self._add_small_file(content, entry)
-            else:
-                file.seek(0)
+        is_small = entry.kind == "file" and 0 < found.stat.st_size <= chunks.PIECE
+        content = found.read(chunks.PIECE + 1) if is_small else b""
+        if 0 < len(content) <= chunks.PIECE:
+            self._add_small_file(content, entry)
+        else:
+            with found.open() as file:
                 entry = self._chunked(file, entry)
+        self._unflushed.append(found.path)
         entry.stamp = found.stamp if self._order.at_rest or settled else ""
         return entry
 

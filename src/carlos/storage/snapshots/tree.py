@@ -19,6 +19,7 @@ COMPANIONS = (*LOGS, "-shm")
 CACHE = f"{HOME_NAME}/.cache"
 _LOCK = struct.Struct("hhqqi4x")
 _SQLITE_SHARED_BYTES = 0x40000002, 510  # a writer locks these while it changes the file
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _DIRECTORY = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
 
 OnDirectory = Callable[[int, str], None]  # is given an open directory, and its path with a slash
@@ -53,8 +54,15 @@ class Found:
         return f"{it.st_ino}:{it.st_size}:{it.st_mtime_ns}:{changed}"
 
     def open(self) -> BufferedReader:
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        return BufferedReader(FileIO(os.open(self.name, flags, dir_fd=self.parent)))
+        return BufferedReader(FileIO(os.open(self.name, _FILE, dir_fd=self.parent)))
+
+    def read(self, most: int) -> bytes:
+        """The file's first bytes. For a small file this is quicker than `open`."""
+        descriptor = os.open(self.name, _FILE, dir_fd=self.parent)
+        try:
+            return os.read(descriptor, most)
+        finally:
+            os.close(descriptor)
 
     def target(self) -> str:
         return os.readlink(self.name, dir_fd=self.parent)
@@ -65,8 +73,7 @@ class Found:
     def page_size(self) -> int | None:
         if not self.is_file:
             return None
-        with self.open() as file:
-            header = file.read(18)
+        header = self.read(18)
         size = int.from_bytes(header[16:])
         return (65536 if size <= 1 else size) if header.startswith(SQLITE_MAGIC) else None
 
