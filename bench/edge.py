@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.support import BenchError, find_tools
-from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, proxies
+from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, UNLOGGED, proxies
 from carlos.base.process.tree import all_processes, proportional_size
 
 ROUNDS = 5
@@ -33,7 +33,15 @@ class Load:
 
 
 LOADS = [
-    Load("Small responses", "/", len(SMALL_BODY), 64, "requests/s", 1, {"caddy": 3, "nginx": 0.5}),
+    Load(
+        "Small responses",
+        "/",
+        len(SMALL_BODY),
+        64,
+        "requests/s",
+        1,
+        {"caddy": 3, "nginx": 0.5, UNLOGGED: 0.9},
+    ),
     Load("Large downloads", "/large", LARGE_SIZE, 4, "MiB/s", LARGE_SIZE / 2**20, {"nginx": 0.7}),
 ]
 
@@ -46,7 +54,9 @@ def main() -> None:
     wrk = [tools["taskset"], "-c", str(cores[0]), tools["wrk"]]
     with (
         tempfile.TemporaryDirectory(prefix="bench-") as root,
-        proxies(Path(root), tools, proxy_core=cores[-1], backend_core=cores[-2]) as ports,
+        proxies(
+            Path(root), tools, proxy_core=cores[-1], backend_core=cores[-2], with_unlogged=True
+        ) as ports,
     ):
         misses = [miss for load in LOADS for miss in report(load, measure(wrk, load, ports))]
         misses += slow_readers(ports["carlos"], Path(root, "data"))

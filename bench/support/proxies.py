@@ -15,6 +15,14 @@ HOST = "bench.localhost"
 SMALL_BODY = "hello, world"
 LARGE_SIZE = 16 * 2**20
 
+UNLOGGED = "no log"  # the box with its request log taken out
+_WITHOUT_REQUEST_LOG = """
+from carlos.cli.main import main
+from carlos.edge.client import Client
+from carlos.engine.instances import Instances
+Client.log_line = Instances.log_request = staticmethod("".format)  # a call that costs nothing
+main()
+"""
 _CARLOS = [sys.executable, "-m", "carlos"]
 
 _NGINX = """
@@ -81,7 +89,11 @@ http://:{port} {{
 
 @contextmanager
 def proxies(
-    root: Path, tools: Mapping[str, str], proxy_core: int, backend_core: int
+    root: Path,
+    tools: Mapping[str, str],
+    proxy_core: int,
+    backend_core: int,
+    with_unlogged: bool = False,
 ) -> Iterator[dict[str, int]]:
     """Yields each proxy's port by its name."""
     ports = {"carlos": free_port(), "nginx": free_port(), "caddy": free_port()}
@@ -100,6 +112,16 @@ def proxies(
         start("carlos", [*_CARLOS, *serve], console)
         poll((root / "data/box/address").exists, "the box's start")
         socket = deploy_backend(root / "backend", root / "data", tools, backend_core)
+
+        if with_unlogged:
+            (other := root / "unlogged").mkdir()
+            ports[UNLOGGED], console = free_port(), free_port()
+            serve = ["serve", "--data", str(other / "data"), "--allow-write", str(other)]
+            serve += ["--listen", f"127.0.0.1:{ports[UNLOGGED]}"]
+            serve += ["--console-listen", f"127.0.0.1:{console}"]
+            start("unlogged", [sys.executable, "-c", _WITHOUT_REQUEST_LOG, *serve], console)
+            poll((other / "data/box/address").exists, "the box's start")
+            deploy_backend(other, other / "data", tools, backend_core)
 
         http = _NGINX_PROXY.format(socket=socket, port=ports["nginx"])
         (root / "proxy.conf").write_text(_NGINX.format(name="proxy", user=getuser(), http=http))

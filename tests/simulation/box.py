@@ -191,6 +191,8 @@ class Driver:
         match work:
             case m.Admit() | m.Prepare() | m.Drain() | m.Terminate():
                 return None
+            case m.Launch(is_bare=True):
+                return None
             case m.Migrate(spec) | m.Launch(_, spec):
                 flaw = "bad migration" if isinstance(work, m.Migrate) else "bad start"
                 if flaw in spec.version:

@@ -10,7 +10,7 @@ from carlos.model.fleet import LEASE
 from carlos.model.instance import machine
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
-from carlos.model.lifecycle import TICK, VISITOR
+from carlos.model.lifecycle import DEBUG, TICK, VISITOR
 from carlos.model.records import App as AppRecord
 from carlos.model.records import DataStatus, InstanceRecord, LastGood, Plan, Release
 from carlos.model.run_spec import RunSpec
@@ -247,7 +247,8 @@ class History:
                 driver.later(self.random.choice([0.1, 5, 50]), driver.withdraw, reply.ticket)
 
         if driver.state.declared:
-            driver.ask(m.Enter(TICK, "job"), begin)
+            has_failed = driver.state.failure and not driver.state.serving
+            driver.ask(m.Enter(DEBUG if has_failed else TICK, "job"), begin)
 
     def wake_when_due(self, driver):
         driver.post(m.Wake("now"))

@@ -119,7 +119,7 @@ class FakeRuntime:
         self.servers, self.sidecars, self.ticks, self.violations = [], [], [], []
         self.procfiles = {}
         self.migrations = []
-        self.holds, self.scheduled = {}, []
+        self.holds, self.scheduled, self.stand_ins = {}, [], []
         self.command_takes, self.command_status = 0, 0
         self.migrate = lambda spec: 0  # does its work at once, and returns its exit status
         self.migration_takes = 0
@@ -171,6 +171,11 @@ class FakeRuntime:
         self.servers.append(FakeServer(self, spec))
         return self.servers[-1]
 
+    def start_stand_in(self, spec):
+        self.stand_ins.append(process := FakeProcess(self, spec))
+        process.process = process.upstream = process
+        return process
+
     def start_scheduled(self, spec, server, timer, hear):
         self.scheduled.append(process := FakeProcess(self, spec))
         process.occurrence, process.write = timer.pending.at, hear
@@ -191,7 +196,7 @@ class FakeRuntime:
 
     async def close(self, instance):
         host = instance.host
-        started = self.servers + self.sidecars + self.migrations
+        started = self.servers + self.sidecars + self.migrations + self.stand_ins
         if any(p.host == host and not p.exited.done() for p in started):
             self.violations.append(f"{host}: asleep with a process left")
         self._open.discard(host)

@@ -42,6 +42,10 @@ class InstancePaths:
         return self.root / "output.log"
 
     @property
+    def requests(self) -> Path:
+        return self.root / "requests.log"
+
+    @property
     def label(self) -> Path:
         return self.root / "copy.json"
 

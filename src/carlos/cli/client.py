@@ -77,6 +77,19 @@ class Client:
         except UnicodeError as error:
             raise BadInput(f"an argument is not valid text: {error}") from None
 
+    def connection(self) -> "httpx.Client":
+        """A client that keeps its connection, for many small requests below the account."""
+        import httpx
+
+        return httpx.Client(
+            base_url=self.url + self._base,
+            headers={"Authorization": f"Bearer {self._token}"},
+            timeout=httpx.Timeout(None, connect=10),
+            limits=httpx.Limits(keepalive_expiry=2),  # before the box closes it under a request
+            verify=_trusted_authorities(self.url),
+            trust_env=False,
+        )
+
     def send(self, method: str, path: str, **request: Any) -> Any:
         with self.stream(method, path, **request) as response, self._expecting_a_box(response):
             return None if response.status_code == 204 else json.loads(response.read())

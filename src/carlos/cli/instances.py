@@ -194,6 +194,10 @@ def why(host: str, json: Json = False) -> None:
     if visit := answer["last_visit"]:
         client = visit["user_agent"] or "a client with no user agent"
         say(f"Last visit that counted: {relative(visit['at'])}, {visit['path']} from {client}")
+    if advice := answer.get("advice"):
+        say(f"Advice: {advice['words']}. To stop it:")
+        for command in advice["commands"]:
+            say(f"  {command}")
     if answer["trouble"]:
         say(f"Trouble: {answer['trouble']}")
     for line in quoted(answer["last_output"]):

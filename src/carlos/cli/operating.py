@@ -2,14 +2,17 @@
 
 import json as jsonlib
 import sys
+import time
 from base64 import b64decode, b64encode
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
+from carlos.cli import terminal
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OneHost, OnlyHost
-from carlos.cli.output import say, say_json
+from carlos.cli.output import complain, say, say_json
 from carlos.model.errors import BadInput
 from carlos.model.names import plain
 
@@ -28,14 +31,20 @@ def logs(
         int | None,
         typer.Option("-n", min=0, max=_MOST_LINES, help="[default: 200, or all with --since]"),
     ] = None,
+    requests: Annotated[
+        bool, typer.Option("--requests", help="Show the requests that the edge saw instead.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Show the app's output and the box's events in one timeline. Wakes nothing."""
     client = Client()
-    route = f"/apps/{client.app_for(host, app)}/logs"
+    route = f"/apps/{client.app_for(host, app)}/{'requests' if requests else 'logs'}"
     if lines is None:
         lines = _DEFAULT_LINES if since is None else _MOST_LINES
     query = {"host": host, "since": since, "grep": grep, "limit": lines, "follow": follow}
+    if requests:
+        _show_requests(client, route, query, json)
+        return
 
     def show(row: dict[str, Any]) -> None:
         if json:
@@ -58,21 +67,50 @@ def run(
     host: OneHost = None,
     app: App = None,
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+    tty: Annotated[
+        bool | None,
+        typer.Option("--tty/--no-tty", "-t/-T", help="Give it a terminal. [default: if in one]"),
+    ] = None,
 ) -> None:
     """Run a command with an instance's release, environment and data, and exit with its status."""
-    if stdin and sys.stdin.isatty():
-        raise BadInput("a command has no terminal", "give -i a file or a pipe")
-    given = sys.stdin.buffer.read(_MOST_INPUT + 1) if stdin else b""
+    if tty is None:
+        tty = sys.stdin.isatty() and sys.stdout.isatty()
+    given = sys.stdin.buffer.read(_MOST_INPUT + 1) if stdin and not tty else b""
     if len(given) > _MOST_INPUT:
         raise BadInput("standard input is too large", "expected at most 512 KiB")
     client = Client()
-    command = {"args": args, "stdin": b64encode(given).decode()}
-    result = client.follow("POST", f"/hosts/{client.host(host, app)}/run", _relay, json=command)
+    route = f"/hosts/{client.host(host, app)}"
+    command: dict[str, object] = {"args": args, "stdin": b64encode(given).decode()}
+    command |= {"terminal": terminal.settings()} if tty else {}
+    with ExitStack() as joining:
+
+        def hear(news: dict[str, Any]) -> None:
+            if "terminal" in news:
+                path = f"{route}/terminals/{news['terminal']}"
+                joining.enter_context(terminal.joined(client, path))
+            if "warning" in news:
+                complain(f"warning: {news['warning']}")
+            for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+                if name in news:
+                    stream.buffer.write(b64decode(news[name]))
+                    stream.buffer.flush()
+
+        result = client.follow("POST", f"{route}/run", hear, json=command)
     raise typer.Exit(result["status"])
 
 
-def _relay(news: dict[str, Any]) -> None:
-    for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-        if name in news:
-            stream.buffer.write(b64decode(news[name]))
-            stream.buffer.flush()
+def _show_requests(client: Client, route: str, query: dict[str, Any], json: bool) -> None:
+    follow, query = query["follow"], query | {"follow": None}
+    while True:
+        page = client.send("GET", route, query=query)
+        if json and not follow:
+            return say_json(page["items"])
+        for row in page["items"]:
+            words = f"{row['method']} {row['path']} {row['status']} {row['seconds']:.3f}s"
+            line = f"{row['at']} {row['host']} {words}{' woke' * row['woke']} {row['user_agent']}"
+            say(jsonlib.dumps(row) if json else line.rstrip())
+        sys.stdout.flush()
+        if not follow:
+            return None
+        query |= {"after": page["next"], "limit": _MOST_LINES}
+        time.sleep(1)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from carlos.base.clock import Clock
 from carlos.base.home import using_reserve
 from carlos.base.layout import Layout
+from carlos.base.process.attached import Attached
 from carlos.base.vault import Vault
 from carlos.control.remote_calls import on_every_box
 from carlos.control.reports.metrics import Metrics
@@ -109,6 +110,8 @@ class Context:
     clock: Clock
     console_links: Passes[Caller]
     reconciler: Reconciler
+    # By key and by the id of the token that opened each.
+    terminals: dict[tuple[str, str], Attached] = field(default_factory=dict)
     fleet: Fleet | None = None
     router: Router | None = None
     meters: Meters | None = None

@@ -5,14 +5,16 @@ import select
 from collections.abc import Callable
 from email.utils import formatdate
 from math import inf
-from time import monotonic
+from time import monotonic, time_ns
 from typing import Any
 
 from carlos.base.http.channel import Channel
 from carlos.base.http.messages import Reply, Request, take_request
 from carlos.edge import tcp
 from carlos.edge.limits import EdgeLimits
+from carlos.model.lifecycle import UNCOUNTED
 
+_LEFT = b"499"  # as nginx logs a visitor who left before any answer
 _SMALL = 16 * 1024  # anything larger is written at once, so that back-pressure applies at once
 
 
@@ -53,6 +55,10 @@ class Client(Channel):
         self._on_connect = on_connect
 
         self.request: Request | None = None  # the one being served
+        self.host = ""  # that request's, until it has been logged
+        self.began = 0.0
+        self.status = _LEFT
+        self.mark = UNCOUNTED
         self.uploading = False  # its body is held up by nobody but the client
         self.responding = False  # its final response has begun
         self.unframed = False  # that response ends with the connection
@@ -92,8 +98,22 @@ class Client(Channel):
                 self.deadline = monotonic() + limits.head_timeout
             await self.more()
         self.deadline = inf
-        self.request = request
+        self.request, self.began, self.status, self.mark = request, monotonic(), _LEFT, UNCOUNTED
         return request
+
+    def log_line(self) -> bytes:
+        """The request that has just ended, as the request log has it."""
+        request = self.request
+        assert request is not None
+        return b"%d %d %b %b %.20b %.200b %.200b\n" % (
+            time_ns() // 1_000_000,
+            (monotonic() - self.began) * 1e6,
+            self.status,
+            self.mark,
+            request.method,
+            request.target.partition(b"?")[0],  # the query may hold a secret
+            request.values.get(b"user-agent", b""),
+        )
 
     def write_head(self, data: bytes) -> None:
         if self._probed:
@@ -102,7 +122,7 @@ class Client(Channel):
 
     def respond(self, data: bytes) -> None:
         """Begin the final response."""
-        self.responding = True
+        self.responding, self.status = True, data[9:12]
         self.half_closed = self.ended or (self.paused and bool(self.poll(select.POLLRDHUP)))
         self.write_head(data)
 

@@ -17,6 +17,10 @@ class OpenRequest(Protocol):
     """Set by the edge before it leaves: the bytes of the response."""
 
     @property
+    def mark(self) -> bytes:
+        """What the request was to the sleep rule, for the request log."""
+
+    @property
     def upstream(self) -> Upstream: ...
 
     @property
@@ -53,6 +57,9 @@ class Doors(Protocol):
 
     def files(self, host: str) -> Files | None:
         """The host's static files, if this box has any for it. This never raises."""
+
+    def log_request(self, host: str, line: bytes) -> None:
+        """Add a line to the host's request log, if this box has its instance."""
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes

@@ -58,6 +58,7 @@ class Exchange:
             user_agent = request.values.get(b"user-agent", b"")
             opened = await doors.visit(self._host, request.target, user_agent, request.method)
         client = self._client
+        client.mark = opened.mark
         sent_before = client.written + len(client.unsent)
         try:
             if connection := opened.upstream.reuse(self._repeatable):

@@ -123,6 +123,9 @@ class Edge:
             client.refuse(500, "internal error")
         else:
             client.hang_up()
+        finally:
+            if client.host:
+                self._doors.log_request(client.host, client.log_line())
 
     async def _serve_requests(self, client: Client) -> None:
         peer = client.transport.get_extra_info("peername")
@@ -131,7 +134,7 @@ class Edge:
         is_ours = client.is_encrypted or not isinstance(peer, tuple)
         origin = Origin(None if is_ours else peer[0], self._trusted_proxies)
         while request := await client.next_request():
-            host = origin.route(request)
+            host = client.host = origin.route(request)
             answer: Responder | Exchange | None = None
             if files := self._doors.files(host):
                 answer = await self._static.serve(client, request, files)
@@ -144,6 +147,8 @@ class Edge:
                     answer = await self._static.serve(client, request, files) if files else None
                     if answer is None:
                         raise
+            client.host = ""
+            self._doors.log_request(host, client.log_line())
             if not answer.keep_alive:
                 return
             del answer, request, files  # an idle connection should not pin the last upload

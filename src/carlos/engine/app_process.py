@@ -10,7 +10,7 @@ from carlos.base.http.messages import UpstreamError
 from carlos.base.process.interface import Process
 from carlos.base.process.server import Server
 from carlos.base.process.supervisor import Supervisor
-from carlos.model.lifecycle import HOLD, PASSIVE, Door
+from carlos.model.lifecycle import HOLD, PASSIVE, UNCOUNTED, VISITED, VISITOR, Door
 from carlos.model.run_spec import RunSpec
 
 _EXIT_NOTICED_WITHIN = 1.0
@@ -26,6 +26,7 @@ class OpenRequest:
         "_on_leave",
         "app",
         "door",
+        "mark",
         "on_cut",
         "sent",
         "upstream",
@@ -43,6 +44,7 @@ class OpenRequest:
     ) -> None:
         self.app = app
         self.door = door
+        self.mark = VISITED if door is VISITOR else UNCOUNTED
         self.upstream = app.server.upstream
         self.version = app.version
         self.on_cut: Callable[[], None] | None = None

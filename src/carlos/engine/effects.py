@@ -236,6 +236,9 @@ class Effects:
         """`failed` is a warm start that did not answer. Only a plain start's failure counts."""
         spec = work.spec
         await self.runtime.provide_folder(spec)
+        if work.is_bare:
+            instance.processes[work.process] = AppProcess(spec, self.runtime.start_stand_in(spec))
+            return None
         server = self.runtime.start_server(spec, may_be_warm=failed is None)
         app = instance.processes[work.process] = AppProcess(spec, server)
         with _blaming(spec, server.process):

@@ -18,6 +18,7 @@ from carlos.base import progress
 from carlos.base.http.messages import UpstreamError
 from carlos.base.tasks import finishing
 from carlos.db.journal.journal import EventKind
+from carlos.db.journal.request_log import RequestLog
 from carlos.engine.activity import Activity, Visits
 from carlos.engine.app_process import AppProcess, OpenRequest
 from carlos.engine.write_log import WriteLog
@@ -55,6 +56,7 @@ class Instance:
     serving: AppProcess | None = None  # takes new requests, which never pass through the machine
     is_closed = False
     screen: Screen | None = None
+    request_log: RequestLog | None = None  # from its first request
     write_log: WriteLog | None = None
     cannot_leave: str | None = None  # why its last handover failed
     _mailbox: list[m.Event] | None = None  # only during a step

@@ -1,12 +1,14 @@
 """The instances that this box owns, and the doors through which requests reach them."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 
 from carlos.base.jobs import Priority
 from carlos.base.tasks import Wakeup, all_of
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ABSENT, entries_below
+from carlos.db.journal.request_log import RequestLog
 from carlos.engine.activity import path_of
 from carlos.engine.app_process import OpenRequest
 from carlos.engine.effects import Effects
@@ -15,7 +17,7 @@ from carlos.engine.static_files import Builds, StaticFiles
 from carlos.model.errors import Closed, NotFound, Unavailable, WakeFailed
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import InstanceState, Ownership, Settings, Stage
-from carlos.model.lifecycle import PASSIVE, SIDECAR, VISITOR, State
+from carlos.model.lifecycle import PASSIVE, SIDECAR, VISITOR, WOKE, State
 from carlos.model.records import DataStatus, InstanceRecord, LastGood
 from carlos.model.run_spec import RunSpec
 from carlos.model.screen import Answered, Screened
@@ -67,7 +69,18 @@ class Instances:
             return self._without_waking(instance, screened)
         if app := instance.serving:
             return instance.open_request(app, VISITOR, (target, user_agent))
-        return await instance.enter(VISITOR, path_of(target), (target, user_agent))
+        wakes = instance.state.process is not State.WAKING and not instance.is_awaited
+        request = await instance.enter(VISITOR, path_of(target), (target, user_agent))
+        request.mark = WOKE if wakes else request.mark
+        return request
+
+    def log_request(self, host: str, line: bytes) -> None:
+        if instance := self.routes.get(host):
+            (instance.request_log or self._open_request_log(instance)).add(line)
+
+    def flush_request_logs(self, instances: Iterable[Instance]) -> None:
+        for log in filter(None, (instance.request_log for instance in instances)):
+            log.flush()
 
     def sidecar(self, host: str) -> OpenRequest:
         instance = self._route(host)
@@ -88,6 +101,13 @@ class Instances:
         if instance.is_closed:
             raise Closed
         return instance
+
+    def _open_request_log(self, instance: Instance) -> RequestLog:
+        paths = self.services.layout.instance(instance.record.app_id, instance.record.id)
+        with suppress(OSError):  # a static site has no directory yet
+            paths.root.mkdir(0o700, parents=True, exist_ok=True)
+        instance.request_log = RequestLog(paths.requests)
+        return instance.request_log
 
     def _without_waking(self, instance: Instance, screened: Screened) -> OpenRequest:
         if screened is Screened.BLOCKED:
@@ -188,6 +208,7 @@ class Instances:
         self.tell_all(m.ShutDown())
         await self.builds.tasks.cancel()
         await self.until_each(lambda state: state.is_down)
+        self.flush_request_logs(self.owned.values())
 
     async def until_each(self, holds: Callable[[InstanceState], bool]) -> None:
         for instance in list(self.owned.values()):

@@ -33,6 +33,7 @@ class Ending(StrEnum):
     SHUTDOWN = "shutdown"
     DELETED = "deleted"
     COMMAND = "command"
+    DEBUGGED = "after a command without the app"
     MOVED = "moved"
     BOX_LOST = "box lost"
 
@@ -56,3 +57,8 @@ SIDECAR = Door(None, counts=False, stamps=False, outlasts_release=False)
 PASSIVE = Door(None, counts=False, stamps=False, outlasts_release=False)
 COMMAND = Door(Cause.COMMAND, counts=True, stamps=False, outlasts_release=True)
 HOLD = Door(None, counts=True, stamps=False, outlasts_release=False)
+# A command that does not need the app. If that is not serving, it is not started.
+DEBUG = Door(Cause.COMMAND, counts=True, stamps=False, outlasts_release=True)
+
+# How the request log marks a request: as a visit, as one that woke the instance, or as neither.
+VISITED, WOKE, UNCOUNTED = b"v", b"w", b"-"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NoReturn, Protocol
 
 from carlos.base.jobs import Jobs
-from carlos.base.process.attached import Attached
+from carlos.base.process.attached import Attached, Terminal
 from carlos.base.process.interface import Process
 from carlos.base.process.output import Sink
 from carlos.base.process.server import Server
@@ -48,6 +48,9 @@ class Runtime(Protocol):
 
     def start_server(self, spec: RunSpec, *, may_be_warm: bool) -> Server: ...
 
+    def start_stand_in(self, spec: RunSpec) -> Server:
+        """Start a process that does nothing, and has the place where the app would listen."""
+
     def note_ready(self, spec: RunSpec, server: Server, failed: Server | None) -> None:
         """Note that a server has answered. `failed` is a warm or watched start that it replaced."""
 
@@ -61,7 +64,7 @@ class Runtime(Protocol):
         """Start a timer's command. Its output goes to the log, and to `hear`."""
 
     def start_command(
-        self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes
+        self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes | Terminal
     ) -> Attached: ...
 
     async def require_release_untouched(self, spec: RunSpec, *, ready: bool) -> None:

@@ -1,7 +1,7 @@
 """The runtime of a real box."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from typing import NoReturn
 from carlos.base import files
 from carlos.base.jobs import Jobs
 from carlos.base.layout import InstancePaths
-from carlos.base.process.attached import Attached
+from carlos.base.process.attached import Attached, Terminal
 from carlos.base.process.interface import Process
 from carlos.base.process.launcher import Launch, Launcher, in_shell
 from carlos.base.process.output import Sink
@@ -83,20 +83,20 @@ class LocalRuntime:
         return self.launcher.launch(self.launches.of_role(spec, "release", place))
 
     def start_server(self, spec: RunSpec, *, may_be_warm: bool) -> Server:
-        port = self.ports.borrow() if release_of(spec).is_directory else None
-        place, give_back = self._new_place(spec, port), self.ports.give_back
-        try:
+        def choose(place: Place) -> tuple[Launch, str]:
             launch = plain = self.launches.of_role(spec, "web", place)
             if may_be_warm and spec.app.warm:
                 launch = self.templates.choose_launch(spec, plain, self._for_template(spec))
-            process = self.launcher.launch(launch)
-        except BaseException:
-            give_back(port)
-            raise
-        headers = self.site.headers(spec.instance.host)
-        token = self.launches.environments.token(spec)
-        kind = "plain" if launch is plain else "warm" if launch.template else "watched"
-        return SocketServer(process, place, kind, headers, token, partial(give_back, port))
+            return launch, "plain" if launch is plain else "warm" if launch.template else "watched"
+
+        return self._start_at_a_new_place(spec, choose)
+
+    def start_stand_in(self, spec: RunSpec) -> Server:
+        def choose(place: Place) -> tuple[Launch, str]:
+            command = in_shell("PATH=/usr/bin:/bin exec sleep infinity")
+            return self.launches.of_command(spec, command, "run", place), "plain"
+
+        return self._start_at_a_new_place(spec, choose)
 
     def note_ready(self, spec: RunSpec, server: Server, failed: Server | None) -> None:
         if not spec.app.warm:
@@ -122,7 +122,7 @@ class LocalRuntime:
         return self.launcher.launch(self.launches.of_timer(spec, timer, server.place, hear))
 
     def start_command(
-        self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes
+        self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes | Terminal
     ) -> Attached:
         release = release_of(spec)
         if arguments[0] == "app" and not release.is_directory:
@@ -152,6 +152,21 @@ class LocalRuntime:
         self.control.close(instance)
         await self.folders.remove(instance)
         await asyncio.to_thread(files.remove_tree, self.launches.socket_directory(instance))
+
+    def _start_at_a_new_place(
+        self, spec: RunSpec, choose: Callable[[Place], tuple[Launch, str]]
+    ) -> Server:
+        port = self.ports.borrow() if release_of(spec).is_directory else None
+        place, give_back = self._new_place(spec, port), partial(self.ports.give_back, port)
+        try:
+            launch, kind = choose(place)
+            process = self.launcher.launch(launch)
+        except BaseException:
+            give_back()
+            raise
+        headers = self.site.headers(spec.instance.host)
+        token = self.launches.environments.token(spec)
+        return SocketServer(process, place, kind, headers, token, give_back)
 
     def _for_template(self, spec: RunSpec) -> Launch:
         release = release_of(spec)

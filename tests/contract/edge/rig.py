@@ -27,7 +27,7 @@ def post(*lines, **options):
 
 
 class FakeStay:
-    version = b"v1"
+    version, mark = b"v1", b"v"
 
     def __init__(self, doors):
         self._doors = doors
@@ -55,6 +55,7 @@ class FakeDoors:
         self.held = 0
         self.entries = []
         self.stays = []
+        self.logged = []
 
     @property
     def in_flight(self):
@@ -71,6 +72,9 @@ class FakeDoors:
         finally:
             self.held -= 1
         return self._admit(host)
+
+    def log_request(self, host, line):
+        self.logged.append((host, line))
 
     def sidecar(self, host):
         self.entries.append(("sidecar", host))

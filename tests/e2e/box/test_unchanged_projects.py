@@ -13,6 +13,8 @@ import httpx
 import pytest
 
 from tests.support.npm_registry import npm_registry
+from tests.support.terminal import on_a_terminal
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[3]
 TOOLS = ROOT / ".tools"
@@ -141,8 +143,19 @@ def test_django(host):
     files = {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
     assert "found a Django project" in host.deploy()
     assert files == {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
-    host.log_in()
+    with on_a_terminal(host.box, "run", "python", "manage.py", "createsuperuser") as terminal:
+        terminal.expect("Username")
+        terminal.converse("ada\n", "Email")
+        for keys, answer in (("\n", "Password:"), ("corr3ct-horse\n", "(again):")):
+            terminal.converse(keys, answer)
+        terminal.converse("corr3ct-horse\n", "created successfully")
+        assert "horse" not in terminal.seen
+    host.submit("/admin/login/", username="ada", password="corr3ct-horse")
     host.submit("/admin/auth/group/add/", name="editors")
+    clean = "--command", "python manage.py clearsessions"
+    host.box.cli("schedule", "set", "--name", "clean", "--cron", "0 3 1 1 *", *clean)
+    host.box.cli("schedule", "run", "--name", "clean")
+    assert until(lambda: host.box.timers()[0]["last_status"], timeout=120) == "ok"
     show = "from django.conf import settings as s; print(s.DEBUG, s.SECRET_KEY)"
     key = host.box.cli("run", "--", "printenv", "CARLOS_INSTANCE_KEY")
     assert host.manage("shell", "-c", show).endswith(f"False {key}")

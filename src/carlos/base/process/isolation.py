@@ -14,7 +14,7 @@ from carlos.base.sandbox.spawner import Sandbox
 from carlos.model.errors import CarlosError
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /proc /sys /nix/store /snap"
-_DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom"
+_DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty"
 _BUSES = ("/run/user", "/run/dbus")  # on which a service manager would run anything
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "ssl", "pyvenv.cfg")
 _REFUSED = re.compile(

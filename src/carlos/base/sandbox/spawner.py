@@ -5,10 +5,12 @@ by writing on that line, as the kernel then vouches for the pid, and waits there
 stays a zombie until the box has read its status.
 """
 
+import fcntl
 import marshal
 import os
 import signal
 import socket
+import termios
 from contextlib import suppress
 from typing import NoReturn, TypedDict
 
@@ -86,6 +88,8 @@ def _settle_in(line: socket.socket) -> Order:
         os.dup2(descriptor, place)
     for descriptor in received[ORDER]:
         os.close(descriptor)
+    if os.isatty(0):
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)  # so that Ctrl-C and resizing reach it
     for entrance in order["cgroups"]:
         mounts.write(entrance, "0")
     if order["sandbox"]:

@@ -12,6 +12,7 @@ from carlos.db.journal.audit import Act
 from carlos.model.names import printable
 
 _READS_THAT_COUNT = {"pull", "pull_kept"}
+_PART_OF_A_RUN = "type_into_terminal"
 _UNLOGGED = {"account", "session"}
 _LONGEST_PART = 300
 _LONGEST_DETAIL = 4000
@@ -36,7 +37,7 @@ class Audited:
 @asynccontextmanager
 async def audited(box: Context, caller: Caller, request: Request) -> AsyncIterator[None]:
     action = (route := request.scope["route"]).name
-    if request.method == "GET" and action not in _READS_THAT_COUNT:
+    if action == _PART_OF_A_RUN or (request.method == "GET" and action not in _READS_THAT_COUNT):
         yield
         return
     known = {parameter.name for parameter in route.dependant.query_params}

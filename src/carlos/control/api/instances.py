@@ -13,7 +13,7 @@ from carlos.control.api.data import download
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Lines, Who
 from carlos.control.api.streaming import Live, Say
 from carlos.control.context import Listing, find_instance
-from carlos.control.operations import commands, deleting, domains, instances, logs, why
+from carlos.control.operations import advice, commands, deleting, domains, instances, logs, why
 from carlos.control.operations.instances import Deleted, InstanceRow, InstanceSettings
 from carlos.model.times import parse_moment
 
@@ -84,7 +84,7 @@ async def show_instance(box: Box, who: Who, host: str) -> InstanceRow:
 
 @router.get("/hosts/{host}/why")
 async def explain(box: Box, who: Who, host: str) -> why.Explanation:
-    return await why.why(box, who, host)
+    return await advice.with_advice(box, who, await why.why(box, who, host))
 
 
 @router.get("/apps/{app}/domains")
@@ -124,6 +124,21 @@ async def list_logs(
     )
 
 
+@router.get("/apps/{app}/requests")
+async def list_requests(
+    box: Box,
+    who: Who,
+    app: str,
+    host: str | None = None,
+    since: str | None = None,
+    after: float = 0,
+    grep: str = "",
+    limit: Lines = 200,
+) -> Listing[logs.RequestRow]:
+    start = after or (0 if since is None else parse_moment(since, box.clock.utc()))
+    return await logs.list_requests(box, who, logs.Selection(app, host, start, grep, limit))
+
+
 @router.get("/apps/{app}/ticks")
 async def tick_history(
     box: Box,
@@ -143,7 +158,19 @@ async def run(box: Box, who: Who, host: str, command: commands.Command) -> Respo
 
     async def work(say: Say) -> commands.Exit:
         return await commands.run(
-            box, who, host, command, lambda stream, data: say([{stream: b64encode(data).decode()}])
+            box,
+            who,
+            host,
+            command,
+            lambda stream, data: say([{stream: b64encode(data).decode()}]),
+            lambda news: say([news]),
         )
 
     return Live(work)
+
+
+@router.post("/hosts/{host}/terminals/{key}", status_code=204)
+async def type_into_terminal(
+    box: Box, who: Who, host: str, key: str, given: commands.TerminalInput
+) -> None:
+    await commands.type_into(box, who, key, given)

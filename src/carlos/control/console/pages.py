@@ -12,6 +12,7 @@ from carlos.control.console.rendering import page
 from carlos.control.console.sessions import Who
 from carlos.control.context import Caller, Context
 from carlos.control.operations import (
+    advice,
     capacity,
     console,
     data,
@@ -76,7 +77,7 @@ async def instance(
         row=row,
         last=last,
         done=_DONE.get(done),
-        why=await why.why(box, who, host),
+        why=await advice.with_advice(box, who, await why.why(box, who, host)),
         timeline=await capacity.timeline_of(box, who, host, parse_duration(last)),
         used=used.items[0],
         timers=await schedules.timers_at(box, who, host),

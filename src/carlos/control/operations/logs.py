@@ -11,10 +11,12 @@ from pydantic import BaseModel
 from carlos.base import progress
 from carlos.base.jobs import Priority
 from carlos.base.tasks import forever
-from carlos.control.context import Caller, Context, Listing, chosen_instances
+from carlos.control.context import Caller, Context, Listing, chosen_instances, here
 from carlos.control.remote_calls import kept_up_on_every_box, on_every_box
 from carlos.db.journal.app_log import Entry, matching_lines, mentions, read_output
 from carlos.db.journal.journal import Event, EventKind
+from carlos.db.journal.request_log import LoggedRequest, read_requests
+from carlos.model.lifecycle import WOKE
 from carlos.model.records import InstanceRecord
 from carlos.model.times import format_time
 
@@ -42,6 +44,17 @@ class TickRow(BaseModel):
     output: str | None = None  # the end of a command's
     seconds: float
     skipped: int
+
+
+class RequestRow(BaseModel):
+    at: str
+    host: str
+    method: str
+    path: str
+    status: int
+    seconds: float
+    user_agent: str
+    woke: bool
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,16 @@ async def follow_logs(
             while (entry := await unread.get()) in past_events:
                 pass
             entries = [entry] if entry.text == _SKIPPED else matching_lines(entry, selection.grep)
+
+
+async def list_requests(box: Context, caller: Caller, selection: Selection) -> Listing[RequestRow]:
+    """The newest `limit` requests, in the order in which they ended. `next` is the last end."""
+    of_each_box = await _requests(
+        box, await _whose(box, caller, selection.app, selection.host), selection
+    )
+    newest = list(merge(*of_each_box, key=lambda one: -one.ended))[: selection.limit]
+    last = newest[0].ended if newest else selection.since if selection.limit else box.clock.utc()
+    return Listing(items=[_request_row(one) for one in reversed(newest)], next=repr(last))
 
 
 async def tick_history(
@@ -171,6 +194,21 @@ async def _ticks(box: Context, whose: _Whose, name: str | None, limit: int) -> l
     return await box.journal.search(
         ids, [EventKind.TICK], limit, lambda event: name in (None, event.data["name"])
     )
+
+
+@on_every_box
+async def _requests(box: Context, whose: _Whose, selection: Selection) -> list[LoggedRequest]:
+    records = whose.records(box)
+    box.instances.flush_request_logs(here(box, [record.id for record in records]))
+    paths = {one.host: box.layout.instance(one.app_id, one.id).requests for one in records}
+    return await box.services.jobs.run(
+        Priority.URGENT, read_requests, paths, selection.since, selection.grep, selection.limit
+    )
+
+
+def _request_row(request: LoggedRequest) -> RequestRow:
+    at = format_time(request.ended - request.seconds, milliseconds=True)
+    return RequestRow(at=at, woke=request.mark == WOKE.decode(), **request._asdict())
 
 
 def _name_of(box: Context) -> str:

@@ -28,6 +28,15 @@ class LastWake(BaseModel):
     detail: str
 
 
+class Advice(BaseModel):
+    causes: list[str]
+    words: str
+    commands: list[str]
+    saved_share: float  # of all time, awake or not
+    saved_hours_per_day: float
+    saved_usd_per_month: float
+
+
 class Explanation(BaseModel):
     host: str
     state: State
@@ -38,6 +47,7 @@ class Explanation(BaseModel):
     last_visit: LastVisit | None
     trouble: str | None
     last_output: str | None
+    advice: Advice | None = None
 
 
 async def why(box: Context, caller: Caller, host: str) -> Explanation:
@@ -73,11 +83,7 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
         case State.AWAKE:
             return in_words(facts, box.sweeper.window)
         case State.WAKING:
-            is_queued = instance.state.admitted_at is None
-            doing = "it awaits its turn to start" if is_queued else "its process is starting"
-            if instance in box.instances.admission.waiting_for_room:
-                doing = "the box has reached --max-awake, and it waits for another to sleep"
-            return f"{doing}, with {facts.in_flight} waiting"
+            return f"{_while_waking(box, instance)}, with {facts.in_flight} waiting"
         case State.STOPPING:
             return "its processes are being stopped; a request now waits for a new one"
         case State.FAILED:
@@ -92,6 +98,15 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
             if next_due:
                 wakers.append(f"its own next-due time in {roughly(next_due - box.clock.utc())}")
             return f"it has no process; it wakes for {', or '.join(wakers)}"
+
+
+def _while_waking(box: Context, instance: Instance) -> str:
+    if instance.state.start and instance.state.start.is_bare:
+        return "a command is running without the app, which could not start"
+    if instance in box.instances.admission.waiting_for_room:
+        return "the box has reached --max-awake, and it waits for another to sleep"
+    is_queued = instance.state.admitted_at is None
+    return "it awaits its turn to start" if is_queued else "its process is starting"
 
 
 async def _if_it_slept_early(box: Context, instance: Instance) -> str:

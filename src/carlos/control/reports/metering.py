@@ -47,11 +47,11 @@ class Gauge:
 
 
 def record_history(meter: Meter, event: Event) -> None:
-    if mark := _mark_of(event):
+    if mark := mark_of(event):
         meter.note(event.instance_id, mark)
 
 
-def _mark_of(event: Event) -> Mark | None:
+def mark_of(event: Event) -> Mark | None:
     at, data = event.at, event.data
     seconds = data.get("seconds", 0)
     match event.kind:

@@ -19,6 +19,7 @@ from carlos.engine.fleet.view import Peer
 from carlos.engine.instances import Instances
 from carlos.model.addresses import Address
 from carlos.model.errors import Closed, NotFound, Unavailable
+from carlos.model.lifecycle import UNCOUNTED
 
 OWNER_FOUND_WITHIN = 60
 _CONNECTED_WITHIN = 10
@@ -44,6 +45,7 @@ class Hop:
     """A request that is passed to another box. The edge treats it like any open request."""
 
     __slots__ = ("_route", "on_cut", "sent", "upstream")
+    mark = UNCOUNTED
     version = b""  # the owner has added its own
 
     def __init__(self, route: Route) -> None:
@@ -79,6 +81,7 @@ class Router:
         self._routes: dict[Peer, Route] = {}
         self._tasks = Tasks()
         self.files = instances.files  # those of another box's instance come from that box
+        self.log_request = instances.log_request  # and that box logs its requests
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes
@@ -178,6 +181,7 @@ class LinkDoors:
         self._to_api = Route(Upstream(api_socket), asyncio.Event())
         self.sidecar = router.sidecar
         self.files = router.files
+        self.log_request = router.log_request
 
     async def visit(
         self, host: str, target: bytes, user_agent: bytes, method: bytes

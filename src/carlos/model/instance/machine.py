@@ -37,7 +37,7 @@ from carlos.model.instance.state import (
     Start,
     check,
 )
-from carlos.model.lifecycle import EARLY, TICK, VISITOR, Cause, Ending, State
+from carlos.model.lifecycle import DEBUG, EARLY, TICK, VISITOR, Cause, Ending, State
 from carlos.model.records import FailedChange, LastGood, Notice
 from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import ROUTINE, THIN_EVERY, Contents, Occasion, Snapshot
@@ -307,6 +307,8 @@ class Step:
                 self._advance(Stage.MIGRATING if s.is_migrating else Stage.LAUNCHING)
             case m.Prepare() | m.Migrate(), _:
                 self._advance(Stage.LAUNCHING)
+            case m.Launch(), _ if start.is_bare:
+                self._advance(Stage.DEBUGGING)
             case m.Launch(), _ if result == _BAD_REQUEST and self._refuses_anew(start.spec):
                 spec = start.spec
                 error = CarlosError(
@@ -629,6 +631,8 @@ class Step:
                 continue
             elif s.is_static and isinstance(request, m.Enter):
                 self._refuse(request, NoProcess())
+            elif not s.serving and (_is_debugging(request) or (s.start and s.start.is_bare)):
+                self._answer_without_the_app(request)
             elif s.serving and isinstance(request, m.Enter):
                 if is_visitor:
                     self._reply(request, s.serving.id)
@@ -646,6 +650,11 @@ class Step:
             elif s.is_down and s.spec:
                 cause = request.door.wakes_as if isinstance(request, m.Enter) else None
                 self._wake(cause or Cause.COMMAND, request.detail)
+
+    def end_debugging(self) -> None:
+        s = self.s
+        if s.start and s.start.is_bare and not any(map(_is_debugging, s.requests)):
+            self._stop(Ending.DEBUGGED)
 
     def keep_always_on(self) -> None:
         s = self.s
@@ -722,7 +731,7 @@ class Step:
                 s.launch = self._begin(m.Migrate(spec, tuple(s.migrations_for(spec))))
             case Stage.LAUNCHING:
                 s.launched += 1
-                s.launch = self._begin(m.Launch(s.launched, spec))
+                s.launch = self._begin(m.Launch(s.launched, spec, start.is_bare))
                 self._advance(Stage.LAUNCHING, process=s.launched)
             case Stage.TRYING if self._is_on_trial(spec):
                 for request in s.asked(m.Try)[:1]:
@@ -758,7 +767,7 @@ class Step:
         self._aim()
         if ending in (Ending.IDLE, *EARLY):
             s.failures_in_a_row = 0
-        has_failed = ending is Ending.FAILED_START and s.current_failure
+        has_failed = ending in (Ending.FAILED_START, Ending.DEBUGGED) and s.current_failure
         self._process_to(State.FAILED if has_failed else State.ASLEEP)
 
     def cancel_unneeded_work(self) -> None:
@@ -1037,6 +1046,20 @@ class Step:
         self._process_to(State.WAKING)
         self.s.woken_by = cause, detail
 
+    def _answer_without_the_app(self, request: m.Enter | m.Confirm | m.Try) -> None:
+        """Open the data for a command alone. A deploy or a restart takes over from that."""
+        s, start = self.s, self.s.start
+        if not isinstance(request, m.Enter):
+            self._abandon_start()
+        elif request.door is not DEBUG:
+            reason = s.trouble.reason if s.trouble else "a command is running without the app"
+            self._refuse(request, WakeFailed(reason, s.trouble.output if s.trouble else "", 1))
+        elif s.is_down and s.spec:
+            self._wake(Cause.COMMAND, request.detail)
+            s.start = Start(s.spec, Stage.QUEUED, is_alone=True, is_retry=True, is_bare=True)
+        elif start and start.stage is Stage.DEBUGGING:
+            self._grant(request, start.process)
+
     def _wake_failed(self, failure: Failure) -> WakeFailed:
         return WakeFailed(failure.reason, failure.output, failure.retry_at - self.now)
 
@@ -1080,7 +1103,8 @@ class Step:
             s.written_at = s.written_at or self.utc
         # The first response will wait for this append, or else it must not slow the start.
         s.append_at = self.now if s.confirms else self.now + _APPENDS_APART
-        s.is_migrating, s.stopped_cleanly = bool(s.migrations_for(spec)), False
+        is_bare = s.start is not None and s.start.is_bare
+        s.is_migrating, s.stopped_cleanly = bool(s.migrations_for(spec)) and not is_bare, False
         s.job = self._begin(m.Open(spec))
         if s.is_migrating:
             reason = f"the migration to version {spec.version} was interrupted"
@@ -1130,6 +1154,11 @@ class Step:
         s, spec = self.s, start.spec
         self._abandon_start()
         self._note_failure(spec, str(error), error.output, crash=False)
+        if start.is_bare:
+            for request in filter(_is_debugging, s.requests):
+                self._refuse(request, WakeFailed(str(error), error.output, 1))
+            self._stop(Ending.FAILED_START)
+            return
         if not start.is_alone:
             s.failed_overlap = spec.signature
             return
@@ -1551,6 +1580,7 @@ RULES: list[Callable[[Step], None]] = [
     Step.abandon_outdated_start,
     Step.begin_start,
     Step.answer_entries,
+    Step.end_debugging,
     Step.keep_always_on,
     Step.stop_when_closing,
     Step.stop_for_replacement,
@@ -1583,6 +1613,10 @@ def _occasion_of(request: m.Save | m.Replace) -> Occasion | None:
     if isinstance(request, m.Save):
         return request.occasion
     return Occasion.BEFORE_IMPORT if request.is_import else Occasion.BEFORE_RESTORE
+
+
+def _is_debugging(request: m.Request) -> bool:
+    return isinstance(request, m.Enter) and request.door is DEBUG
 
 
 def _is_part_of_leaving(request: m.Request) -> bool:

@@ -234,6 +234,7 @@ class Launch(Work):
 
     process: int
     spec: RunSpec
+    is_bare: bool = False  # only a stand-in for the app, beside which commands run
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,6 +56,7 @@ class Stage(StrEnum):
     LAUNCHING = "launching"
     TRYING = "trying"  # it has answered, and its change awaits being made final
     RECORDING = "recording"
+    DEBUGGING = "debugging"  # commands run on the data, and the app does not
 
 
 # The machine makes no other change. docs/architecture.md has diagrams made from these tables.
@@ -145,6 +146,7 @@ class Start:
     stage: Stage
     is_alone: bool  # no other process of the instance runs beside it, so it opens the data
     is_retry: bool
+    is_bare: bool = False  # it is for commands alone, so nothing migrates or serves
     has_saved: bool = False  # the data as it was before this release
     process: int | None = None
     probe: int | None = None  # the status of its first answer
