@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NoReturn
 
 from carlos.base.tasks import Signal, Wakeup, first_of
@@ -129,9 +129,9 @@ class Reconciler:
         self._reconciled = revision
 
     async def _recall_reports(self) -> None:
-        async for entry in entries_below(self._catalog, keys.observed()):
-            seen = Observed.model_validate_json(entry.value)
-            declaration_id = entry.key.removeprefix(keys.observed())
+        prefix, parse = keys.observed(), cache(Observed.model_validate_json)
+        async for entry in entries_below(self._catalog, prefix):
+            seen, declaration_id = parse(entry.value), entry.key.removeprefix(prefix)
             self._observed[declaration_id] = _observed(seen.generation, seen.error)
 
     def _route(self, spec: RunSpec) -> bool:

@@ -5,17 +5,18 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import cached_property
 from math import inf
 from pathlib import Path
 from ssl import SSLContext
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carlos.base.process.launcher import Launcher
 from carlos.control.api.application import create_api
 from carlos.control.api.guard import NamingClients
-from carlos.control.console.application import WithConsole
 from carlos.control.context import Context
 from carlos.edge.limits import EdgeLimits
 from carlos.edge.server import Edge
@@ -43,7 +44,7 @@ class Front:
             holds_lease=box.fleet.lease.holds if box.fleet else None,
         )
         self._api = create_api(box)
-        self._api.add_middleware(WithConsole, box)
+        self._api.add_middleware(_WithConsole, box)
         self._api.add_middleware(NamingClients, options.trusted_proxies)
         self._of_edges: list[tuple[Edge, socket.socket, SSLContext | None]] = []
         self._of_api: list[socket.socket] = []
@@ -103,6 +104,25 @@ class Front:
 
     async def _close_edges(self) -> None:
         await asyncio.gather(*(edge.close() for edge in {edge for edge, *_ in self._of_edges}))
+
+
+class _WithConsole:
+    """Sends the console's paths past the API, because the console has its own sign-in."""
+
+    def __init__(self, app: ASGIApp, box: Context) -> None:
+        self._api = app
+        self._box = box
+
+    @cached_property
+    def _console(self) -> ASGIApp:
+        """The console is loaded at its first request, as it would add to every start."""
+        from carlos.control.console.application import create_console
+
+        return create_console(self._box)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_ours = scope["path"] in ("/", "/console") or scope["path"].startswith("/console/")
+        await (self._console if is_ours else self._api)(scope, receive, send)
 
 
 class _Server(uvicorn.Server):

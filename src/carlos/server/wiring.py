@@ -126,6 +126,7 @@ class Engine:
         keeps_log, is_remote = bool(settings.file_events), is_elsewhere(settings.store, layout.root)
         instances = Instances(effects, Settings(timeouts.drain, keeps_log, is_remote, bool(fleet)))
         self._settings = settings
+        self._may_survey = asyncio.Event()
         self.unsaved: list[InstanceRecord] = []  # known once it has stopped
         self._are_records_saved = False  # whether the stop saved the box's own records
         sweeper = Sweeper(instances, registry, timeouts, settings.window)
@@ -266,13 +267,14 @@ class Engine:
         """
         instances, fleet, surveying = self.context.instances, self.context.fleet, Tasks()
         await instances.load(own, kept)
-        surveying.spawn(repeat(instances.survey, Wakeup(), "the survey"), "the survey")
+        surveying.spawn(self._survey(), "the survey")
         try:
             if fleet:
                 fleet.on_lost.append(partial(instances.tell_all, Fenced()))
                 await fleet.note_start()
             yield
         finally:
+            self._may_survey.set()
             await instances.shut_down()
             with suppress(TimeoutError):
                 saving = instances.until_each(lambda state: state.has_finished)
@@ -292,6 +294,7 @@ class Engine:
         await add_account(box, OPERATOR)
         await record_prices(box, self._settings.rates)
         self.reconciler.route_all()
+        self._may_survey.set()
         loops.spawn(self.reconciler.run(), "the reconciler")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")
@@ -304,6 +307,11 @@ class Engine:
             with suppress(CarlosError):
                 await box.timers.publish_late(everything=True)
             await self._remover.tasks.join()
+
+    async def _survey(self) -> None:
+        # Otherwise its results would pile up during the start, ahead of the first visitors.
+        await self._may_survey.wait()
+        await repeat(self.context.instances.survey, Wakeup(), "the survey")
 
     async def _run_ticks(self) -> None:
         # Otherwise a schedule that was removed just before a crash could fire once more.

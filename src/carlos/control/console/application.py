@@ -1,4 +1,4 @@
-"""Builds the console from its pages and forms, and serves it on the API's address."""
+"""Builds the console from its pages and forms."""
 
 from pathlib import Path
 
@@ -7,7 +7,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carlos.control.api.errors import explained
 from carlos.control.console import forms, pages, sessions
@@ -17,19 +16,7 @@ from carlos.control.sign_in import Passes
 from carlos.model.errors import BadInput, CarlosError, NotFound
 
 
-class WithConsole:
-    """Sends the console's paths past the API, because the console has its own sign-in."""
-
-    def __init__(self, app: ASGIApp, box: Context) -> None:
-        self._api = app
-        self._console = _create_console(box)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_ours = scope["path"] in ("/", "/console") or scope["path"].startswith("/console/")
-        await (self._console if is_ours else self._api)(scope, receive, send)
-
-
-def _create_console(box: Context) -> FastAPI:
+def create_console(box: Context) -> FastAPI:
     console = FastAPI(openapi_url=None, redirect_slashes=False)
     console.state.box = box
     console.state.sessions = Passes(box.clock, sessions.SESSION_LASTS)

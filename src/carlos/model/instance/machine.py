@@ -581,6 +581,8 @@ class Step:
 
     def plan(self) -> None:
         s = self.s
+        if s.awaits_survey and s.is_down and s.record.hibernate and not (s.requests or s.closed_by):
+            return  # the survey's result brings a plan, and a start has thousands of sleepers
         before = None
         while s.__dict__ != before:
             before, self._alarm_at = s.__dict__.copy(), None
