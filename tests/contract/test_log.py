@@ -17,13 +17,16 @@ import pytest
 from carlos.base.file_events import FileEvents
 from carlos.engine import write_log
 from carlos.model.errors import BadInput, StoreDown, TooLarge
-from carlos.model.instance.messages import Append
-from carlos.model.records import DataStatus
+from carlos.model.fleet import taken_over
+from carlos.model.instance.machine import step
+from carlos.model.instance.messages import Append, Done, Now, Search
+from carlos.model.instance.state import InstanceState, Settings
+from carlos.model.records import DataStatus, LastGood
 from carlos.model.snapshots import Snapshot
 from carlos.model.times import DAY, format_time
 from carlos.storage.local import Label
 from carlos.storage.log import entries, history, thinning
-from carlos.storage.saving import thin_store
+from carlos.storage.saving import search_store, thin_store
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.chunks import PIECE
 from carlos.storage.snapshots.series import Series
@@ -43,7 +46,7 @@ class Logged:
         self.series = Series(DirectoryStore(self.store), "one")
         self.paths = SimpleNamespace(data=self.root, basis=directory / "basis")
         self.status, self.now, self.base, self.reports = DataStatus(), int(MIDNIGHT), None, 0
-        self.record = SimpleNamespace(host="app.localhost")
+        self.record = SimpleNamespace(host="app.localhost", hibernate=True)
         self._numbers, self._restores, self.last_entry = count(1), count(), 0
         self.while_a_chain_begins = lambda: None
         self.events, self._runner = FileEvents(), asyncio.Runner()
@@ -283,11 +286,14 @@ def test_the_lost_end_of_an_earlier_chain_is_reported_for_the_times_that_needed_
 
 def test_what_a_lost_box_appends_after_the_cutoff_is_not_used(log):
     log.write("in time")
-    log.series = replace(log.series, log_cutoffs=[(1, log.last_entry)])
+    status = taken_over(log.status, log.now, "lost")
+    state = InstanceState(Settings(30, True, True, True), log.record, status, LastGood(), 0)
+    state, _ = step(state, Done(Search(), search_store(log.series, status)), Now(0, log.now))
+    log.series = log.series.with_status(state.status)
     log.write("late")
     log.write("later", begins_chain=True)
     assert (log.value(), log.restored()[1].passed_over) == ("in time", None)
-    log.status = DataStatus(epoch=2)
+    log.status = state.status
     log.write("the next owner's", begins_chain=True)
     assert log.value() == "the next owner's"
 

@@ -154,7 +154,7 @@ class Disk:
         )
         self.staged = Plan(saved.files, saved.version, installed)
         self._finish_installation()
-        if snapshot and snapshot == state.stored_snapshot:
+        if snapshot and snapshot == state.stored_snapshot and saved.is_at_rest:
             self.basis, self.parked = (snapshot, saved), (self.stamp, snapshot.name)
         return installed
 

@@ -19,7 +19,7 @@ from carlos.base.layout import InstancePaths, Layout
 from carlos.model.errors import CarlosError
 from carlos.model.records import Record
 from carlos.model.snapshots import Contents, Snapshot
-from carlos.storage.snapshots.manifest import MANIFEST
+from carlos.storage.snapshots.manifest import MANIFEST, Manifest
 from carlos.storage.snapshots.tree import Survey, survey
 
 FORMAT = 1
@@ -132,7 +132,13 @@ class LocalCopy:
         files.write(self.paths.basis, manifest.read_bytes())
 
     def note_fetched(self, label: Label, snapshot: Snapshot, manifest: bytes) -> None:
-        """Note that the copy is exactly this snapshot, so that it is not saved again unchanged."""
+        """Note that the copy is exactly this snapshot, so that it is not saved again unchanged.
+
+        That holds only if the drill can compare each file with it. Otherwise a park follows.
+        """
+        saved = (one for one in Manifest.decode(snapshot, manifest).files if one.chunks)
+        if any(one.on_disk or not one.stamp for one in saved):
+            return
         files.write(self.paths.basis, manifest)
         fingerprint = survey(self.paths.data).fingerprint
         self.write_label(label.but(fingerprint=fingerprint, snapshot=snapshot.name))

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
@@ -95,6 +96,16 @@ def test_so_does_a_file_of_an_instance_that_has_just_been_created(box, lose_the_
     box.call("PUT", "/apps/app/instances/new.localhost", json={})
     assert box.request("POST", "/?keep=upload", "kept", host="new.localhost").status == 200
     assert content(lose_the_box(), "upload", "new.localhost") == "kept"
+
+
+def test_so_do_the_files_of_clients_that_write_at_once(box, lose_the_box):
+    names = [f"file-{number}" for number in range(200)]
+    with ThreadPoolExecutor(16) as pool:
+        answers = pool.map(lambda name: box.request("POST", f"/?keep={name}", name), names)
+        assert {answer.status for answer in answers} == {200}
+    until(lambda: box.instance()["durability"] == "confirmed")
+    script = f"print(*(open(name).read() for name in {names}))"
+    assert python(lose_the_box(), script).split() == names
 
 
 def test_a_lost_end_of_the_log_gives_a_notice(minio, box, start_box):

@@ -12,6 +12,8 @@ from carlos.db.journal.audit import Act
 from carlos.model.prices import parse_rates
 from carlos.model.times import DAY, HOUR, MINUTE
 from carlos.storage.recovery import recover
+from carlos.storage.snapshots import databases
+from tests.support import data
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def meter_saves():
     """Here they come as often as on a real box."""
 
 
-def lose_the_disk(world, *, stops):
+def lose_the_disk(world, window="15m", *, stops):
     """Recovers from the store as a stop leaves it, or as it is now."""
     store, layout = world.store.root, world.layout
     before = shutil.copytree(store, store.with_name(files.new_id()))
@@ -32,7 +34,7 @@ def lose_the_disk(world, *, stops):
         files.remove_tree(directory)
     files.make_directory(layout.incoming)
     world.run(recover(layout, world.store, key, world.clock.utc()))
-    world.start(rates=None)
+    world.start(window, rates=None)
 
 
 def awake_seconds(world):
@@ -100,13 +102,25 @@ def test_a_damaged_meter_is_reported_and_the_apps_come_back(world, instance):
     assert world.visit() == "v1"
 
 
-def test_after_a_recovery_a_wake_that_only_reads_uploads_nothing(world, kept):
+def test_after_a_recovery_a_wake_that_only_reads_uploads_nothing(kept):
     kept.park("a")
-    lose_the_disk(world, stops=True)
+    lose_the_disk(kept.world, "60s", stops=True)
     before = kept.chunks, kept.snapshots
     assert kept.read() == ["a"]
     kept.sleep()
     assert (kept.chunks, kept.snapshots, kept.verify().problems) == (*before, [])
     kept.park("b")
-    lose_the_disk(world, stops=True)
+    assert kept.snapshots[-1].epoch == 2
+    lose_the_disk(kept.world, "60s", stops=True)
     assert kept.read() == ["a", "b"]
+
+
+def test_a_fetched_database_whose_wal_was_saved_with_it_is_not_taken_for_rot(kept, monkeypatch):
+    monkeypatch.setattr(databases, "checkpoint", lambda _path: None)
+    kept.write("a")
+    data.leave_in_wal(kept.db, "b")
+    kept.sleep()
+    lose_the_disk(kept.world, "60s", stops=True)
+    assert kept.read() == ["a", "b"]
+    kept.sleep()
+    assert kept.verify().problems == []
