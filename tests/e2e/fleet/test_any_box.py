@@ -16,6 +16,7 @@ from websockets.sync.client import connect
 from tests.support import data
 from tests.support.box import refusal
 from tests.support.ports import free_port
+from tests.support.terminal import on_a_terminal
 from tests.support.waiting import is_running, until
 
 HOSTS = ["app.localhost", *(f"{name}.localhost" for name in "vwxyz")]
@@ -258,3 +259,17 @@ def test_a_follower_on_another_box_gets_each_line_once_and_in_order(fleet):
             saying.result()
         left_out = 0 if limit > len(said) else len(said) - 1 - len(heard)
         assert heard == said[left_out:-1]
+
+
+def test_a_terminal_the_request_log_and_advice_through_another_box(fleet):
+    fleet.start("a").deploy()
+    b = fleet.start("b")
+    with on_a_terminal(b, "run", "bash", "--norc") as terminal:
+        terminal.converse("echo $((6*7))\n", "42")
+        terminal.resize(30, 100)
+        terminal.converse("until stty size | grep -q ^30; do :; done; exit 7\n", "exit")
+        assert terminal.process.wait(60) == 7
+    for _ in range(3):
+        b.get("/health", headers={"User-Agent": "curl/8"})
+    assert [row["path"] for row in b.json("logs", "--requests")] == ["/health"] * 3
+    assert b.why()["advice"]["causes"] == ["monitor"]

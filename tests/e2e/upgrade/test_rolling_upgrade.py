@@ -20,6 +20,7 @@ from tests.e2e.upgrade.contents import (
     rows,
     write_at_home,
 )
+from tests.support.box import refusal
 from tests.support.etcd import require
 from tests.support.fleet import Writer
 from tests.support.released import released_command
@@ -54,6 +55,13 @@ def assert_commands_reach_the_owner(box, host):
     box.call("DELETE", f"/apps/{app}?purge=true")
 
 
+def assert_what_an_older_box_cannot_run_is_refused(box):
+    command = "--app", "site", "--name", "new", "--every", "1h", "--command", "true"
+    assert "an older box" in refusal(box.try_cli("schedule", "set", *command))
+    project = box.project(files={"carlos.toml": 'keep = ["uploads/"]'})
+    assert "an older box" in box.try_cli("deploy", project, "--app", "site").stderr
+
+
 def test_a_rolling_upgrade(fleet):
     a = fleet.start("a", command=released_command())
     contents = fill(a)
@@ -62,6 +70,7 @@ def test_a_rolling_upgrade(fleet):
         assert_all_is_there(box, contents)
         assert_usage_and_audit_are_there(box, contents)
     assert_commands_reach_the_owner(b, "site.localhost")
+    assert_what_an_older_box_cannot_run_is_refused(b)
 
     with Writer([a, b], SECOND) as writer:
         b.cli("fleet", "drain", "a")
@@ -78,6 +87,7 @@ def test_a_rolling_upgrade(fleet):
         writer.until_more()
     assert (writer.failures, writer.lost(a)) == ([], [])
     assert (a.instance()["box"], a.instance()["notices"]) == ("a", [])
+    assert "DATABASE_URL" not in a.get("/env").json()["env"]  # it could switch an app's database
     assert_all_is_there(b, contents)
     assert_usage_and_audit_are_there(b, contents)
     audit = rows(b, "/audit")
