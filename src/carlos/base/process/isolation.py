@@ -104,8 +104,9 @@ def hint_at_refusal(output: str) -> str:
     if not _REFUSED.search(output):
         return ""
     return (
-        "an app may listen only on $PORT or $CARLOS_SOCKET, and write only to $CARLOS_DATA_DIR "
-        "and $TMPDIR, so keep the database at $CARLOS_DB"
+        "an app may listen only on $PORT or $CARLOS_SOCKET, and write only to $CARLOS_DATA_DIR, "
+        "$TMPDIR and its kept paths, so add the path to `keep` in carlos.toml, or keep the "
+        "database at $CARLOS_DB"
     )
 
 
