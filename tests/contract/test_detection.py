@@ -75,6 +75,7 @@ def test_how_a_server_starts(tmp_path, files, web):
             "out",
             False,
         ),
+        (package("@sveltejs/adapter-auto", "@sveltejs/adapter-static", build="b"), "build", False),
         ({"index.html": "", "Dockerfile": "FROM nginx"}, ".", False),
         ({"README.md": "", "docs/index.html": ""}, "docs", False),
     ],
@@ -91,6 +92,7 @@ def test_a_site_has_no_process(tmp_path, files, folder, is_single_page):
         ({"Dockerfile": ""}, "Dockerfile is not used.*add a Procfile"),
         ({"index.html": "", "server.py": ""}, "its Python is no Django.*add a Procfile"),
         ({"index.html": "", "config.php": ""}, "nothing is recognised among 'config.php'"),
+        (package("vite", "@sveltejs/adapter-auto", build="b"), "install -D @sveltejs/adapter-node"),
         (package(), "has no start script"),
         ({"package.json": "{,}"}, "package.json cannot be read"),
         ({"package.json": "[]"}, "package.json cannot be read"),
@@ -127,6 +129,34 @@ def test_node_packages_are_installed_by_the_tool_of_the_lock(tmp_path, lock, con
 def test_a_start_script_that_compiles_does_so_in_the_build(tmp_path):
     found = planned(tmp_path, package(start="tsc -p . && node dist/a"))
     assert found.processes == {"build": "tsc -p .", "web": "node dist/a"}
+
+
+@pytest.mark.parametrize(
+    ("uses", "name", "value"),
+    [
+        ("@sveltejs/adapter-node", "PROTOCOL_HEADER", "x-forwarded-proto"),
+        ("fastify-cli", "FASTIFY_ADDRESS", "127.0.0.1"),
+    ],
+)
+def test_a_node_framework_is_told_that_it_is_behind_the_edge(tmp_path, uses, name, value):
+    found = planned(tmp_path, package(uses, start="a"))
+    assert found.plan.env == {name: value, "NODE_ENV": "production"}
+
+
+@pytest.mark.parametrize("name", ["web", "release"])
+@pytest.mark.parametrize(
+    ("line", "run"),
+    [
+        ("a && python manage.py collectstatic --no-input && b", "a && b"),
+        ("python3 src/manage.py collectstatic -v 0 --noinput; b", "b"),
+        ("a && ./manage.py collectstatic", "a"),
+        ("python -m django collectstatic --noinput", "true"),
+        ("echo manage.py collectstatic && b", "echo manage.py collectstatic && b"),
+        ("django-admin collectstatic || b", "django-admin collectstatic || b"),
+    ],
+)
+def test_static_files_are_collected_only_in_the_build(tmp_path, name, line, run):
+    assert planned(tmp_path, DJANGO | {"Procfile": f"{name}: {line}"}).processes[name] == run
 
 
 def test_django_gets_its_production_settings_only_where_the_box_starts_it(tmp_path):

@@ -108,6 +108,22 @@ def png():
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + pixels + chunk(b"IEND", b"")
 
 
+def test_django_with_a_procfile_for_another_host(host):
+    project = host.copy(GENERATED / "mysite")
+    steps = "python manage.py collectstatic --clear --noinput && gunicorn mysite.wsgi"
+    (project / "Procfile").write_text(f"web: {steps} --bind 127.0.0.1:$PORT")
+    settings = project / "mysite/settings.py"
+    source = settings.read_text() + "STATIC_ROOT = BASE_DIR / 'collected'\n"
+    settings.write_text(source + "ALLOWED_HOSTS = ['.example.com']")
+    assert "ALLOWED_HOSTS lacks app.localhost" in host.deploy()
+    assert host.request("GET", "/admin/login/").status_code == 400
+
+    settings.write_text(source)
+    assert "ALLOWED_HOSTS" not in host.deploy()
+    assert "Django administration" in host.get("/admin/login/").text
+    assert host.get("/static/admin/css/base.css").headers["content-type"].startswith("text/css")
+
+
 def test_wagtail(host):
     host.copy(GENERATED / "cms")
     plan = host.deploy()

@@ -16,6 +16,7 @@ import django
 from django.apps import apps
 from django.conf import settings
 from django.core import management
+from django.http.request import validate_host
 
 _PROJECT = os.getcwd()
 _MANAGE_PY, _REPORT = map(os.path.abspath, sys.argv[1:])
@@ -27,6 +28,7 @@ def _survey(*_: object) -> None:
     django.setup()
     if settings.DEBUG:
         print("warning: DEBUG is on, so visitors can see the project's settings and code")
+    _warn_of_refused_host(os.environ["CARLOS_HOST"])
     static = {}
     if apps.is_installed("django.contrib.staticfiles"):
         management.call_command("collectstatic", interactive=False)
@@ -51,6 +53,15 @@ def _survey(*_: object) -> None:
     with open(_REPORT, "w") as file:
         json.dump(report, file)
     os._exit(0)  # a thread that the project has started must not hold up the build
+
+
+def _warn_of_refused_host(host: str) -> None:
+    allowed = settings.ALLOWED_HOSTS or ([".localhost"] if settings.DEBUG else [])
+    if not validate_host(host, allowed):
+        print(
+            f"warning: ALLOWED_HOSTS lacks {host}, so Django answers 400 there; add it, or "
+            "remove the web: line, and the box sets it"
+        )
 
 
 def _folders() -> Iterator[Any]:

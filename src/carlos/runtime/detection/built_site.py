@@ -48,12 +48,24 @@ def detect(project: Project) -> Detected | None:
     start = project.scripts.get("start")
     if not _FOR_DEVELOPMENT.match(start) if start else node.detect(project):
         return None
+    _require_adapter(project)
     tool = next(filter(project.uses, _TOOLS), "npm")
     output, is_single_page = _TOOLS.get(tool, ("dist", False))
     if chosen := re.search(r"""outDir:\s*['"](?:\./)?(\w[\w-]*(/[\w-]+)*)""", config):
         output = chosen[1]
     plan = Plan(static={"/": output}, single_page=is_single_page)
     return Detected(f"a site that {tool} builds", {}, plan)
+
+
+def _require_adapter(project: Project) -> None:
+    """Refuse SvelteKit's default adapter, which builds nothing except on a few named hosts."""
+    adapters = {name for name in project.node_packages if "adapter-" in name and "svelte" in name}
+    if adapters == {"@sveltejs/adapter-auto"}:
+        raise BadInput(
+            "SvelteKit's adapter-auto builds nothing that runs on a server of your own",
+            "run `npm install -D @sveltejs/adapter-node`, and import that in its place in "
+            "SvelteKit's config; for a site with no server, use adapter-static",
+        )
 
 
 def output_of(code: Path, expected: str) -> str:

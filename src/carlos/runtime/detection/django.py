@@ -12,6 +12,10 @@ SETTINGS = "carlos_django.settings"  # the box's production settings,
 PROJECTS_VARIABLE = "DJANGO_PROJECT_SETTINGS"  # and where they find the project's own
 
 _NAMED = re.compile(r"""DJANGO_SETTINGS_MODULE['"]\s*[,\]]\s*=?\s*['"]([\w.]+)""")
+_COLLECTING = re.compile(
+    r"""(?:^|(?<=&&)|(?<=;)) *(?:python[\d.]* +)?(?:[\w./-]*manage\.py|django-admin|-m django)"""
+    r""" +collectstatic(?: +[\w=.-]+)* *(?:&&|;|$)"""
+)
 
 
 def detect(project: Project) -> Detected | None:
@@ -48,6 +52,12 @@ def detect(project: Project) -> Detected | None:
     )
     kind = "a Wagtail project" if project.lists("wagtail") else "a Django project"
     return Detected(kind, {"release": migrate, "web": web}, plan)
+
+
+def without_collecting(line: str) -> str:
+    """A line less its collectstatic, which the build has run and a read-only release refuses."""
+    rest, count = _COLLECTING.subn("", line)
+    return (re.sub(r"&& *$", "", rest).strip() or "true") if count else line
 
 
 def _entry_point(project: Project, folder: str, name: str) -> str | None:

@@ -12,6 +12,12 @@ _BUILT_SERVERS = {
     "@sveltejs/adapter-node": "node build",
     "@astrojs/node": "node dist/server/entry.mjs",
 }
+_VARIABLES = {
+    # It would take every request for HTTPS, and so refuse a form that came by HTTP as cross-site.
+    "@sveltejs/adapter-node": {"PROTOCOL_HEADER": "x-forwarded-proto"},
+    # It ignores $HOST, and listens on every address if it sees signs of a container.
+    "fastify-cli": {"FASTIFY_ADDRESS": "127.0.0.1"},
+}
 _USUAL_FILES = ("server.js", "app.js", "index.js", "src/server.js", "src/index.js")
 _COMPILING = re.compile(r"((?:tsc|(?:npm run|yarn|pnpm) build)\b[^&|;]*?) *&& *")
 _PNPM_BY_LOCK = {"5": "7", "6": "8"}
@@ -27,7 +33,11 @@ def detect(project: Project) -> Detected | None:
     if project.uses("prisma") and project.has("prisma/migrations"):
         processes["release"] = "prisma migrate deploy"
     reads_files = any(map(project.uses, ("prisma", "@libsql/client", "drizzle-orm")))
-    plan = Plan(database_url="file:$CARLOS_DB" if reads_files else "sqlite:$CARLOS_DB")
+    needed = (_VARIABLES[package] for package in filter(project.uses, _VARIABLES))
+    plan = Plan(
+        database_url="file:$CARLOS_DB" if reads_files else "sqlite:$CARLOS_DB",
+        env={name: value for variables in needed for name, value in variables.items()},
+    )
     if project.uses("next"):
         return Detected("a Next.js app", processes, plan.but(cache=[".next/cache/"]))
     return Detected("a Node app", processes, plan)

@@ -63,6 +63,9 @@ def plan_for(root: Path, *, is_new_app: bool) -> Planned:
         gets_help, detected = True, _detect(project, file, own)
         kind = detected.kind
     processes, plan = detected.processes | own, detected.plan
+    if plan.manage_py:
+        for name in processes.keys() & {"release", "web"}:
+            processes[name] = django.without_collecting(processes[name])
     if project.has("package.json"):
         processes, plan = _with_node(project, processes, plan, gets_help)
     plan = plan.but(

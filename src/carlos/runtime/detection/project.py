@@ -111,9 +111,13 @@ class Project:
     def scripts(self) -> dict[str, str]:
         return dict(self.package_json.get("scripts", {}))
 
-    def uses(self, node_package: str) -> bool:
+    @property
+    def node_packages(self) -> set[str]:
         groups = (self.package_json.get(key, {}) for key in ("dependencies", "devDependencies"))
-        return any(node_package in group for group in groups)
+        return {name for group in groups for name in group}
+
+    def uses(self, node_package: str) -> bool:
+        return node_package in self.node_packages
 
     def _walk(self) -> Iterator[str]:
         for parent, folders, names in os.walk(self.root):
