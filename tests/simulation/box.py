@@ -189,9 +189,17 @@ class Driver:
         ):
             raise CarlosError("Input/output error")
         match work:
-            case m.Admit() | m.Prepare() | m.Drain() | m.Terminate():
-                return None
-            case m.Launch(is_bare=True):
+            case m.Suspend() | m.Resume() if world.by_bad_luck():
+                raise CarlosError("one of its processes has ended")
+            case (
+                m.Admit()
+                | m.Prepare()
+                | m.Drain()
+                | m.Terminate()
+                | m.Suspend()
+                | m.Resume()
+                | m.Launch(is_bare=True)
+            ):
                 return None
             case m.Migrate(spec) | m.Launch(_, spec):
                 flaw = "bad migration" if isinstance(work, m.Migrate) else "bad start"

@@ -47,7 +47,9 @@ class App:
         record = InstanceRecord(
             id=id, created_at=0, app_id=id, host=id, sealed_admin_token="", sealed_instance_key=""
         )
-        self.spec = RunSpec(AppRecord(id=id, created_at=0, account_id="", name=id), record, None)
+        sleep = "suspend" if world.seed % 3 == 2 else "stop"
+        app = AppRecord(id=id, created_at=0, account_id="", name=id, sleep=sleep)
+        self.spec = RunSpec(app, record, None)
         self.spec = self.change_to("")(self.spec)
 
     def change_to(self, kind):
@@ -201,9 +203,8 @@ class History:
                 state = driver.state
                 require(not (driver.waiting or state.requests), "every request has its reply")
                 is_hopeless = state.job_retry and isinstance(state.job_retry.error, NoGoodCopy)
-                require(
-                    state.is_down and (state.is_safe or is_hopeless), "every sleeper becomes safe"
-                )
+                is_saved = state.is_safe if state.is_down else state.stored == state.local
+                require(state.is_asleep and (is_saved or is_hopeless), "every sleeper becomes safe")
 
     # The fleet's catalog.
 
@@ -368,7 +369,7 @@ class History:
     # Faults. Each ends by itself.
 
     def kill_app(self, driver):
-        if serving := driver.state.serving:
+        if serving := driver.state.serving or driver.state.suspended:
             if driver.disk.files.writes and self.random.random() < 0.3:
                 driver.disk.wreck()
             driver.post(m.Exited(serving.id, "was killed", ""))

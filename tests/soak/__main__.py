@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tests.soak import box, fleet, lost_disk
+from tests.soak import box, fleet, lost_disk, suspension
 
 
 def soak_a_box(directory, options):
@@ -30,6 +30,7 @@ def lose_disks(setting, directory, options):
 SOAKS = {
     "box": soak_a_box,
     "fleet": soak_a_fleet,
+    "suspension": suspension.soak,
     "box-disk": partial(lose_disks, lost_disk.Alone),
     "fleet-disk": partial(lose_disks, lost_disk.InAFleet),
 }

@@ -34,6 +34,7 @@ class FakeProcess:
         self.started = self.loop.time()
         self.ended = None
         self.stop_began = None
+        self.frozen, self.thawed, self.is_whole = [], [], True
 
     def ending(self):
         return exit_in_words(self.exited.result())
@@ -48,6 +49,16 @@ class FakeProcess:
         if not self.exited.done():
             self.ended = self.loop.time()
             self.exited.set_result(status)
+
+    async def page_out(self):
+        return False
+
+    async def freeze(self):
+        self.frozen.append(self.loop.time())
+
+    def thaw(self):
+        self.thawed.append(self.loop.time())
+        return self.is_whole
 
     async def stop(self):
         if self.stop_began is None:

@@ -54,6 +54,10 @@ def set_app(
     health: Annotated[
         str | None, typer.Option(metavar="PATH", help="The path whose answer means ready.")
     ] = None,
+    sleep: Annotated[
+        Literal["stop", "suspend"] | None,
+        typer.Option(help="suspend freezes an idle app, which then wakes in milliseconds."),
+    ] = None,
     swap: Annotated[
         Literal["overlap", "hold"] | None,
         typer.Option(help="Whether a new process starts beside the old one, or after it."),
@@ -81,6 +85,7 @@ def set_app(
 ) -> None:
     """Change an app's settings."""
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
+    given |= {"sleep": sleep}
     given |= {"webhook": webhook, "memory": memory, "warm": warm, "replicate": replicate}
     given |= {"confirm_writes": confirm_writes}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}

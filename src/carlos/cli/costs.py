@@ -153,6 +153,15 @@ def capacity(
     print()
     headings = ["WINDOW", "PEAK AWAKE", "PEAK MEMORY", "HOURS A DAY", "WAKES A DAY", "USD A MONTH"]
     say_table(headings, (_total_cells(answer[side]) for side in sides))
+    if suspending := answer.get("with_suspension"):
+        saving = answer["present"]["usd_per_month"] - suspending["usd_per_month"]
+        say(
+            f"with that window and `apps set --sleep suspend`, it would be "
+            f"{suspending['hours_per_day']:,.1f} hours a day, which saves ${saving:,.2f} a month"
+        )
+    if count := answer.get("suspended"):
+        memory = format_size(answer["suspended_memory_bytes"])
+        say(f"{count:,} suspended now, with {memory} of memory besides those peaks")
     if any(row["answers_202"] or row["uses_next_due"] for row in rows):
         say("an app that answers 202 or uses next-due may work on after it has answered, and a")
         say("shorter window could stop it before that work is done")

@@ -78,22 +78,30 @@ class Admission:
         self._clock = clock
         self._longest_slot = longest_slot
         self._inside: set[Instance] = set()
+        self.suspended: dict[Instance, None] = {}  # the longest asleep first
         self._slots: dict[Instance, asyncio.TimerHandle] = {}
         self.waiting_for_room = _Queue(clock)
         self._waiting_for_slot = _Queue(clock)
         self._moved_at = -inf
         self._next_look: asyncio.TimerHandle | None = None
 
-    async def admit(self, instance: "Instance", *, needs_room: bool) -> None:
+    async def admit(self, instance: "Instance", *, needs_room: bool, needs_slot: bool) -> None:
         self.free_slot(instance)
         if needs_room and instance not in self._inside:
             await self.waiting_for_room.wait(instance, self.review)
-        await self._waiting_for_slot.wait(instance, self._fill_slots)
+        if needs_slot:
+            await self._waiting_for_slot.wait(instance, self._fill_slots)
 
     def hurry(self, instance: "Instance") -> None:
         """Move an instance ahead in both queues, because a visitor now waits for it."""
         self.waiting_for_room.hurry(instance)
         self._waiting_for_slot.hurry(instance)
+
+    def note_sleep(self, instance: "Instance") -> None:
+        if instance.state.process is State.SUSPENDED:
+            self.suspended.setdefault(instance)
+        else:
+            self.suspended.pop(instance, None)
 
     def free_slot(self, instance: "Instance") -> None:
         if expiry := self._slots.pop(instance, None):
@@ -112,15 +120,17 @@ class Admission:
             pass
         waiting = len(self.waiting_for_room)
         excess = int(max(0, len(self._inside) + waiting - most))
-        is_short = bool(self._inside) and self._limits.memory_is_short()
+        is_short = bool(self._inside or self.suspended) and self._limits.memory_is_short()
         if excess:
             self._make_room(excess, Ending.MAX_AWAKE)
+        elif is_short and self.suspended:
+            next(iter(self.suspended)).post(Sleep(Ending.LOW_MEMORY))
         elif is_short:
             self._make_room(1, Ending.LOW_MEMORY)  # and then see whether that was enough
         if self._next_look:
             self._next_look.cancel()
         if excess or is_short:
-            pause = _LOOK_AGAIN if waiting else 1
+            pause = _LOOK_AGAIN if waiting or self.suspended else 1
             self._next_look = asyncio.get_running_loop().call_later(pause, self.review)
 
     def _fill_slots(self) -> None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pydantic import BaseModel, Field, ValidationError
 
 from carlos.base.http.messages import UpstreamError
-from carlos.base.process.interface import Process
-from carlos.base.process.server import Server
+from carlos.base.process.interface import Process, StartFailed
+from carlos.base.process.server import Server, until_ready
 from carlos.base.process.supervisor import Supervisor
 from carlos.model.lifecycle import HOLD, PASSIVE, UNCOUNTED, VISITED, VISITOR, Door
 from carlos.model.run_spec import RunSpec
@@ -80,6 +80,7 @@ class AppProcess:
         self.commands: set[Process] = set()
         self.open_requests: set[OpenRequest] = set()
         self.sidecars: list[Supervisor] = []
+        self.has_served = False
         self.takes_holds = True
         self.has_ended = False
         self._request_ended = asyncio.Event()
@@ -119,15 +120,32 @@ class AppProcess:
         except (TimeoutError, UpstreamError, ValidationError):
             return 0
 
+    async def suspend(self, timeout: float) -> None:
+        """Freeze the process. Raises StartFailed if it no longer answers."""
+        await self.stop_sidecars()
+        await self._end_uncounted_requests()
+        if await self.server.process.page_out():  # a request brings back what requests need
+            await until_ready(self.server, self.spec.app.health, timeout)
+        await self.server.process.freeze()
+        self.cut()  # a hold that came just before
+
+    async def resume(self, timeout: float) -> None:
+        if not self.server.process.thaw():
+            raise StartFailed("one of its processes has ended")
+        await until_ready(self.server, self.spec.app.health, timeout)
+
     async def terminate(self) -> None:
         self._end_holds()
         await self.stop_sidecars()
+        await self._end_uncounted_requests()
+        await asyncio.gather(self.server.stop(), *(command.stop() for command in self.commands))
+
+    async def _end_uncounted_requests(self) -> None:
         if not self.server.process.exited.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PASSIVE_GRACE):
                     await self._while_any(lambda door: door is PASSIVE)
             self.cut()
-        await asyncio.gather(self.server.stop(), *(command.stop() for command in self.commands))
 
     def _end_holds(self) -> None:
         self.takes_holds = False

@@ -59,8 +59,14 @@ class Effects:
         """Do one piece of work. `state` is the state that asked for it."""
         data, run = Data(self.services, state.record, state.status), self.services.jobs.run
         match work:
-            case m.Admit(needs_room):
-                return await self.admission.admit(instance, needs_room=needs_room)
+            case m.Admit(needs_room, needs_slot):
+                return await self.admission.admit(
+                    instance, needs_room=needs_room, needs_slot=needs_slot
+                )
+            case m.Suspend(process):
+                return await instance.processes[process].suspend(self.timeouts.resume)
+            case m.Resume(process):
+                return await instance.processes[process].resume(self.timeouts.resume)
             case m.Prepare(spec):
                 return await self._prepare(spec, state)
             case m.Open(spec):

@@ -285,6 +285,10 @@ class Instance:
             self.write_log = self._box.effects.start_log(self)
             if before.copy is Copy.IN_USE:  # otherwise opening the copy has counted as a write
                 self.post(m.Wrote())
+        if self.write_log and state.process is State.SUSPENDED:
+            self.write_log.stop_scanning()
+        elif self.write_log and before.process is State.SUSPENDED:
+            self.write_log.scan()
 
     def _begin(self, work: m.Work) -> None:
         # A context of its own, or its progress would go to whoever posted the last event.
@@ -356,14 +360,17 @@ class Instance:
         version, process = app.spec.version, app.server.process
         if note.is_first:
             assert self.state.admitted_at is not None
+            start = "resumed" if app.has_served else app.server.kind
             self.activity.last_active, seconds = now, now - self.state.admitted_at
-            self.log(EventKind.READY, version=version, seconds=seconds, start=app.server.kind)
+            self.log(EventKind.READY, version=version, seconds=seconds, start=start)
         else:
             self.log(EventKind.SWAPPED, version=version)
         self.activity.tell_meter(now)
-        process.exited.add_done_callback(
-            lambda _: self.post(m.Exited(note.process, process.ending(), process.last_output()))
-        )
+        if not app.has_served:
+            app.has_served = True
+            process.exited.add_done_callback(
+                lambda _: self.post(m.Exited(note.process, process.ending(), process.last_output()))
+            )
         if app is self.serving:
             self._box.effects.start_sidecars(self, app)
 

@@ -228,6 +228,7 @@ class Instances:
             self.awake.pop(id, None)
             if state.serving:
                 self.awake[id] = instance
+        self.admission.note_sleep(instance)
         if before.start and not (state.start and state.start.stage is not Stage.SAVING):
             self.admission.free_slot(instance)
         if state.process not in (before.process, State.WAKING):  # a sweep would delay the wake

@@ -92,7 +92,7 @@ class Sweeper:
     def _wake_due_sleepers(self, outlook: Outlook, honoured: dict[str, float]) -> Iterator[float]:
         for instance_id, due_at in outlook.due_sleepers.items():
             instance = self._instances.living.get(instance_id)
-            if instance is None or instance.is_closed or not instance.state.is_down:
+            if instance is None or instance.is_closed or not instance.state.may_wake:
                 continue
             if (wait := due_at - self._clock.utc()) > 0:
                 yield wait

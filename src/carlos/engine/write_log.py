@@ -59,15 +59,22 @@ class WriteLog:
         self._entries = self._bytes = 0
         self._scanning: asyncio.Task[None] | None = None  # from the first append on
 
-    def stop(self) -> None:
+    def scan(self) -> None:
+        self._scanning = self._scanning or asyncio.create_task(self._keep_scanning())
+
+    def stop_scanning(self) -> None:
         if self._scanning:
             self._scanning.cancel()
+        self._scanning = None
+
+    def stop(self) -> None:
+        self.stop_scanning()
         for watch in self._watches:
             self._events.unwatch(watch)
 
     async def append(self, data: Data, work: Append, version: str | None) -> Appended:
         """Put in the store all that has changed, as one moment."""
-        self._scanning = self._scanning or asyncio.create_task(self._keep_scanning())
+        self.scan()
         self._events.read()
         # A snapshot that begins from now on counts as later, but may lack what this entry gets.
         self._is_appending, self._has_reported = True, False

@@ -10,6 +10,7 @@ class State(StrEnum):
     AWAKE = "awake"
     STOPPING = "stopping"
     FAILED = "failed"
+    SUSPENDED = "suspended"  # members see it as asleep
 
 
 class Cause(StrEnum):

@@ -136,6 +136,12 @@ def _swap(value: object) -> str:
     return swap
 
 
+def _sleep(value: object) -> str:
+    if (sleep := _text(value)) not in ("stop", "suspend"):
+        raise BadInput(f"bad sleep {sleep[:80]!r}", "expected stop or suspend")
+    return sleep
+
+
 def _path(value: object) -> str:
     """A path inside the project, normalised."""
     given = _text(value)
@@ -231,6 +237,7 @@ _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "sidecar": _switch,
     "health": lambda value: names.request_path(_text(value)),
     "swap": _swap,
+    "sleep": _sleep,
     "passive": lambda value: path_globs(_texts(value)),
     "block": lambda value: path_globs(_texts(value)),
     "replicate": _switch,

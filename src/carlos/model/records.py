@@ -15,6 +15,7 @@ from carlos.model.schedules import Cron, Every, Rhythm, grid_offset
 # Set on a declaration to have the reconciler remove it. The mark survives a crash of the box.
 Deletion = Literal["keep", "purge"]
 Scope = Literal["operator", "account", "app", "metrics"]
+Sleep = Literal["stop", "suspend"]
 Swap = Literal["overlap", "hold"]
 
 _NOTICES_KEPT = 10
@@ -175,6 +176,7 @@ class App(Configurable):
     release_id: str | None = None
     earlier_releases: list[str] = []  # for rollback, oldest first
     swap: Swap = "overlap"
+    sleep: Sleep = "stop"
     passive: list[str] = []
     block: list[str] = []
     sidecar: bool = False

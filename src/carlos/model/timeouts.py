@@ -8,6 +8,7 @@ from carlos.model.times import MINUTE
 @dataclass(frozen=True)
 class Timeouts:
     ready: float = 30
+    resume: float = 5
     stop: float = 20
     drain: float = 30
     next_due: float = 2

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from carlos.base.jobs import Jobs, Priority
 from carlos.base.layout import DATABASE_NAME
-from carlos.base.process.cgroups import NO_LIMITS, Limits
+from carlos.base.process.cgroups import NO_LIMITS, Limits, has_swap
 from carlos.base.process.child import Child
 from carlos.base.process.interface import run_to_success
 from carlos.base.process.isolation import Access
@@ -67,6 +67,7 @@ async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
     if not refused["local ports"]:
         detail = "not enforced: an app can connect to any TCP port, another's $PORT included"
         checks.append(Check("local ports", "warning", detail))
+    checks.append(_suspension(launcher))
     for name, (limits, code) in _GREEDY.items():
         failure = await run_to_success(_python(launcher, "-c", code, limits=limits), _TIMEOUT)
         if failure and "went past" in failure:
@@ -75,6 +76,16 @@ async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
             detail = "not enforced: this needs a cgroup, as from systemd's Delegate=yes"
             checks.append(Check(name, "warning", detail))
     return [*checks, await _check_snapshot(launcher, jobs, private)]
+
+
+def _suspension(launcher: Launcher) -> Check:
+    if not has_swap():
+        does = "is only frozen, as this machine has no swap"
+    elif "memory" not in launcher.confinement.cgroups.homes:
+        does = "is only frozen; paging it out needs a cgroup, as from systemd's Delegate=yes"
+    else:
+        does = "is frozen, and its memory is paged out to swap"
+    return Check("suspension", "ok", f"a suspended app {does}")
 
 
 async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:

@@ -53,6 +53,7 @@ class Launches:
             Access(self._program(release), writable, [paths.root, sockets], ports),
             Limits(spec.app.memory),
             owner=spec.instance.id,
+            may_page_out=role == "web" and spec.app.sleep == "suspend",
         )
 
     def of_timer(self, spec: RunSpec, timer: Timer, place: Place, hear: Sink) -> Launch:

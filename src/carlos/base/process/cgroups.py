@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Cgroup:
             directory.mkdir(exist_ok=True)
         if directory_for_pids := self.directories.get("pids"):
             (directory_for_pids / "pids.max").write_text(str(processes))
-        if place := self.directories.get("memory"):
+        if memory and (place := self.directories.get("memory")):
             (place / ("memory.max" if self.is_unified else "memory.limit_in_bytes")).write_text(
                 str(memory)
             )
@@ -55,9 +55,30 @@ class Cgroup:
         for entrance in self.entrances:
             Path(entrance).write_text(str(pid))
 
+    def resident(self) -> int | None:
+        """The bytes of its own memory that are not in swap, if it has a cgroup that counts them."""
+        if "memory" not in self.directories:
+            return None
+        return self._count("memory", "memory.stat", "anon" if self.is_unified else "rss")
+
+    def page_out(self) -> bool:
+        """Move its memory to swap. Returns whether there is any swap. This blocks."""
+        if not has_swap():
+            return False
+        place = self.directories["memory"]
+        with suppress(OSError), ExitStack() as restoring:  # the kernel fails if any is left
+            if not self.is_unified:
+                (place / "memory.force_empty").write_text("0")
+                return True
+            if self.limits.memory:
+                restoring.callback((place / "memory.swap.max").write_text, "0")
+                (place / "memory.swap.max").write_text(str(self.limits.memory))
+            (place / "memory.reclaim").write_text((place / "memory.current").read_text())
+        return True
+
     def breach(self) -> str | None:
         memory_events = "memory.events" if self.is_unified else "memory.oom_control"
-        if self._count("memory", memory_events, "oom_kill"):
+        if self.limits.memory and self._count("memory", memory_events, "oom_kill"):
             return f"went past its memory limit of {format_size(self.limits.memory or 0)}"
         if self._count("pids", "pids.events", "max"):
             return f"went past its limit of {self.limits.processes} processes and threads"
@@ -95,10 +116,16 @@ class Cgroups:
                 return cls(dict.fromkeys(usable, home), is_unified=True)
         return cls()
 
-    def plan(self, marker: str, limits: Limits) -> Cgroup:
+    def plan(self, marker: str, limits: Limits, may_page_out: bool = False) -> Cgroup:
         wanted = {name for name, limit in zip(_CONTROLLERS, limits, strict=True) if limit}
+        wanted |= {"memory"} if may_page_out and has_swap() else set()
         places = {name: self.homes[name] / f"carlos-{marker}" for name in wanted & {*self.homes}}
         return Cgroup(places, limits, self.is_unified)
+
+
+def has_swap() -> bool:
+    swaps = Path("/proc/swaps")
+    return swaps.exists() and swaps.read_text().count("\n") > 1
 
 
 def _own_cgroups() -> dict[str, Path]:

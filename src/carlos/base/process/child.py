@@ -19,12 +19,14 @@ from typing import Any, TypeVar
 
 from carlos.base import sandbox
 from carlos.base.process.cgroups import Cgroup
+from carlos.base.process.freezing import Frozen
 from carlos.base.process.interface import exit_in_words
 from carlos.base.process.listeners import Listener, listeners_of
 from carlos.base.process.output import Output
 from carlos.base.process.tree import LaunchRecords, ProcessTree, read_stat, until_readable
 from carlos.base.sandbox.kernel import memfd_create, pidfd_open
 from carlos.base.sandbox.spawner import CANNOT_START, GO, ORDER, Order
+from carlos.base.tasks import finishing, first_of
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ T = TypeVar("T")
 
 _LIMITS_CHECKED_EVERY = 2
 _TEMPLATE_FORKS_WITHIN = 2
+_PAGED_OUT_AGAIN_AT = 0.75  # of the memory that it had at first
 _UNKNOWN = 255  # its parent was killed, so its status went to another
 
 
@@ -134,6 +137,10 @@ class Child:
         self._output: Output | None = None
         self._breach: str | None = None
         self._is_in_cgroup = False
+        self.is_running = asyncio.Event()  # clear while it is frozen
+        self.is_running.set()
+        self._frozen: Frozen | None = None
+        self._pages_out_from = 0.0  # bytes in memory
         self._stopping: asyncio.Task[None] | None = None
         self._born = asyncio.create_task(self._learn_pid())
         self.exited = asyncio.create_task(self._exit_status())
@@ -162,6 +169,28 @@ class Child:
     async def listeners(self) -> list[Listener]:
         await self.pid()
         return await asyncio.to_thread(lambda: listeners_of(self.tree.pids()))
+
+    async def page_out(self) -> bool:
+        """Do it at first, and again only once most has come back, so what requests touch stays."""
+        if (before := self.cgroup.resident()) is None or before < self._pages_out_from:
+            return False
+        if not await asyncio.to_thread(self.cgroup.page_out):
+            return False
+        self._pages_out_from = self._pages_out_from or before * _PAGED_OUT_AGAIN_AT
+        return True
+
+    async def freeze(self) -> None:
+        self.is_running.clear()
+
+        async def freeze() -> None:
+            self._frozen = await asyncio.to_thread(Frozen, self.tree)
+
+        await finishing(freeze())
+
+    def thaw(self) -> bool:
+        frozen, self._frozen = self._frozen, None
+        self.is_running.set()
+        return frozen is None or frozen.thaw()
 
     async def stop(self) -> None:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
@@ -210,7 +239,9 @@ class Child:
                 with suppress(TimeoutError):
                     pause = _LIMITS_CHECKED_EVERY if self.cgroup.directories else None
                     return await asyncio.wait_for(until_readable(handle), pause)
-                if breach := self.cgroup.breach():
+                if not self.is_running.is_set():  # then nothing can pass a limit
+                    await first_of(self.is_running.wait(), until_readable(handle))
+                elif breach := self.cgroup.breach():
                     self._breach = breach
                     await self._end(timeout=0)
         finally:
@@ -227,6 +258,7 @@ class Child:
     async def _stop(self) -> None:
         await self._born
         self._line.close()
+        self.thaw()
         await self._end(self._stop_timeout)
         await self.exited
         if self.tree.leader:

@@ -27,6 +27,15 @@ class Process(Protocol):
     async def listeners(self) -> list[Listener]:
         """Where the process and its descendants are listening."""
 
+    async def page_out(self) -> bool:
+        """Move its memory to swap, if that can be done and is worth it. Returns whether it was."""
+
+    async def freeze(self) -> None:
+        """Stop it and all that it started from running, until `thaw` or `stop`."""
+
+    def thaw(self) -> bool:
+        """Let them run again. Returns whether all of them are still there."""
+
     async def stop(self) -> None:
         """Return once it and all that it started are gone. Safe to repeat and to cancel."""
 

@@ -41,6 +41,7 @@ class Launch:
     spare: Child | None = None  # one that has been forked from it already
     is_template: bool = False
     is_limited: bool = True
+    may_page_out: bool = False
     prepared: Awaitable[None] | None = None  # a child of a template waits for this
 
 
@@ -72,7 +73,7 @@ class Launcher:
     def fork(self, launch: Launch) -> Child:
         """Fork a child with this launch's spawner and limits. It waits for its command."""
         marker, confinement = new_id(), self.confinement
-        cgroup = confinement.cgroups.plan(marker, self.limits_for(launch))
+        cgroup = confinement.cgroups.plan(marker, self.limits_for(launch), launch.may_page_out)
         cgroups = [str(path) for path in cgroup.directories.values()]
         tree = ProcessTree(marker, cgroups=cgroups, is_template=launch.is_template)
         try:
@@ -127,9 +128,9 @@ class Launcher:
         return {child.spawner for child in self._owners}
 
     def groups_of(self, owner: str) -> list[int]:
-        """The process groups of an owner's launches."""
-        leaders = (child.tree.leader for child, its in self._owners.items() if its == owner)
-        return [leader for leader in leaders if leader]
+        """The process groups of an owner's launches, but for frozen ones, which must stay so."""
+        own = (child for child, its in self._owners.items() if its == owner)
+        return [one.tree.leader for one in own if one.tree.leader and one.is_running.is_set()]
 
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
         leaders = {

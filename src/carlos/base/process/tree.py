@@ -65,11 +65,14 @@ class ProcessTree:
         # A process may start another between the search and its signal.
         while processes := await self._find(known):
             for process in processes:
-                _signal(process, signal.SIGKILL)
+                send_signal(process, signal.SIGKILL)
             await _until_one_exits(processes)
 
+    def processes(self) -> list[Stat]:
+        return self._processes(frozenset())
+
     def pids(self) -> list[int]:
-        return [process.pid for process in self._processes(frozenset())]
+        return [process.pid for process in self.processes()]
 
     async def _terminate(self, grace: float, known: set[tuple[int, int]]) -> None:
         """Send SIGTERM to each process once its parent has gone, or else after `grace` seconds.
@@ -92,7 +95,8 @@ class ProcessTree:
             if signalled and any(process.handles_sigterm for process in due):
                 await asyncio.sleep(_TIME_TO_HANDLE_IT)
             for process in due:
-                _signal(process, signal.SIGTERM)
+                send_signal(process, signal.SIGTERM)
+                send_signal(process, signal.SIGCONT)  # a box that died may have left it frozen
                 signalled.add(process.identity)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(overdue_at if left > 0 else None):
@@ -154,11 +158,14 @@ def all_processes() -> Iterator[Stat]:
             yield stat
 
 
-def _signal(process: Stat, number: int) -> None:
+def send_signal(process: Stat, number: int) -> bool:
+    """Returns whether the process was alive."""
     with suppress(ProcessLookupError), ExitStack() as opened:
         handle, now = _open(process, opened)
         if number != signal.SIGTERM or now.handles_sigterm or not process.handles_sigterm:
             pidfd_send_signal(handle, number)
+        return now.alive
+    return False
 
 
 async def _until_one_exits(processes: Iterable[Stat]) -> None:

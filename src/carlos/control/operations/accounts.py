@@ -94,7 +94,7 @@ async def list_accounts(box: Context, caller: Caller) -> Listing[AccountRow]:
 @on_every_box
 async def _states(box: Context) -> list[tuple[str, State, int]]:
     pairs = (
-        (one.declared.app.account_id, one.state.process) for one in box.instances.living.values()
+        (one.declared.app.account_id, one.state.shown) for one in box.instances.living.values()
     )
     return [(*pair, count) for pair, count in Counter(pairs).items()]
 

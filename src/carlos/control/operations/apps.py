@@ -10,7 +10,7 @@ from carlos.control.remote_calls import on_every_box
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Stored, list_all, load
 from carlos.model import names
-from carlos.model.records import App, Name, Release, Swap
+from carlos.model.records import App, Name, Release, Sleep, Swap
 from carlos.model.times import format_time
 from carlos.model.warmth import TemplateStatus
 
@@ -24,6 +24,7 @@ class AppRow(BaseModel):
     sidecar: bool
     health: str
     swap: Swap
+    sleep: Sleep
     passive: list[str]
     block: list[str]
     webhook: str | None  # its host alone
@@ -78,6 +79,7 @@ async def row(box: Context, app: App) -> AppRow:
         sidecar=app.sidecar,
         health=app.health,
         swap=app.swap,
+        sleep=app.sleep,
         passive=app.passive,
         block=app.block,
         replicate=app.replicate,

@@ -9,7 +9,7 @@ from carlos.base.jobs import Priority
 from carlos.control.context import Caller, Context, find_instance
 from carlos.control.operations.usage import price_history
 from carlos.control.remote_calls import at_its_owner
-from carlos.control.reports.capacity import Crowding, Replayed, Subject, Use, replay
+from carlos.control.reports.capacity import Crowding, Replayed, Subject, Use, Window, replay
 from carlos.control.reports.timeline import Timeline, timeline
 from carlos.engine.instance import Instance
 from carlos.model.errors import BadInput
@@ -42,6 +42,7 @@ class CapacityRow(BaseModel):
     recorded: Daily
     present: UnderWindow
     proposed: UnderWindow
+    with_suspension: UnderWindow | None  # under the proposed window
 
 
 class Totals(Daily):
@@ -57,6 +58,9 @@ class Capacity(BaseModel):
     until: str
     present: Totals
     proposed: Totals
+    with_suspension: Totals | None
+    suspended: int  # right now,
+    suspended_memory_bytes: int  # and without what is in swap
     instances: list[CapacityRow]
 
 
@@ -74,8 +78,9 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
         key=lambda one: (one.declared.app.name, one.record.host),
     )
     subjects = await _subjects(box, instances, start)
+    variants = [*map(Window, windows), *[Window(windows[1], suspends=True)] * (idle is not None)]
     replayed, crowdings = await box.services.jobs.run(
-        Priority.BACKGROUND, replay, box.meter.path, subjects, windows, start, now
+        Priority.BACKGROUND, replay, box.meter.path, subjects, variants, start, now
     )
     asking = await box.registry.users_of_next_due()
 
@@ -100,11 +105,19 @@ async def capacity(box: Context, caller: Caller, idle: str | None, since: str | 
             recorded=Daily(**_daily(result.recorded, days)),
             present=under(windows[0], result.uses[0]),
             proposed=under(windows[1], result.uses[1]),
+            with_suspension=None if idle is None else under(windows[1], result.uses[2]),
         )
 
     rows = list(map(row, instances, subjects, replayed))
     price = (await price_history(box)).current["instance_hours"].price
+    suspending = [row.with_suspension for row in rows if row.with_suspension]
+    suspended = {one.record.id for one in box.instances.admission.suspended}
     return Capacity(
+        with_suspension=None
+        if idle is None
+        else _totals(price, windows[1], suspending, crowdings[2]),
+        suspended=len(suspended),
+        suspended_memory_bytes=sum((await box.runtime.memory(suspended)).values()),
         since=format_time(start),
         until=format_time(now),
         present=_totals(price, windows[0], [row.present for row in rows], crowdings[0]),

@@ -57,6 +57,6 @@ async def _looks(box: Context, instance_ids: list[str]) -> list[tuple[str, _Look
         problem = failure.reason if failure else instance.state.problem
         if instance.state.is_behind and instance.state.confirms:
             problem = problem or "it is behind, and answers without waiting for the store"
-        return instance.state.process, tight, problem
+        return instance.state.shown, tight, problem
 
     return [(instance.record.id, look(instance)) for instance in here(box, instance_ids)]

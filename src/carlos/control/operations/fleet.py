@@ -175,7 +175,7 @@ async def check_etcd(box: Context) -> Check:
 @on_every_box_that_answers
 async def _report(box: Context) -> tuple[str, int, str | None]:
     assert box.fleet is not None
-    awake = sum(not instance.state.is_down for instance in box.instances.living.values())
+    awake = sum(not instance.state.is_asleep for instance in box.instances.living.values())
     return box.fleet.me.name, awake, box.instances.store_health.outage
 
 

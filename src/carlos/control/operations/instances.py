@@ -62,6 +62,7 @@ class InstanceRow(BaseModel):
     data_problems: list[str]
     notices: list[NoticeRow]
     copy_of: copies.OriginRow | None = None
+    suspended: bool = False  # it is asleep, and its process is frozen
     static: bool = False  # it is a static site, and so always asleep
 
 
@@ -227,7 +228,8 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         host=record.host,
         app=instance.declared.app.name,
         id=record.id,
-        state=state.process,
+        state=state.shown,
+        suspended=state.process is State.SUSPENDED,
         version=running.version if running else None,
         reason=str(failure) if failure else box.instances.builds.failure_of(instance),
         last_output=failure.output if failure else None,

@@ -131,13 +131,13 @@ async def restart(
 
 @at_their_owners
 async def running(box: Context, ids: list[str]) -> list[str]:
-    return [one.record.id for one in here(box, ids) if not one.state.is_down]
+    return [one.record.id for one in here(box, ids) if not one.state.is_asleep]
 
 
 @at_their_owners
 async def running_or_failed(box: Context, ids: list[str]) -> list[str]:
     states = (one.state for one in here(box, ids))
-    return [state.record.id for state in states if not state.is_down or state.current_failure]
+    return [state.record.id for state in states if not state.is_asleep or state.current_failure]
 
 
 @at_their_owners
@@ -260,7 +260,7 @@ async def _try_and_promote(
     async def commit() -> None:
         await amend(box, await find_app(box, caller, app.name), pointed)
 
-    if first.state.is_down and not (first.state.current_failure or _has_yet_to_migrate(first)):
+    if first.state.is_asleep and not (first.state.current_failure or _has_yet_to_migrate(first)):
         # Wake it first, so that its visitors do not wait for an unproven release.
         with suppress(WakeFailed):
             (await first.enter(COMMAND, command)).leave()
@@ -290,7 +290,7 @@ def _unsuited_to_go_first(instance: Instance) -> tuple[bool, ...]:
     if not instance.record.gets_apps_secrets:  # a sound release may fail there for want of them
         return (True,) * 4
     return (
-        instance.state.is_down,
+        instance.state.is_asleep,
         bool(instance.state.current_failure),
         _has_yet_to_migrate(instance),
     )

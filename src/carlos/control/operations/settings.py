@@ -11,7 +11,7 @@ from carlos.control.operations.variables import first_to_try, try_if_working
 from carlos.control.remote_calls import at_its_owner
 from carlos.control.reports.posting import checked_url
 from carlos.model import names
-from carlos.model.records import App, Swap
+from carlos.model.records import App, Sleep, Swap
 from carlos.model.screen import path_globs
 from carlos.model.sizes import parse_memory_limit
 
@@ -22,6 +22,7 @@ class AppSettings(BaseModel, extra="forbid"):
     sidecar: bool | None = None
     health: str | None = None
     swap: Swap | None = None
+    sleep: Sleep | None = None
     passive: list[str] | None = None
     block: list[str] | None = None
     replicate: bool | None = None

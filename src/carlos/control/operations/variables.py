@@ -157,7 +157,7 @@ async def _working(
     def rank(instance: Instance) -> tuple[bool, bool]:
         own = {*instance.record.env, *instance.record.secrets}
         proves_less = not (own.isdisjoint(changed) and instance.record.gets_apps_secrets)
-        return proves_less, instance.state.is_down
+        return proves_less, instance.state.is_asleep
 
     found = here(box, ids)
     return [

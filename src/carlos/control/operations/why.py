@@ -65,7 +65,7 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
     awake, failure = instance.serving is not None, instance.state.trouble
     return Explanation(
         host=instance.record.host,
-        state=instance.state.process,
+        state=instance.state.shown,
         verdict=verdict(facts, box.sweeper.window) if awake else None,
         words=early + _words(box, instance, facts, next_due),
         in_flight=facts.in_flight,
@@ -79,7 +79,7 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
 def _words(box: Context, instance: Instance, facts: Facts, next_due: float | None) -> str:
     if instance.state.is_static and instance.state.is_down:
         return "it is a static site: the edge serves its files, and nothing wakes it"
-    match instance.state.process:
+    match instance.state.shown:
         case State.AWAKE:
             return in_words(facts, box.sweeper.window)
         case State.WAKING:
@@ -91,13 +91,14 @@ def _words(box: Context, instance: Instance, facts: Facts, next_due: float | Non
             wait = max(0, failure.retry_at - box.clock.monotonic()) if failure else 0
             when = f"once {roughly(max(wait, 1))} of back-off have passed" if wait else "at once"
             return f"it could not start; a request or tick tries again {when}"
-        case State.ASLEEP:
+        case State.ASLEEP | State.SUSPENDED:
             wakers = ["a visitor"]
             if facts.timer:
                 wakers.append(f"the tick of {facts.timer.name} in {roughly(facts.timer.due_in)}")
             if next_due:
                 wakers.append(f"its own next-due time in {roughly(next_due - box.clock.utc())}")
-            return f"it has no process; it wakes for {', or '.join(wakers)}"
+            has = "its process is suspended" if instance.state.suspended else "it has no process"
+            return f"{has}; it wakes for {', or '.join(wakers)}"
 
 
 def _while_waking(box: Context, instance: Instance) -> str:
@@ -111,7 +112,7 @@ def _while_waking(box: Context, instance: Instance) -> str:
 
 async def _if_it_slept_early(box: Context, instance: Instance) -> str:
     for event in await box.journal.latest(instance.record.id, EventKind.SLEPT):
-        if (reason := _EARLY.get(event.data["ending"])) and instance.state.is_down:
+        if (reason := _EARLY.get(event.data["ending"])) and instance.state.is_asleep:
             return f"it was put to sleep before its window ended, as {reason}; "
     return ""
 

@@ -1,7 +1,8 @@
-"""Replays every instance's history under two windows. This runs in a job."""
+"""Replays every instance's history under several windows. This runs in a job."""
 
 import gc
 from array import array
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -11,10 +12,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from carlos.db.meter.tables import read_histories
-from carlos.model.awake_time import DEMANDS, play
+from carlos.model.awake_time import DEMANDS, INSTANT, play
 from carlos.model.history import Kind, Mark, Period, recorded_periods, since_a_wake
 
 CHART_POINTS = 120
+_ROUNDING = 0.01  # of a stored length
 _KIB_BITS = 40  # a load holds the count of instances above its KiB of memory, so one sum does both
 
 
@@ -25,6 +27,11 @@ class Subject(NamedTuple):
     always_on: bool
     next_tick: float | None
     memory: int
+
+
+class Window(NamedTuple):
+    seconds: float
+    suspends: bool = False  # as if every app did, so that starts and stops take no time
 
 
 class Use(NamedTuple):
@@ -47,7 +54,7 @@ class Crowding:
 
 
 def replay(
-    meter: Path, subjects: Sequence[Subject], windows: Sequence[float], start: float, end: float
+    meter: Path, subjects: Sequence[Subject], windows: Sequence[Window], start: float, end: float
 ) -> tuple[list[Replayed], list[Crowding]]:
     gc.disable()  # millions of tuples, and no cycle among them
     try:
@@ -87,7 +94,7 @@ class _Crowd:
 
 
 def _replay(
-    subject: Subject, marks: list[Mark], windows: Sequence[float], crowds: list[_Crowd], end: float
+    subject: Subject, marks: list[Mark], windows: Sequence[Window], crowds: list[_Crowd], end: float
 ) -> Replayed:
     start = subject.start
     marks = since_a_wake(marks, start, is_awake=subject.is_awake)
@@ -96,14 +103,26 @@ def _replay(
         demands.append((max(end, subject.next_tick), 0, Kind.TICK))
     delays = _mean_seconds(marks, Kind.STARTED), _mean_seconds(marks, Kind.SLEPT)
     uses = []
-    for window, crowd in zip(windows, crowds, strict=True):
-        played = play(demands, inf if subject.always_on else window, end, *delays)
+    for (window, suspends), crowd in zip(windows, crowds, strict=True):
+        asked, waits = (_without_starts(demands, marks), INSTANT) if suspends else (demands, delays)
+        played = play(asked, inf if subject.always_on else window, end, *waits)
         periods, use = _within(played, start, end)
         crowd.add(periods, subject.memory)
         uses.append(use)
     kinds = {kind for at, _, kind in demands if at >= start}
     _, recorded = _within(recorded_periods(marks, end), start, end)
     return Replayed(recorded, uses, Kind.ACCEPTED_TICK in kinds, Kind.WOKE_FOR_NEXT_DUE in kinds)
+
+
+def _without_starts(demands: list[Mark], marks: list[Mark]) -> list[Mark]:
+    """Recorded work includes its wait for the app to start. This takes that out."""
+    starts = [(at + seconds, seconds) for at, seconds, kind in marks if kind == Kind.STARTED]
+    shortened = []
+    for at, seconds, kind in demands:
+        ready, took = starts[index] if (index := bisect(starts, (at,))) < len(starts) else (inf, 0)
+        waited = min(took, ready - at) if ready <= at + seconds + _ROUNDING else 0
+        shortened.append((at, max(0, seconds - waited), kind))
+    return shortened
 
 
 def _mean_seconds(marks: list[Mark], wanted: Kind) -> float:

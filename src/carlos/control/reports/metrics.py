@@ -82,9 +82,9 @@ class Metrics(Collector):
             self._awake.labels(usage.without_timer(measure)).inc(amount)
 
     def collect(self) -> Iterator[Metric]:
-        states = Count(instance.state.process for instance in self._instances.living.values())
+        states = Count(instance.state.shown for instance in self._instances.living.values())
         instances = GaugeMetricFamily("carlos_instances", "Instances.", labels=["state"])
-        for state in State:
+        for state in (state for state in State if state is not State.SUSPENDED):
             instances.add_metric([state], states[state])
         yield instances
         memory = sum(counter.memory for counter in self._meter.open)

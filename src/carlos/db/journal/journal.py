@@ -90,7 +90,8 @@ class Event:
 
     def in_words(self) -> str | None:
         line = _LINES.get(EventKind(self.kind))
-        return line and line.format_map(self.data) + ", warm" * (self.data.get("start") == "warm")
+        start = self.data.get("start")
+        return line and line.format_map(self.data) + f", {start}" * (start in ("warm", "resumed"))
 
     def as_entry(self) -> Entry:
         return Entry(self.at, self.host, "box", self.in_words() or self.kind)

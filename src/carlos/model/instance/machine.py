@@ -47,6 +47,7 @@ W = TypeVar("W", bound=m.Work)
 
 UNSAVED_AT_MOST = 5 * MINUTE
 LONGEST_HOLD = 1.8  # seconds that a response waits; a fleet's commit may take it to two
+SUSPENDED_AT_MOST = DAY
 BEHIND = "behind"  # as the news for a webhook
 _CAUGHT_UP_WITHIN = 1  # after an append this quick, responses wait again
 _APPENDS_APART = 1  # while no response waits
@@ -117,10 +118,15 @@ class Step:
                     self._ownership_to(Ownership.OWNED)
                 s.declared, s.record = spec, spec.instance
                 self._aim()
-            case m.Wake(detail) if s.is_down and s.spec and not (s.closed_by or s.is_static):
+            case m.Wake(detail) if s.may_wake and not (s.closed_by or s.is_static):
                 self._wake(Cause.NEXT_DUE, detail)
             case m.Sleep(ending) if s.serving:
-                self._stop(ending)
+                self._sleep(s.serving, ending)
+            case m.Sleep() if s.process is State.SUSPENDED:
+                self._end_suspension()
+            case m.Exited() if s.suspended and s.suspended.id == event.process:
+                self._end_suspension()
+                s.stopped_cleanly = False
             case m.Exited() if s.serving and s.serving.id == event.process:
                 self._record_crash(s.serving, event)
             case m.Surveyed(size) if s.awaits_survey:
@@ -226,7 +232,16 @@ class Step:
                 s.transfer_retry = None
             case m.Drain(process):
                 s.draining -= {process}
-                self._terminate(process)
+                if not s.suspended:
+                    self._terminate(process)
+            case m.Suspend() if s.suspended:
+                s.suspended_at = self.now
+                s.local += 1  # so that a snapshot from before the freeze is not the last
+                self._end_awake_period(State.SUSPENDED)
+            case m.Resume(process) if s.start and s.suspended:
+                s.suspended = s.suspended_at = None
+                s.local += 1  # the app may write again
+                self._hand_over(replace(s.start, process=process))
             case m.Terminate(process):
                 s.ending -= {process}
             case m.Admit() | m.Prepare() | m.Open() | m.Migrate() | m.Launch() if s.start:
@@ -263,6 +278,9 @@ class Step:
             case m.Admit() | m.Prepare() | m.Migrate() | m.Launch() | m.Open() | m.KeepMigration():
                 if s.start:
                     self._fail_start(s.start, error)
+            case m.Suspend() | m.Resume():
+                self._emit(m.Trouble(f"its suspended process is given up: {error}"))
+                self._end_suspension()
             case m.Append():
                 self._record_doubtful_append(work)
                 self._note_retry("append_retry", error, _LONGEST_APPEND_PAUSE)
@@ -327,7 +345,9 @@ class Step:
             assert s.woken_by is not None
             s.admitted_at = self.now
             self._emit(m.Woke(*s.woken_by))
-        if not (s.serving and s.must_run_alone(start.spec)):
+        if s.suspended:
+            self._advance(Stage.RESUMING)
+        elif not (s.serving and s.must_run_alone(start.spec)):
             self._advance(Stage.CLEARING if start.is_alone else Stage.PREPARING)
         elif s.has_open_tick:  # a command came while it was queued
             self._advance(Stage.SAVING)
@@ -619,6 +639,20 @@ class Step:
         if not (s.trial or s.spec.has_release(s.last_good.release)):
             self._set_last_good(LastGood(release=s.spec.release))
 
+    def follow_suspension(self) -> None:
+        """A suspended process is a cache: whatever it would be in the way of ends it."""
+        s = self.s
+        if (process := s.suspended) is None or s.draining:
+            return
+        assert s.spec is not None
+        is_wanted = s.spec.app.sleep == "suspend" and s.record.hibernate
+        is_in_the_way = s.closed_by or self._replacement() or not process.spec.runs_like(s.spec)
+        is_old = s.suspended_at is not None and self._is_due(s.suspended_at + SUSPENDED_AT_MOST)
+        if is_in_the_way or is_old or not is_wanted:
+            self._end_suspension()
+        elif s.suspended_at is None and not (s.launch or s.capture or s.append):
+            s.launch = self._begin(m.Suspend(process.id))  # those two would thaw it as they end
+
     def answer_entries(self) -> None:
         """Hand the serving process to those who wait for one. All who wait share one wake."""
         s = self.s
@@ -626,14 +660,14 @@ class Step:
             if request.is_granted or not isinstance(request, _ENTRIES):
                 continue
             is_visitor = isinstance(request, m.Enter) and request.door is VISITOR
-            failure = s.current_failure
+            failure, has_app = s.current_failure, s.serving or s.suspended
             if s.closed_by and not (is_visitor and s.process in (State.WAKING, State.AWAKE)):
                 self._refuse(request, Closed())
             elif isinstance(request, m.Try) and not (s.trial and s.trial.ticket == request.ticket):
                 continue
             elif s.is_static and isinstance(request, m.Enter):
                 self._refuse(request, NoProcess())
-            elif not s.serving and (_is_debugging(request) or (s.start and s.start.is_bare)):
+            elif (s.start and s.start.is_bare) or (_is_debugging(request) and not has_app):
                 self._answer_without_the_app(request)
             elif s.serving and isinstance(request, m.Enter):
                 if is_visitor:
@@ -649,7 +683,7 @@ class Step:
                     self._reply(request)
             elif failure and not failure.crash and failure.retry_at > self.now:
                 self._refuse(request, self._wake_failed(failure))
-            elif s.is_down and s.spec:
+            elif s.may_wake:
                 cause = request.door.wakes_as if isinstance(request, m.Enter) else None
                 self._wake(cause or Cause.COMMAND, request.detail)
 
@@ -708,7 +742,7 @@ class Step:
         if s.serving:
             s.start = Start(s.spec, Stage.SAVING, is_alone=False, is_retry=bool(failure))
         elif not (s.ending or isinstance(s.job, m.Open | m.KeepMigration)):
-            is_beside = s.draining and not s.must_run_alone(s.spec)
+            is_beside = s.suspended or (s.draining and not s.must_run_alone(s.spec))
             s.start = Start(s.spec, Stage.QUEUED, is_alone=not is_beside, is_retry=bool(failure))
 
     def continue_start(self) -> None:
@@ -722,7 +756,9 @@ class Step:
                 if not (self._occasion_for_start() or waits_for_tick):
                     self._advance(Stage.QUEUED)
             case Stage.QUEUED:
-                s.launch = self._begin(m.Admit(needs_room=s.admitted_at is None))
+                s.launch = self._begin(m.Admit(s.admitted_at is None, needs_slot=not s.suspended))
+            case Stage.RESUMING if s.suspended:
+                s.launch = self._begin(m.Resume(s.suspended.id))
             case Stage.CLEARING if s.copy is not Copy.IN_USE:
                 self._advance(Stage.PREPARING)
             case Stage.PREPARING:
@@ -763,14 +799,8 @@ class Step:
         if s.process is not State.STOPPING or s.launch or s.copy is Copy.IN_USE:
             return
         assert s.stopping is not None
-        ending, began = s.stopping
-        self._emit(m.Slept(ending, self.now - began))
-        s.woken_by = s.admitted_at = s.last_served = s.stopping = None
-        self._aim()
-        if ending in (Ending.IDLE, *EARLY):
-            s.failures_in_a_row = 0
-        has_failed = ending in (Ending.FAILED_START, Ending.DEBUGGED) and s.current_failure
-        self._process_to(State.FAILED if has_failed else State.ASLEEP)
+        has_failed = s.stopping[0] in (Ending.FAILED_START, Ending.DEBUGGED)
+        self._end_awake_period(State.FAILED if has_failed else State.ASLEEP)
 
     def cancel_unneeded_work(self) -> None:
         """Nobody waits behind background work on a copy, and a former owner saves nothing."""
@@ -879,7 +909,7 @@ class Step:
             size=s.size if at_rest else None,
         )
         s.capture, s.needs_entry = self._begin(capture), not at_rest
-        if not at_rest:
+        if not (at_rest or s.process is State.SUSPENDED):
             s.local += 1  # the app goes on writing
             s.save_at = self.now + UNSAVED_AT_MOST
 
@@ -921,7 +951,8 @@ class Step:
         If responses are not to wait, or cannot, a fleet's catalog hears so before the first goes.
         """
         s = self.s
-        wants_to_pass = s.copy is Copy.IN_USE and (s.is_lagging or not s.confirms)
+        may_answer = s.copy is Copy.IN_USE and s.process is not State.SUSPENDED
+        wants_to_pass = may_answer and (s.is_lagging or not s.confirms)
         if s.passes and not wants_to_pass:
             s.passes = False
             if s.copy is Copy.IN_USE:
@@ -1043,6 +1074,43 @@ class Step:
             self._set_last_good(s.last_good.but(setback=None))
         if s.current_failure:
             s.failure = None
+
+    def _sleep(self, process: Process, ending: Ending) -> None:
+        """Stop a process, or suspend it if `follow_suspension` then finds that it may be."""
+        s = self.s
+        is_alone = not (s.start or s.draining or s.ending)
+        self._stop(ending)
+        if (
+            is_alone
+            and ending is not Ending.LOW_MEMORY
+            and s.spec
+            and s.spec.app.sleep == "suspend"
+        ):
+            s.suspended = process
+
+    def _end_suspension(self) -> None:
+        s = self.s
+        if (process := s.suspended) is None:
+            return
+        s.suspended = s.suspended_at = None
+        self._abandon_start()
+        self._cancel(s.launch)
+        if not s.draining:
+            self._terminate(process.id)
+        s.local += 1  # it may write as it stops
+        if s.process is State.SUSPENDED:
+            self._stop(Ending.COMMAND)
+
+    def _end_awake_period(self, state: State) -> None:
+        s = self.s
+        assert s.stopping is not None
+        ending, began = s.stopping
+        self._emit(m.Slept(ending, self.now - began))
+        s.woken_by = s.admitted_at = s.last_served = s.stopping = None
+        self._aim()
+        if ending in (Ending.IDLE, *EARLY):
+            s.failures_in_a_row = 0
+        self._process_to(State.ASLEEP if state is State.FAILED and not s.current_failure else state)
 
     def _wake(self, cause: Cause, detail: str) -> None:
         self._process_to(State.WAKING)
@@ -1328,6 +1396,8 @@ class Step:
             )
         if s.unreadable and s.captured < s.unreadable.position:
             return True
+        if s.process is State.SUSPENDED:
+            return s.captured < s.local
         return bool(
             s.serving and s.save_at is not None and (s.next_occasion or self._is_due(s.save_at))
         )
@@ -1579,6 +1649,7 @@ RULES: list[Callable[[Step], None]] = [
     Step.follow_trials,
     Step.forget_replaced_failure,
     Step.become_static_site,
+    Step.follow_suspension,
     Step.abandon_outdated_start,
     Step.begin_start,
     Step.answer_entries,

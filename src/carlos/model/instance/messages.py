@@ -213,6 +213,7 @@ class Admit(Work):
     """Wait for a start slot and, at the beginning of a wake, for room."""
 
     needs_room: bool
+    needs_slot: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -281,6 +282,20 @@ class Open(Work):
     """Make ready for a process. Before a migration, that includes a copy that undoes it."""
 
     spec: RunSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Suspend(Work):
+    """Freeze a process that has no open request."""
+
+    process: int
+
+
+@dataclass(frozen=True, eq=False)
+class Resume(Work):
+    """Thaw a suspended process, and wait until it answers."""
+
+    process: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,6 +56,7 @@ class Stage(StrEnum):
     LAUNCHING = "launching"
     TRYING = "trying"  # it has answered, and its change awaits being made final
     RECORDING = "recording"
+    RESUMING = "resuming"  # a suspended process is thawed in place of a new one
     DEBUGGING = "debugging"  # commands run on the data, and the app does not
 
 
@@ -93,6 +94,9 @@ PROCESS_CHANGES = {
     (State.AWAKE, State.STOPPING): "idle, crashed, or told to stop",
     (State.STOPPING, State.ASLEEP): "no process is left",
     (State.STOPPING, State.FAILED): "the same, after a failed start",
+    (State.STOPPING, State.SUSPENDED): "its process is frozen",
+    (State.SUSPENDED, State.WAKING): "a visitor, a tick or a command",
+    (State.SUSPENDED, State.STOPPING): "a change, a day's sleep, or low memory",
     (State.FAILED, State.ASLEEP): "what failed is replaced",
 }
 COPY_CHANGES = {
@@ -199,6 +203,8 @@ class InstanceState:
     admitted_at: float | None = None  # when this awake period began
     start: Start | None = None
     serving: Process | None = None
+    suspended: Process | None = None  # frozen, or about to be
+    suspended_at: float | None = None  # once it is frozen
     draining: frozenset[int] = frozenset()  # replaced, and finishing their open requests
     ending: frozenset[int] = frozenset()  # told to exit
     launched = 0
@@ -313,10 +319,25 @@ class InstanceState:
         return self.process in _DOWN
 
     @property
+    def is_asleep(self) -> bool:
+        """Whether it is in no awake period. A suspended process may exist, or be ending."""
+        return self.woken_by is None
+
+    @property
+    def may_wake(self) -> bool:
+        return self.spec is not None and (self.is_down or self.process is State.SUSPENDED)
+
+    @property
+    def shown(self) -> State:
+        """The state that members see."""
+        return State.ASLEEP if self.is_asleep and not self.is_down else self.process
+
+    @property
     def has_processes(self) -> bool:
         starting = self.start is not None and self.start.process is not None
         is_migrating = isinstance(self.launch, m.Migrate)
-        return bool(self.serving or self.draining or self.ending or starting or is_migrating)
+        others = self.suspended or self.draining or self.ending
+        return bool(self.serving or others or starting or is_migrating)
 
     @property
     def is_idle(self) -> bool:
@@ -471,7 +492,7 @@ def check(state: InstanceState) -> None:
         broken = "nothing of a sleeper runs"
     elif is_at_rest and s.has_processes:
         broken = "a process runs only on a copy that was opened for it"
-    elif s.serving and (s.is_migrating or s.is_staged):
+    elif (s.serving or s.suspended) and (s.is_migrating or s.is_staged):
         broken = "data that may yet be undone is never served"
     elif captures_at_rest and (s.job or not is_at_rest):
         broken = "a capture at rest has the copy to itself"
