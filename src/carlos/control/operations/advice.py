@@ -74,6 +74,7 @@ async def _in_words(box: Context, app: App, finding: Finding) -> Advice:
         f"{roughly(finding.awake)} awake. Stopping that would save {share * 24:.1f} hours a day, "
         f"or ${usd:,.2f} a month"
     )
+    words += ", if the rest of the day is alike" * (finding.seconds < DAY / 2)
     if any(suspect.is_path_shared for suspect in suspects):
         words += f". People need that path too, so have the app answer {_SPARE_PATH}"
         words += ", and point the monitor there"

@@ -22,7 +22,7 @@ from carlos.model.history import Kind, Mark
 from carlos.model.screen import screen_for
 
 _NOT_A_PERSON = re.compile(r"(?i)^(?!mozilla/)|bot|monitor|uptime|pingdom|statuscake|compatible;")
-_FEWEST_POLLS = 3
+_FEWEST_POLLS = 5
 _MOST_GLOBS = 8
 _MOST_SUSPECTS = 6
 _WORTH_SAYING = 0.05  # of the awake time

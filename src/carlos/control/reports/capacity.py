@@ -115,14 +115,16 @@ def _replay(
 
 
 def _without_starts(demands: list[Mark], marks: list[Mark]) -> list[Mark]:
-    """Recorded work includes its wait for the app to start. This takes that out."""
-    starts = [(at + seconds, seconds) for at, seconds, kind in marks if kind == Kind.STARTED]
-    shortened = []
+    """The work as if what waited for the app to start had been served at the wake."""
+    starts = [(at + seconds, at) for at, seconds, kind in marks if kind == Kind.STARTED]
+    moved = []
     for at, seconds, kind in demands:
-        ready, took = starts[index] if (index := bisect(starts, (at,))) < len(starts) else (inf, 0)
-        waited = min(took, ready - at) if ready <= at + seconds + _ROUNDING else 0
-        shortened.append((at, max(0, seconds - waited), kind))
-    return shortened
+        index = bisect(starts, (at - _ROUNDING,))
+        ready, woke = starts[index] if index < len(starts) else (inf, inf)
+        if ready <= at + seconds + _ROUNDING:
+            at, seconds = min(at, woke), max(0, at + seconds - ready)
+        moved.append((at, seconds, kind))
+    return sorted(moved)
 
 
 def _mean_seconds(marks: list[Mark], wanted: Kind) -> float:
