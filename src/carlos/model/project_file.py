@@ -24,6 +24,7 @@ from carlos.model.toml_lines import Keys, line_of, parse_toml
 NAME = "carlos.toml"
 MAX_BYTES = 64 * 1024
 _MOST_PATHS = 100
+_LONGEST_NAME = 255  # in bytes, as file systems allow
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ def _path(value: object) -> str:
         raise BadInput(
             f"the path {given[:80]!r} is not inside the project", 'expected one like "data/files"'
         )
+    if any(len(name.encode()) > _LONGEST_NAME for name in path.split("/")):
+        raise BadInput(f"the path {given[:80]!r} has too long a name")
     if given != given.strip() or "*" in given:
         raise BadInput(f"bad path {given[:80]!r}", "expected no * and no space at either end")
     return path

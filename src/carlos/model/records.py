@@ -110,6 +110,7 @@ class Plan(Record):
     # Paths that belong to the instance. That of a folder ends in a slash.
     keep: list[str] = []
     cache: list[str] = []
+    named: list[str] = []  # `keep` as carlos.toml has it
     found: list[str] = []  # what the box itself has found to keep
     seeded: list[str] = []  # where a database that comes with the release counts as a seed
     database: str | None = None  # the path in `keep` that leads to $CARLOS_DB

@@ -27,7 +27,10 @@ def _survey(*_: object) -> None:
         settings.STATIC_ROOT = os.path.abspath("staticfiles")
     django.setup()
     if settings.DEBUG:
-        print("warning: DEBUG is on, so visitors can see the project's settings and code")
+        print(
+            "warning: DEBUG is on, so visitors can see the project's settings and code; turn it "
+            "off, or remove the web: line, and the box does"
+        )
     _warn_of_refused_host(os.environ["CARLOS_HOST"])
     static = {}
     if apps.is_installed("django.contrib.staticfiles"):
@@ -49,6 +52,7 @@ def _survey(*_: object) -> None:
         "cache": [f"{_relative(one)}/" for one in caches],
         "database": databases.get("default"),
         "static": static,
+        "collected": [_relative(settings.STATIC_ROOT)],
     }
     with open(_REPORT, "w") as file:
         json.dump(report, file)

@@ -1,10 +1,12 @@
 """A plan in the few lines that `deploy` prints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from carlos.model.own_paths import covers
+from carlos.model.own_paths import covers, keep_line
 from carlos.model.records import Plan
 from carlos.runtime.detection.planning import Planned
+
+_MOST_LINES = 20
 
 
 def of_processes(planned: Planned) -> list[str]:
@@ -15,14 +17,17 @@ def of_processes(planned: Planned) -> list[str]:
     return [f"found {planned.kind}", *filter(None, lines)]
 
 
-def of_paths(plan: Plan, databases: Iterable[str]) -> list[str]:
-    """The paths in a plan, and what becomes of the databases that came with the release."""
+def of_paths(plan: Plan, databases: Iterable[str], seeds: Mapping[str, str]) -> list[str]:
+    """The paths in a plan, and what becomes of the files that the release has at or beside them.
+
+    `seeds` has one such file for each path that the box has chosen to keep.
+    """
     keep = (f"{path} (as $CARLOS_DB)" if path == plan.database else path for path in plan.keep)
     static = (f"{prefix} from {folder}" for prefix, folder in plan.static.items())
     parts = {"static": static, "keep": keep, "cache": plan.cache}
     lines = [_line(name, ", ".join(values)) for name, values in parts.items()]
     for path in databases:
-        named = f'keep = ["{path}"] in carlos.toml'
+        named = f"{keep_line(plan, path)} in carlos.toml"
         if not covers(plan.own_paths, path):
             lines.append(
                 f"warning: {path} will be read-only, and shared by all instances; with {named}, "
@@ -30,7 +35,12 @@ def of_paths(plan: Plan, databases: Iterable[str]) -> list[str]:
             )
         elif not covers(plan.seeded, path):
             lines.append(f"your own {path} is not used; to start instances from it, put {named}")
-    return list(filter(None, lines))[:10]
+    lines += [
+        f"warning: {seed} belongs to the instance, so no deploy changes it there; if {path} is "
+        f"not the app's data, put {keep_line(plan, f'!{path}')} in carlos.toml"
+        for path, seed in seeds.items()
+    ]
+    return list(filter(None, lines))[:_MOST_LINES]
 
 
 def _line(name: str, value: str | None) -> str:

@@ -19,7 +19,7 @@ from carlos.base.process.launcher import Launcher, in_shell
 from carlos.base.process.server import Place
 from carlos.base.tasks import in_thread
 from carlos.model.names import MAX_RELEASE_ENTRIES
-from carlos.model.own_paths import MAIN_DATABASE, inside, with_own_paths
+from carlos.model.own_paths import inside, main_database, with_own_paths
 from carlos.model.records import App, Plan, Release
 from carlos.model.timeouts import Timeouts
 from carlos.runtime.detection import built_site
@@ -144,16 +144,16 @@ class Build:
         keep = list(filter(inside, found.keep))
         # Once an instance may have used $CARLOS_DB, or a path its own file, neither can change.
         is_unused = self._app.contract > 1 and not self._earlier
-        is_main = is_unused and found.database in keep and MAIN_DATABASE not in keep
         plan = plan.but(
             static=static,
             cache=[*plan.cache, *filter(inside, found.cache)],
-            database=found.database if is_main else None,
+            database=main_database(plan, found.database, keep) if is_unused else None,
         )
         file = await in_thread(tree.with_folders_marked, code, planned.file)
         plan = with_own_paths(plan, file, keep, self._earlier)
         self._release = self._release.but(plan=plan)
-        _tell(of_paths(plan, await in_thread(tree.databases, code)))
+        seeds = await in_thread(finding.unasked_seeds, code, plan)
+        _tell(of_paths(plan, await in_thread(tree.databases, code), seeds))
 
     async def _compile(self, steps: Steps) -> None:
         if self._paths.venv.exists():

@@ -18,6 +18,7 @@ from carlos.base.jobs import Priority
 from carlos.base.layout import BuildPaths
 from carlos.base.process.interface import StartFailed
 from carlos.base.tasks import Locks, in_thread
+from carlos.model.own_paths import keep_line
 from carlos.model.records import App, Plan, Release
 from carlos.runtime.releases import tree
 from carlos.runtime.releases.build import Build, BuildTools
@@ -89,8 +90,8 @@ class Builder:
                 name = await self._jobs.run(Priority.URGENT, tree.last_written, paths.code)
                 raise StartFailed(
                     f"wrote to {name!r} in its release, which all its instances share",
-                    f'add keep = ["{name}"] to carlos.toml, or keep the database at $CARLOS_DB '
-                    "and other files in $CARLOS_DATA_DIR",
+                    f"add {keep_line(release.plan, name)} to carlos.toml, or keep the database at "
+                    "$CARLOS_DB and other files in $CARLOS_DATA_DIR",
                 )
             if seal and built.fingerprint:
                 dated = paths.record.stat().st_mtime  # `make_newer` may have set it ahead

@@ -18,17 +18,18 @@ from carlos.base.process.interface import run_to_success
 from carlos.base.process.launcher import in_shell
 from carlos.base.process.server import Place, SocketServer
 from carlos.base.tasks import finishing, in_thread
-from carlos.model.own_paths import covers, is_database, outermost
-from carlos.model.records import Release
+from carlos.model.own_paths import FOR_WRITING, covers, is_code, is_database, outermost
+from carlos.model.records import Plan, Release
 from carlos.runtime.detection.project import Project
+from carlos.runtime.releases import tree
 from carlos.runtime.releases.steps import BuildFailed, Steps
 
 _COMPANION = re.compile(r"-(wal|shm|journal)$")
-_FOR_WRITING = {"uploads", "upload", "media", "data", "storage", "instance", "logs", "log", "db"}
 _PLACEHOLDERS = {".gitkeep", ".keep", ".gitignore", "README", "README.md"}
 _NAMED_DATABASE = re.compile(
-    r"""["'`](?:sqlite[+\w]*:///)?(?:\./)?(\w[\w/.-]*\.(?:db|sqlite3?))["'`]"""
+    r"""["'`](?:sqlite[+\w]*:///)?(?:\./)?(\w[\w/.-]{0,200}\.(?:db|sqlite3?))["'`]"""
 )
+_OWN_FOLDER = re.compile(r"(__file__|__dirname).*\Z")
 _SOURCE = re.compile(r"(?!(.*/)?tests?[/_]).*\.(py|[cm]?[jt]s)")
 _SETTLE = 0.05
 
@@ -40,6 +41,7 @@ class Found(BaseModel):
     cache: list[str] = []
     database: str | None = None
     static: dict[str, str] = {}
+    collected: list[str] = []  # where Django has put its static files, even for another host
 
 
 async def by_django(release: Release, paths: BuildPaths, steps: Steps) -> Found:
@@ -57,17 +59,27 @@ async def by_django(release: Release, paths: BuildPaths, steps: Steps) -> Found:
         found = Found.model_validate_json(await in_thread(_read_report, report))
     except (OSError, ValidationError):
         raise BuildFailed(f"{release.plan.manage_py} did not start Django") from None
-    made = _written(before, await in_thread(_listing, paths.code))
-    collected = list(found.static.values())
+    return await in_thread(_judge_django, paths.code, str(release.plan.manage_py), before, found)
+
+
+def _judge_django(code: Path, manage_py: str, before: Listing, found: Found) -> Found:
+    """Add what loading the project has written, and drop any folder that is the project itself."""
     made = [
         one
-        for one in made
-        if not (covers(collected, one) or any(covers([one], it) for it in collected))
+        for one in _written(before, _listing(code))
+        if not (covers(found.collected, one) or any(covers([one], it) for it in found.collected))
     ]
     for path in made:
         if path not in before:
-            await in_thread(files.remove_tree, paths.code / path)
-    return found.model_copy(update={"keep": [*found.keep, *made]})
+            files.remove_tree(code / path)
+    rewritten = [path for path in made if path in before and is_code(path)]
+    keep = [one for one in (*found.keep, *made) if not covers([one], manage_py)]
+    return Found(
+        keep=[path for path in keep if path not in rewritten],
+        cache=[*found.cache, *rewritten],
+        database=found.database,
+        static={url: path for url, path in found.static.items() if not covers([path], manage_py)},
+    )
 
 
 async def by_trial(
@@ -113,20 +125,37 @@ def _judge(paths: BuildPaths, before: Listing, after: Listing) -> Found:
         for one in written
         if not (project.has(one) and after.get(one, (1,))[0] == 0 and is_database(one))
     }
-    keep.update(one for one in before if _is_for_writing(one, before))
+    # Code that each start rewrites must still change with each release.
+    rewritten = {one for one in keep if one in before and is_code(one)}
+    keep -= rewritten
+    bundled = dict.fromkeys(set(tree.databases(paths.code)) - keep, (0, 0))
+    released = before | bundled
+    keep.update(one for one in before if _is_for_writing(one, released))
     made = {Path(path).name for path in after}  # as Flask's lie in its instance folder
     keep.update(
         one for one in _named_databases(project) if not (project.has(one) or Path(one).name in made)
     )
     databases = [path for path in outermost(keep) if is_database(path)]
-    others = [path for path in after if is_database(path) and path not in databases]
+    others = set(filter(is_database, after)) - {*databases, *bundled}
     is_main = len(databases) == 1 and not (others or paths.stand_in.database.exists())
-    return Found(keep=sorted(keep), database=databases[0] if is_main else None)
+    database = databases[0] if is_main else None
+    return Found(keep=sorted(keep), cache=sorted(rewritten), database=database)
+
+
+def unasked_seeds(code: Path, plan: Plan) -> dict[str, str]:
+    """A file of the release at each path that the box has chosen to keep, if it has one."""
+    unasked = [path for path in plan.found if not covers(plan.seeded, path)]
+    seeds: dict[str, str] = {}
+    for file in sorted(_listing(code)) if unasked else ():
+        is_database_file = is_database(_COMPANION.sub("", file))
+        if not (file.endswith("/") or Path(file).name in _PLACEHOLDERS or is_database_file):
+            seeds = {path: file for path in unasked if covers([path], file)} | seeds
+    return seeds
 
 
 def _is_for_writing(path: str, listing: Listing) -> bool:
     """Whether it is an empty folder with a name like uploads."""
-    if not (path.endswith("/") and Path(path).name in _FOR_WRITING):
+    if not (path.endswith("/") and Path(path).name in FOR_WRITING):
         return False
     return {one[len(path) :] for one in listing if one.startswith(path)} <= {"", *_PLACEHOLDERS}
 
@@ -135,11 +164,14 @@ def _named_databases(project: Project) -> Iterator[str]:
     """The databases that the source names, as an app may open its own only for a request."""
     for source in filter(_SOURCE.fullmatch, project.files):
         if "DATABASE_URL" not in (text := project.text(source)):
-            for name in _NAMED_DATABASE.findall(text):
-                beside = Path(source).parent / name
-                is_beside = re.search(rf"(__file__|__dirname).*{re.escape(name)}", text)
-                if ".." not in name:
-                    yield str(beside if is_beside else Path(name))
+            named = [match for match in _NAMED_DATABASE.finditer(text) if ".." not in match[1]]
+            beside = {
+                match[1]
+                for match in named
+                if _OWN_FOLDER.search(text, max(match.start() - 200, 0), match.start())
+            }
+            for name in {match[1] for match in named}:
+                yield str(Path(source).parent / name if name in beside else Path(name))
 
 
 def _written(before: Listing, after: Listing) -> list[str]:

@@ -75,6 +75,8 @@ def _set_seeds_aside(build: BuildPaths, plan: Plan) -> None:
     for path in plan.own_paths:
         if not _is_plain(build.code, (build.code / path).parent):
             raise BadInput(f"{path!r} cannot belong to the instance, as it lies behind a link")
+        if any((build.code / above).is_file() for above in Path(path).parents):
+            raise BadInput(f"{path!r} cannot belong to the instance, as its folder is a file")
         if (build.code / path).is_symlink():
             (build.code / path).unlink()
         elif (build.code / path).exists():
