@@ -6,6 +6,8 @@ import pytest
 
 from carlos.model.errors import BadInput
 from carlos.runtime.detection.planning import plan_for
+from carlos.runtime.detection.project import Project
+from carlos.runtime.detection.summary import of_processes
 from tests.support.box import refusal, run_cli
 
 FLASK = "from flask import Flask\napp = Flask(__name__)"
@@ -57,6 +59,7 @@ def planned(root, files, is_new_app=True):
         ),
         (package("nuxt", "vite", build="nuxt build"), "node .output/server/index.mjs"),
         (package() | {"server.js": "app.listen(port)"}, "node server.js"),
+        ({"index.html": "", "server.js": "http.createServer(f).listen(port)"}, "node server.js"),
         ({"Procfile": "release: seed", "app.py": FLASK}, "gunicorn app:app "),
     ],
 )
@@ -77,6 +80,7 @@ def test_how_a_server_starts(tmp_path, files, web):
         ),
         (package("@sveltejs/adapter-auto", "@sveltejs/adapter-static", build="b"), "build", False),
         ({"index.html": "", "Dockerfile": "FROM nginx"}, ".", False),
+        ({"index.html": "", "app.js": "listen(button)"}, ".", False),
         ({"README.md": "", "docs/index.html": ""}, "docs", False),
     ],
 )
@@ -93,7 +97,10 @@ def test_a_site_has_no_process(tmp_path, files, folder, is_single_page):
         ({"index.html": "", "server.py": ""}, "its Python is no Django.*add a Procfile"),
         ({"index.html": "", "config.php": ""}, "nothing is recognised among 'config.php'"),
         (package("vite", "@sveltejs/adapter-auto", build="b"), "install -D @sveltejs/adapter-node"),
+        ({"index.html": "", "api/pay.js": ""}, "add a Procfile.*to publish every file"),
+        ({"index.html": "", "backend/app.py": ""}, "add a Procfile.*to publish every file"),
         (package(), "has no start script"),
+        ({"package.json": json.dumps({"main": "a" * 300})}, "has no start script"),
         ({"package.json": "{,}"}, "package.json cannot be read"),
         ({"package.json": "[]"}, "package.json cannot be read"),
         ({"web/package.json": "{}"}, "deploy that folder, 'web'"),
@@ -105,6 +112,32 @@ def test_a_site_has_no_process(tmp_path, files, folder, is_single_page):
 def test_what_cannot_be_detected_is_named_with_what_to_add(tmp_path, files, message):
     with pytest.raises(BadInput, match=message):
         planned(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("app.secret_key = b'x'", True),
+        ("app.config['SECRET_KEY'] = 'x'", True),
+        ("app.config.from_mapping(SECRET_KEY='dev')", True),
+        ("app.secret_key = os.environ.get('SECRET_KEY', 'dev')", False),
+    ],
+)
+def test_a_flask_key_in_the_source_gets_a_warning(tmp_path, line, warns):
+    said = of_processes(planned(tmp_path, {"app.py": f"{FLASK}\n{line}"}))
+    assert said[-1].startswith("warning: app.py sets SECRET_KEY") == warns
+
+
+def test_a_link_out_of_the_project_is_not_read(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "outside").write_text("private")
+    (tmp_path / "code/a.py").symlink_to(tmp_path / "outside")
+    assert Project(tmp_path / "code").text("a.py") == ""
+
+
+def test_a_package_json_beside_django_does_not_change_the_form_of_its_database_url(tmp_path):
+    files = DJANGO | package(start="webpack") | {"Procfile": "web: x", "a.py": "CARLOS_DATA_DIR"}
+    assert planned(tmp_path, files).plan.database_url == "sqlite:///$CARLOS_DB"
 
 
 def test_a_lone_program_is_given_its_line(tmp_path):

@@ -185,6 +185,13 @@ def test_poetrys_notation(tmp_path, poetrys, standard):
     assert found == ([Requirement(standard)] if standard else [])
 
 
+def test_a_release_of_the_previous_version_is_built_without_the_locks_that_it_ignored(tmp_path):
+    write(tmp_path, {"Pipfile": "not TOML"})
+    assert requirements_of(tmp_path, "one", is_old=True) is None
+    write(tmp_path, {"pyproject.toml": "[project]\ndependencies = ['a']", "poetry.lock": "stale"})
+    assert requirements_of(tmp_path, "one", is_old=True).file == "pyproject.toml"
+
+
 def test_of_several_locked_versions_the_one_for_this_machine_counts(tmp_path):
     packages = [
         *("'a'\nversion='1'", "'a'\nversion='2'\npython-versions='>=4 || <3'"),

@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 _HELD_BYTES = 32 * 2**20
 _ENTRY_BYTES = 1024  # roughly what an entry takes besides its path and its content
 _ASKS_FOR_HTML = re.compile(rb"(?im)^accept:.*text/html")
-_HAS_SUFFIX = re.compile(rb"\.[^/]*$")
 
 
 class Static:
@@ -91,7 +90,7 @@ class Static:
     async def _single_page(self, request: Request, files: Files, path: bytes) -> File | None:
         """The index page that stands for a route. A missing script or image must still fail."""
         decoded = _decoded(path)
-        is_page = not _HAS_SUFFIX.search(path) or _ASKS_FOR_HTML.search(request.lines)
+        is_page = b"." not in path.rpartition(b"/")[2] or _ASKS_FOR_HTML.search(request.lines)
         if is_page and "/." not in decoded:
             for prefix, _, _ in _places(files.release.static, decoded):
                 if file := await self._find(files, quote(prefix.rstrip("/")).encode() + b"/"):

@@ -19,6 +19,11 @@ from carlos.runtime.releases import installers
 from carlos.runtime.templates import PACKAGE
 
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
+# The URLs of databases.
+_OF_A_SERVER = re.compile(
+    r"(?i)((postgres|mysql|mariadb|mssql|mongodb|redis|amqp|libsql)[\w+]*://|sqlite[\w+]*://[^/])"
+)
+_OF_A_FILE = re.compile(r"sqlite[\w+]*:|file:|[^:=]+\.(db|sqlite3?)$")
 _REFERENCE = re.compile(r"\$(CARLOS_\w+)|\$\{(CARLOS_\w+)\}")
 
 
@@ -80,8 +85,11 @@ class Environments:
         base = self._base(release, build.stand_in.root / "project") | _homes(links)
         base |= _defaults(app, release) | place.variables | {"HOME": str(links / "tmp")}
         env = app.env | {name: secrets.token_hex(32) for name in app.secrets}
-        if "DATABASE_URL" in env and "sqlite" not in env["DATABASE_URL"]:
-            env["DATABASE_URL"] = release.plan.database_url
+        for name, value in env.items():
+            if _OF_A_SERVER.match(value) or (
+                name == "DATABASE_URL" and not _OF_A_FILE.match(value)
+            ):
+                env[name] = release.plan.database_url
         return self._standing_in(base, app.but(env=env, secrets={}), release)
 
     def stand_in_headers(self, app: App) -> dict[str, str]:

@@ -109,12 +109,14 @@ def test_what_a_trial_start_writes_is_kept_and_stays_kept(site):
 
 def test_a_trial_start_has_no_secret_and_no_other_database(site):
     site.box.cli("secrets", "set", "--app", "app", "TOKEN=hunter2")
-    site.box.cli("env", "set", "--app", "app", "DATABASE_URL=postgres://db.test/real")
+    urls = "DATABASE_URL=postgres://db.test/was_sqlite", "OTHER=mysql+pymysql://db.test/real"
+    site.box.cli("env", "set", "--app", "app", *urls)
     seen = site.box.shared / "seen"
-    note = "os.environ['TOKEN'], os.environ['DATABASE_URL'][:6]"
+    note = "os.environ['TOKEN'], os.environ['DATABASE_URL'][:6], os.environ['OTHER'][:6]"
     site.deploy(at_start=f"print({note}, file=open({str(seen)!r}, 'a'), flush=True)")
     trial, real = map(str.split, seen.read_text().splitlines())
-    assert (trial[0] != "hunter2", trial[1], real) == (True, "sqlite", ["hunter2", "postgr"])
+    assert (trial[0] != "hunter2", trial[1:]) == (True, ["sqlite", "sqlite"])
+    assert real == ["hunter2", "postgr", "mysql+"]
 
 
 def test_a_refused_write_gives_the_line_to_add(site):

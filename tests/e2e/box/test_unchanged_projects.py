@@ -19,6 +19,12 @@ from tests.support.waiting import until
 ROOT = Path(__file__).parents[3]
 TOOLS = ROOT / ".tools"
 WRITTEN, GENERATED = ROOT / "tests/projects", TOOLS / "projects"
+UPLOADS_BEHIND_A_LOGIN = """
+from django.conf import settings
+from django.conf.urls.static import serve, static
+from django.contrib.auth.decorators import login_required
+urlpatterns += static(settings.MEDIA_URL, login_required(serve), document_root=settings.MEDIA_ROOT)
+"""
 
 pytestmark = [
     pytest.mark.skipif(not GENERATED.is_dir(), reason="needs the projects from `make tools`"),
@@ -156,6 +162,12 @@ def test_django(host):
     project = host.copy(GENERATED / "mysite")
     with closing(sqlite3.connect(project / "db.sqlite3")) as own:
         own.execute("CREATE TABLE developers_own (x)")
+    with (project / "mysite/urls.py").open("a") as urls:
+        urls.write(UPLOADS_BEHIND_A_LOGIN)
+    with (project / "mysite/settings.py").open("a") as settings:
+        settings.write("MEDIA_URL, MEDIA_ROOT = '/media/', BASE_DIR / 'media'\n")
+    (project / "media").mkdir()
+    (project / "media/pay.txt").write_text("salaries")
     files = {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
     assert "found a Django project" in host.deploy()
     assert files == {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
@@ -175,6 +187,7 @@ def test_django(host):
     show = "from django.conf import settings as s; print(s.DEBUG, s.SECRET_KEY)"
     key = host.box.cli("run", "--", "printenv", "CARLOS_INSTANCE_KEY")
     assert host.manage("shell", "-c", show).endswith(f"False {key}")
+    assert host.request("GET", "/media/pay.txt").status_code == 404
     assert "DEBUG" not in host.request("GET", "/nowhere").text
 
     for when in host.through_a_sleep_a_deploy_and_a_recovery():

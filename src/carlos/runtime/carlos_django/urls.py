@@ -16,6 +16,8 @@ from django.views.static import serve
 # Wagtail checks who may see a document, in a view of its own, so only its images are public.
 _WAGTAILS_IMAGES = ("images/", "original_images/", "avatar_images/")
 _PASSIVE = re.compile(r"image/(?!svg)|video/|audio/|application/pdf")
+# With a view or a subfolder of its own choice, a project does not mean all uploads to be public.
+_SERVES_ALL = re.compile(r"static\([\w.]*MEDIA_URL,document_root=[\w.]*MEDIA_ROOT,?\)")
 
 _project = import_module(settings.PROJECT_URLCONF)
 
@@ -36,8 +38,8 @@ def _serve_upload(request: Any, path: str) -> Any:
 
 
 urlpatterns = list(_project.urlpatterns)
-_source = re.sub(r"#.*", "", inspect.getsource(_project))
-if re.fullmatch(r"/[^/].*/", settings.MEDIA_URL) and re.search(r"static\(\s*\S*MEDIA_URL", _source):
+_source = re.sub(r"#.*|\s", "", inspect.getsource(_project))
+if re.fullmatch(r"/[^/].*/", settings.MEDIA_URL) and _SERVES_ALL.search(_source):
     urlpatterns.append(
         re_path(rf"^{re.escape(settings.MEDIA_URL[1:])}(?P<path>.+)$", _serve_upload)
     )

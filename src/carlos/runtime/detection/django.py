@@ -11,7 +11,7 @@ VARIABLE = "DJANGO_SETTINGS_MODULE"
 SETTINGS = "carlos_django.settings"  # the box's production settings,
 PROJECTS_VARIABLE = "DJANGO_PROJECT_SETTINGS"  # and where they find the project's own
 
-_NAMED = re.compile(r"""DJANGO_SETTINGS_MODULE['"]\s*[,\]]\s*=?\s*['"]([\w.]+)""")
+_NAMED = re.compile(r"""DJANGO_SETTINGS_MODULE['"]\s*[,\]]\s*+=?\s*['"]([\w.]+)""")
 _COLLECTING = re.compile(
     r"""(?:^|(?<=&&)|(?<=;)) *(?:python[\d.]* +)?(?:[\w./-]*manage\.py|django-admin|-m django)"""
     r""" +collectstatic(?: +[\w=.-]+)* *(?:&&|;|$)"""

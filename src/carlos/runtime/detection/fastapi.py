@@ -11,7 +11,7 @@ _FACTORY = rf"^def ({_MAKERS})\("
 
 
 def detect(project: Project) -> Detected | None:
-    if not any(project.search_modules(r"^\s*(from|import) (fastapi|starlette)\b")):
+    if not any(project.search_modules(r"^[ \t]*(from|import) (fastapi|starlette)\b")):
         return None
     for pattern, option in ((_APP, ""), (_FACTORY, " --factory")):
         for path, match in project.search_modules(pattern):

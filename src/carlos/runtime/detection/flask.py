@@ -1,16 +1,18 @@
 """Flask, known by a module that makes an app, or that has a factory for one."""
 
 import shlex
+from itertools import islice
 
 from carlos.model.records import Plan
 from carlos.runtime.detection.project import GUNICORN, Detected, Project
 
 _APP = r"^(\w+)\s*(?::[^=\n]+)?=\s*(?:flask\.)?(?:Flask|create_app|make_app)\("
 _FACTORY = r"^def (create_app|make_app)\("
+_WRITTEN_KEY = r"""(?:\.secret_key|\bSECRET_KEY['"]?\]?) *+[=:] *+b?['"]"""
 
 
 def detect(project: Project) -> Detected | None:
-    if not any(project.search_modules(r"^\s*(from|import) flask\b")):
+    if not any(project.search_modules(r"^[ \t]*(from|import) flask\b")):
         return None
     for pattern, call in ((_APP, ""), (_FACTORY, "()")):
         for path, match in project.search_modules(pattern):
@@ -31,4 +33,9 @@ def _planned(project: Project, folder: str, application: str) -> Detected:
         packages=project.unless_listed("flask"),
         env={"SECRET_KEY": "$CARLOS_INSTANCE_KEY", "FLASK_DEBUG": "0"},
     )
-    return Detected("a Flask app", processes, plan)
+    warnings = [
+        f"{path} sets SECRET_KEY, and whoever knows or guesses it can forge a login; use "
+        'os.environ["SECRET_KEY"], which is the instance\'s own'
+        for path, _ in islice(project.search_modules(_WRITTEN_KEY), 1)
+    ]
+    return Detected("a Flask app", processes, plan, warnings)

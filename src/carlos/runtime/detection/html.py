@@ -10,6 +10,10 @@ _OF_A_SERVER = re.compile(
     r"[^/]*\.(py|rb|go)|.*\.php|go\.mod|Cargo\.toml|Gemfile|pom\.xml|requirements\.txt"
     r"|pyproject\.toml|Procfile|(.*/)?[^/]*\.(db|sqlite3?)"
 )
+# These would be published only if the whole project is served.
+_BELOW_THE_TOP = re.compile(
+    r"(.*/)?server\.[cm]?[jt]s|(api|backend|server|(netlify/)?functions)/[^/]*\.(py|rb|go|[cm]?[jt]s)"
+)
 
 
 def detect(project: Project) -> Detected | None:
@@ -19,4 +23,6 @@ def detect(project: Project) -> Detected | None:
     folder = next((one for one in folders if project.has(f"{one}/index.html")), None)
     if folder is None and any(re.fullmatch(r"[^/]+\.html?", path) for path in project.files):
         folder = "."
+    if folder == "." and any(map(_BELOW_THE_TOP.fullmatch, project.files)):
+        return None
     return Detected("a folder of HTML", {}, Plan(static={"/": folder})) if folder else None

@@ -19,16 +19,16 @@ _VARIABLES = {
     "fastify-cli": {"FASTIFY_ADDRESS": "127.0.0.1"},
 }
 _USUAL_FILES = ("server.js", "app.js", "index.js", "src/server.js", "src/index.js")
-_COMPILING = re.compile(r"((?:tsc|(?:npm run|yarn|pnpm) build)\b[^&|;]*?) *&& *")
+_COMPILING = re.compile(r"((?:tsc|(?:npm run|yarn|pnpm) build)\b[^&|;]*)&& *")
 _PNPM_BY_LOCK = {"5": "7", "6": "8"}
 
 
 def detect(project: Project) -> Detected | None:
-    if not (project.package_json and (web := _start(project))):
+    if not (web := _start(project)):
         return None
     processes = {"web": web}
     if compiling := _COMPILING.match(web):  # once, and not at every wake
-        before = filter(None, [build_line(project), compiling[1]])
+        before = filter(None, [build_line(project), compiling[1].rstrip()])
         processes = {"build": " && ".join(dict.fromkeys(before)), "web": web[compiling.end() :]}
     if project.uses("prisma") and project.has("prisma/migrations"):
         processes["release"] = "prisma migrate deploy"
@@ -88,7 +88,9 @@ def _start(project: Project) -> str | None:
         # Without npm in between, a wake is faster and takes less memory.
         script = re.sub(r"^nodemon (?=[\w./-]+\.[cm]?js$)", "node ", script)
         return "next start --hostname 127.0.0.1" if script == "next start" else script
-    for path in (str(project.package_json.get("main", "")), *_USUAL_FILES):
+    # With no package.json, a file such as app.js is likelier to be for the browser.
+    usual = _USUAL_FILES if project.package_json else ("server.js",)
+    for path in (str(project.package_json.get("main", "")), *usual):
         is_server = re.search(r"\b(listen|serve)\(", project.text(path.removeprefix("./")))
         if is_server and path.removeprefix("./") in project.files:
             return f"node {shlex.quote(path)}"

@@ -1,5 +1,6 @@
 """Joins what was detected with what the project itself says, in its Procfile and carlos.toml."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ class Planned:
     file: ProjectFile
     is_python: bool
     finds_paths: bool  # whether the build is to look for the paths that the app writes
+    warnings: list[str]
 
 
 def plan_for(root: Path, *, is_new_app: bool) -> Planned:
@@ -77,7 +79,8 @@ def plan_for(root: Path, *, is_new_app: bool) -> Planned:
         single_page=plan.single_page if file.single_page is None else file.single_page,
     )
     is_python = bool(project.dependency_files or plan.packages)
-    return Planned(kind, processes, plan, file, is_python, gets_help and "web" in processes)
+    finds_paths = gets_help and "web" in processes
+    return Planned(kind, processes, plan, file, is_python, finds_paths, detected.warnings)
 
 
 def _own_lines(root: Path, file: ProjectFile) -> dict[str, str]:
@@ -97,6 +100,8 @@ def _detect(project: Project, file: ProjectFile, own: dict[str, str]) -> Detecte
     if own:
         raise BadInput("there is no web: line, and no app was recognised", procfile.EXAMPLE)
     found, advice = _what_is_there(project)
+    if project.has("index.html"):
+        advice += '; or, to publish every file, put "/" = "." under [static] in carlos.toml'
     raise BadInput(
         f"cannot tell how to start this project: it has no Procfile, and {found}", advice
     )
@@ -120,7 +125,7 @@ def _what_is_there(project: Project) -> tuple[str, str]:
         if re.fullmatch(r"[^/]+/(package\.json|Procfile|index\.html)", path):
             return f"{path!r} is in a folder", f"deploy that folder, {path.split('/')[0]!r}"
     for name in tops:
-        if (project.root / name).stat().st_mode & 0o100:
+        if os.access(project.root / name, os.X_OK):
             return f"{name!r} is a program", _ADD_A_LINE.format(f"./{name} --port $PORT")
     found = f"nothing is recognised among {', '.join(map(repr, tops[:5]))}" if tops else "no files"
     return found, _ADD_A_LINE.format("COMMAND, which listens on $PORT")
@@ -129,14 +134,14 @@ def _what_is_there(project: Project) -> tuple[str, str]:
 def _help_with_own_line(project: Project, file: ProjectFile, web: str, gets_help: bool) -> Detected:
     """What detection adds to a project's own web: line. It never adds settings."""
     gets_help |= file.env.get(django.VARIABLE) == django.SETTINGS
-    kinds = (*_PYTHON_KINDS, node.detect) if gets_help else (fastapi.detect, node.detect)
+    kinds = (*_PYTHON_KINDS, node.detect)
     detected = next(filter(None, (detect(project) for detect in kinds)), Detected(""))
     if not gets_help:
         return Detected("", plan=Plan(database_url=detected.plan.database_url))
     # The developer's database is left out, so a Django project would have no tables.
     migrates = detected.plan.manage_py and "migrate" not in web
     processes = {"release": detected.processes["release"]} if migrates else {}
-    return Detected("", processes, detected.plan.but(env={}))
+    return Detected("", processes, detected.plan.but(env={}), detected.warnings)
 
 
 def _with_node(

@@ -30,6 +30,7 @@ class Detected:
     kind: str  # such as "a Django project"
     processes: dict[str, str] = field(default_factory=dict)
     plan: Plan = field(default_factory=Plan)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Project:
@@ -43,13 +44,19 @@ class Project:
         return sorted(found, key=lambda path: (path.count("/"), path))
 
     def has(self, path: str) -> bool:
-        return (self.root / path).exists()
+        return os.path.exists(self.root / path)  # noqa: PTH110 - Path raises for a long name
 
     def text(self, path: str) -> str:
-        """The start of a file, for searching. Empty if there is no such file."""
-        if not (self.root / path).is_file():
+        """The start of a file, for searching. Empty if the project has no such file."""
+        place = self.root / path
+        # A build may have left a link to a file that only the box can read.
+        if not (
+            self.has(path)
+            and place.is_file()
+            and place.resolve().is_relative_to(self.root.resolve())
+        ):
             return ""
-        with (self.root / path).open(encoding="utf-8-sig", errors="replace") as file:
+        with place.open(encoding="utf-8-sig", errors="replace") as file:
             return file.read(_MOST_BYTES).replace("\0", "")  # so UTF-16 can be searched too
 
     def mentions(self, pattern: str) -> bool:

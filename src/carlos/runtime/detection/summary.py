@@ -10,11 +10,12 @@ _MOST_LINES = 20
 
 
 def of_processes(planned: Planned) -> list[str]:
+    warnings = [f"warning: {warning}" for warning in planned.warnings]
     if planned.kind is None:
-        return []
+        return warnings
     names = ("build", "release", "web", *planned.plan.workers)
     lines = (_line(name, planned.processes.get(name)) for name in names)
-    return [f"found {planned.kind}", *filter(None, lines)]
+    return [f"found {planned.kind}", *filter(None, lines), *warnings]
 
 
 def of_paths(plan: Plan, databases: Iterable[str], seeds: Mapping[str, str]) -> list[str]:

@@ -17,12 +17,12 @@ from carlos.model.records import Plan
 from carlos.runtime.releases import locks, poetry
 from carlos.runtime.releases.interpreters import OWN, Interpreter
 
-_INCLUDE = re.compile(r"^\s*(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(\S+)", re.MULTILINE)
+_INCLUDE = re.compile(r"^[ \t]*(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(\S+)", re.MULTILINE)
 _LOCAL = re.compile(
-    r"^\s*(?:-e|--editable|-f|--find-links|\.|[\w-]+/)|^[^#\n]*(?:file:|@\s*\.|\.whl\b)",
+    r"^[ \t]*(?:-e|--editable|-f|--find-links|\.|[\w-]+/)|^[^#\n]*(?:file:|@\s*\.|\.whl\b)",
     re.MULTILINE,
 )
-_INDEX = re.compile(r"^\s*(?:-i|--index-url)", re.MULTILINE)
+_INDEX = re.compile(r"^[ \t]*(?:-i|--index-url)", re.MULTILINE)
 _LOCAL_KEY = re.compile(r'"(dynamic|path|workspace|directory|file)"|file:|@ *\.')
 _LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock")
 _LISTS = (
@@ -48,17 +48,25 @@ class Requirements:
 
 
 def requirements_of(
-    code: Path, release_id: str, plan: Plan = _NO_PLAN, python: Interpreter = OWN
+    code: Path,
+    release_id: str,
+    plan: Plan = _NO_PLAN,
+    python: Interpreter = OWN,
+    *,
+    is_old: bool = False,
 ) -> Requirements | None:
     """A release's Python requirements, if it has any.
 
     A release that installs anything from its own directory, or in its build: line, shares its
-    environment with no other.
+    environment with no other. One that `is_old` was shipped when the box read no other lock than
+    uv's, and is built as it was then.
     """
     inputs: Inputs = {}
     names_index = False
     declared = None if (code / _LISTS[0]).is_file() else _declared(code / "pyproject.toml")
     usable = _ON_THEIR_OWN if declared is None else [*_LOCKS, "pyproject.toml"]
+    if is_old:
+        usable = [name for name in usable if name in (_LISTS[0], _LOCKS[0], "pyproject.toml")]
     file = next((name for name in usable if (code / name).is_file()), None)
     if file is None:
         if not (plan.packages or plan.python or plan.installs_in_build):

@@ -1,6 +1,7 @@
 """An app's Python environments. Releases with the same requirements share one."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -54,9 +55,8 @@ class Virtualenvs:
 
     async def _link(self, release: Release, python: Interpreter, steps: Steps) -> None:
         paths = self._layout.build(release.app_id, release.id)
-        requirements = await in_thread(
-            requirements_of, paths.code, release.id, release.plan, python
-        )
+        find = partial(requirements_of, is_old=release.built_with is None)
+        requirements = await in_thread(find, paths.code, release.id, release.plan, python)
         if requirements is None:
             return
         place = self._layout.environments(release.app_id) / requirements.key
