@@ -10,6 +10,7 @@ import hmac
 import http.client
 import json
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterable, Iterator
@@ -73,6 +74,8 @@ def busy(name: str) -> Iterator[None]:
     if not os.environ.get("CARLOS_CONTROL_SOCKET"):
         yield
         return
+    # The name is only a label, so one that the box would refuse must not fail the work.
+    name = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:32] or "busy"
     caller = {"X-Carlos-Holder": os.urandom(8).hex()}
     caller["X-Carlos-Socket"] = os.environ.get("CARLOS_SOCKET", "")
     ended = threading.Event()

@@ -1,6 +1,6 @@
 import pytest
 
-from carlos.model.crontab import parse_crontab
+from carlos.model.crontab import BadLines, parse_crontab
 from carlos.model.errors import BadInput
 
 CRONTAB = r"""
@@ -29,7 +29,7 @@ def test_a_crontab_as_people_keep_it():
         "tz": "Europe/Paris",
     }
     assert found["mail"]["command"] == "(mail ada) <<< 'Dear Ada,\n100% done'"
-    assert "line 6 of crontab: the command will not find /srv/shop" in crontab.warnings[2]
+    assert "line 6 of crontab: the command uses the old machine's /srv/shop" in crontab.warnings[2]
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,38 @@ def test_a_crontab_as_people_keep_it():
 def test_a_line_that_cannot_be_taken_is_named_with_its_cause(line, cause):
     with pytest.raises(BadInput, match=f"^line 2 of crontab: .*{cause}"):
         parse_crontab(f"@daily fine\n{line}", "crontab", None)
+
+
+def test_every_bad_line_is_named():
+    with pytest.raises(BadLines) as bad:
+        parse_crontab("@reboot x\n@daily fine\n61 * * * * x", "jobs", None)
+    assert [error.message[:6] for error in bad.value.errors] == ["line 1", "line 3"]
+
+
+@pytest.mark.parametrize(
+    ("command", "warning"),
+    [
+        ("cd $APP && ./venv/bin/python x.py", "machine's /srv/shop and ./venv/bin/python;"),
+        ("source .venv/bin/activate; x", "machine's .venv/bin/activate;"),
+        ("cd ~/shop && x >> $HOME/x.log", "machine's ~/shop and $HOME/x.log;"),
+        ("/usr/bin/python3 x.py", "does not have the app's packages"),
+        ("/usr/bin/curl -fsS https://shop.example/cron.php", "counts as a visit"),
+        ("python x.py data/a $TMPDIR/tmp >/dev/null && curl https://ping.example/app", None),
+    ],
+)
+def test_what_belongs_to_the_old_machine_is_warned_of(command, warning):
+    warnings = parse_crontab(f"APP=/srv/shop\n@daily {command}", "jobs", None).warnings
+    assert [warning in one for one in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("python -m shop.tasks", "shop-tasks"),
+        ("php artisan schedule:run", "schedule-run"),
+        ("bundle exec rake db:clean", "db-clean"),
+        ("python3.12 jobs/report.py", "report"),
+    ],
+)
+def test_a_job_is_named_for_what_it_does(command, name):
+    assert list(parse_crontab(f"@daily {command}", "jobs", None).schedules) == [name]

@@ -42,6 +42,10 @@ def from_arguments(pairs: list[str], *, secret: bool = False) -> dict[str, str]:
     return names.environment(variables, secret=secret)
 
 
+def or_stdin(path: Path) -> Path:
+    return _STDIN if str(path) == "-" else path
+
+
 def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
     """Return a file's variables, and the names of those that plainly hold secrets.
 
@@ -51,7 +55,7 @@ def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
 
     variables: dict[str, str] = {}
     secrets: set[str] = set()
-    bindings = list(parse_stream(io.StringIO(read_text(_STDIN if str(path) == "-" else path))))
+    bindings = list(parse_stream(io.StringIO(read_text(or_stdin(path)))))
     defined = {binding.key for binding in bindings}
     for binding in bindings:
         name, value, text = binding.key, binding.value, binding.original.string
@@ -70,7 +74,7 @@ def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
             for early in sorted((used & defined) - {name, *variables})[:1]:
                 raise BadInput(f"it uses {early}, which is set further down", "swap the lines")
             variables |= names.environment({name: value.replace("\0", "$")}, secret=True)
-            if _holds_secret(name, value) or used & secrets:
+            if holds_secret(name, value) or used & secrets:
                 secrets.add(name)
         except BadInput as error:
             raise BadInput(f"line {line} of {path}: {error.message}", error.hint) from None
@@ -79,7 +83,7 @@ def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
     return names.environment(variables, secret=True), secrets
 
 
-def _holds_secret(name: str, value: str) -> bool:
+def holds_secret(name: str, value: str) -> bool:
     name = name.upper()
     is_named_so = _SECRET_NAME.search(name) and not _SETTING_NAME.search(name)
     return bool(is_named_so or _SECRET_VALUE.search(value))

@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from carlos.base.texts import read_text
+from carlos.cli.assignments import holds_secret, or_stdin
 from carlos.cli.client import Client
 from carlos.cli.costs import say_forecast
 from carlos.cli.options import App, AppFilter, Json, OnlyHost
-from carlos.cli.output import one_or_many, relative, say, say_json, say_rows, say_table
+from carlos.cli.output import complain, one_or_many, relative, say, say_json, say_rows, say_table
 from carlos.model import names
-from carlos.model.crontab import parse_crontab
+from carlos.model.crontab import BadLines, parse_crontab
 from carlos.model.schedules import Cron
 from carlos.model.times import format_duration, format_time, parse_time
 
@@ -57,22 +58,36 @@ def set_schedule(
 
 @cli.command("import")
 def import_crontab(
-    file: Annotated[Path, typer.Argument(help="A crontab, or /dev/stdin.")],
+    file: Annotated[Path, typer.Argument(help="A crontab, or - for standard input.")],
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Where it has no CRON_TZ. [default: UTC]")
     ] = None,
     app: App = None,
 ) -> None:
     """Make each line of a crontab a schedule that runs its command."""
-    crontab = parse_crontab(read_text(file), file.name, tz)
+    file = or_stdin(file)
+    try:
+        crontab = parse_crontab(read_text(file), file.name, tz)
+    except BadLines as bad:
+        for error in bad.errors[:-1]:
+            complain(str(error))
+        raise bad.errors[-1] from None
     client = Client()
     app = client.app(app)
     body = {"schedules": crontab.schedules}
     for row in client.send("PATCH", f"/apps/{app}/schedules", json=body)["items"]:
         earlier = f" (it was {row['replaces']})" if row["replaces"] else ""
-        say(f"recorded {row['name']}: {row['action']}, {row['when']}{earlier}")
+        variables = ", ".join(crontab.schedules[row["name"]]["env"])
+        given = f", with {variables}" if variables else ""
+        say(f"recorded {row['name']}: {row['action']}, {row['when']}{given}{earlier}")
     for warning in crontab.warnings:
         say(f"warning: {warning}")
+    pairs = (pair for one in crontab.schedules.values() for pair in one["env"].items())
+    for name in sorted({name for name, value in pairs if holds_secret(name, value)}):
+        say(
+            f"warning: {name} looks like a secret, and is stored unencrypted; use `carlos secrets "
+            f"set {name}`, take it out of the file and import that again"
+        )
     _warn_of_holding(list(client.items(f"/apps/{app}/timers")))
     _say_cost(client, app)
 
@@ -118,7 +133,7 @@ def run(
     app = client.app_for(host, app)
     hosts = client.send("POST", f"/apps/{app}/schedules/{name}/run", query={"host": host})["items"]
     where = one_or_many(hosts)
-    say(f"requested a run of {name} on {where}; `carlos schedule ls` shows the result")
+    say(f"requested a run of {name} on {where}; `carlos schedule history` shows the result")
 
 
 @cli.command()
@@ -136,6 +151,7 @@ def history(
     pages = (client.send("GET", f"/apps/{each}/ticks", query=query) for each in apps)
     rows = sorted((row for page in pages for row in page["items"]), key=lambda r: r["at"])[-count:]
     if_empty = f"no tick{'' if name is None else f' of {name!r}'} has been delivered yet"
+    if_empty += "" if name is None else "; see `carlos schedule ls` for the names"
     say_rows(
         rows, json, ["AT", "NAME", "HOST", "FOR", "TRY", "TOOK", "STATUS"], _history_cells, if_empty
     )

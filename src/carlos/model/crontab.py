@@ -2,8 +2,10 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from string import Template
 from typing import Any
 
 from carlos.model import names
@@ -14,13 +16,23 @@ _VARIABLE = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)", re.ASCII)
 _JOB = re.compile(r"(@\S+|(?:\S+\s+){4}\S+)\s+(.+)")
 _USER = re.compile(r"(root|www-data|nobody|deploy|ubuntu|admin|apache|nginx)\s")
 _OLD_MACHINES_PATH = re.compile(
-    r"(?<![\w/:.~$}])(/(?:home|srv|var|opt|root|app|tmp|data)(?![\w.-])[^\s;&|'\")]*)"
+    r"""(?<![\w/:.~$}-])
+    (?: /(?:home|srv|var|opt|root|app|tmp|data|mnt)(?![\w.-])
+      | (?:~|\$HOME|\$\{HOME\})/
+      | (?:\./)?\.?v?env/bin/
+    ) [^\s;&|'")]*""",
+    re.VERBOSE,
 )
+_SYSTEM_PYTHON = re.compile(r"(?<![\w/])/usr/(?:local/)?bin/python[\d.]*")
+_FETCH = re.compile(r"\s*(?:\S*/)?(?:curl|wget)\s")
+_SUFFIX = re.compile(r"\.(py|[cm]?[jt]s|(ba)?sh|rb|pl|php)$")
+_MOST_ERRORS = 20
 _OF_CRON = {"PATH", "SHELL", "HOME", "LOGNAME", "RANDOM_DELAY"}
 # Words that say how a job is started, and not what it is.
 _LAUNCHERS = re.compile(
     r"(python[\d.]*|node|bash|sh|env|nice|ionice|timeout|flock|exec|npm|npx|yarn|pnpm|uv|poetry"
-    r"|pipenv|run|manage|django-admin|flask|cd|source|activate|[\d-].*|)"
+    r"|pipenv|run|manage|django-admin|flask|cd|source|activate|chronic|bun|deno|perl|php|artisan"
+    r"|ruby|bundle|rake|rails|[\d-].*|)"
 )
 
 
@@ -30,16 +42,27 @@ class Crontab:
     warnings: list[str] = field(default_factory=list)
 
 
+class BadLines(BadInput):
+    """The lines that cannot be taken. Its own words are those of the first."""
+
+    def __init__(self, errors: list[BadInput]) -> None:
+        super().__init__(errors[0].message, errors[0].hint)
+        self.errors = errors
+
+
 def parse_crontab(text: str, file: str, zone: str | None) -> Crontab:
-    """Parse a whole file, or raise BadInput for the first line that cannot be taken."""
+    """Parse a whole file, or raise BadLines."""
     crontab, variables = Crontab(), {"CRON_TZ": Cron.parse("@daily", zone, 0).zone}
+    errors: list[BadInput] = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         where = f"line {number} of {file}"
         try:
             if line and not line.startswith("#"):
                 crontab.warnings += [f"{where}: {one}" for one in _take(line, variables, crontab)]
         except BadInput as error:
-            raise BadInput(f"{where}: {error.message}", error.hint) from None
+            errors.append(BadInput(f"{where}: {error.message}", error.hint))
+    if errors:
+        raise BadLines(errors[:_MOST_ERRORS])
     if not crontab.schedules:
         raise BadInput(f"{file} has no job", "expected lines like 0 3 * * * python clean.py")
     return crontab
@@ -63,11 +86,25 @@ def _take(line: str, variables: dict[str, str], crontab: Crontab) -> list[str]:
     candidates = (stem + f"-{number}" * (number > 1) for number in count(1))
     name = next(name for name in candidates if name not in crontab.schedules)
     crontab.schedules[name] = {"command": command, "env": env, "cron": cron.line, "tz": cron.zone}
-    return [
-        f"the command will not find {path}; it runs in the project's folder, with the app's PATH, "
-        "and its output goes to the log"
-        for path in _OLD_MACHINES_PATH.findall(command)[:1]
-    ]
+    return list(_doubts(command, env))
+
+
+def _doubts(command: str, env: dict[str, str]) -> Iterator[str]:
+    """The ways in which a command will not work as it did on the old machine."""
+    expanded = Template(command).safe_substitute(env)
+    if paths := dict.fromkeys(_OLD_MACHINES_PATH.findall(expanded)):
+        yield (
+            f"the command uses the old machine's {' and '.join(paths)}; "
+            "it runs in the project's folder, "
+            "with the app's PATH and $TMPDIR, and its output goes to the log"
+        )
+    if python := _SYSTEM_PYTHON.search(expanded):
+        yield f"{python[0]} does not have the app's packages; write python in its place"
+    if _FETCH.match(expanded):
+        yield (
+            "if that URL is the app's own, each run counts as a visit, which the forecast leaves "
+            "out; `carlos schedule set --path` sends a POST that does not"
+        )
 
 
 def _set(name: str, value: str, variables: dict[str, str]) -> list[str]:
@@ -112,7 +149,7 @@ def _name_for(command: str) -> str:
     """A name from the first word that says what a job does, such as clearsessions."""
     last = re.split(r"&&|;", re.split(r"[|>%#]", command)[0].rstrip("; "))[-1]
     for word in last.split():
-        stem = re.sub(r"\.\w+$", "", word.strip("'\"").rpartition("/")[2]).lower()
+        stem = _SUFFIX.sub("", word.strip("'\"").rpartition("/")[2]).lower()
         if "=" not in word and not word.endswith(".lock") and not _LAUNCHERS.fullmatch(stem):
             return re.sub(r"[^a-z0-9]+", "-", stem)[:28].strip("-") or "job"
     return "job"

@@ -52,9 +52,9 @@ def token_id(value: str) -> str:
     return value
 
 
-def timer_name(value: str) -> str:
+def timer_name(value: str, of: str = "schedule") -> str:
     return _matching(
-        "schedule name",
+        f"{of} name",
         value,
         "[a-z0-9][a-z0-9-]{0,31}",
         "up to 32 of a-z, 0-9 and hyphens, not starting with a hyphen",

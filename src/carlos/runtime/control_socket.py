@@ -73,7 +73,7 @@ class ControlSockets:
         route, _, name = call.target[1:].partition("/")
         if route not in ("schedule", "hold"):
             raise NotFound("no such path", "expected /schedule/NAME or /hold/NAME")
-        names.timer_name(name)
+        names.timer_name(name, of=route)
         if call.method not in ("PUT", "DELETE"):
             return Reply(405, {**_TEXT, "allow": "PUT, DELETE"}, b"expected PUT or DELETE\n")
         if route == "hold":

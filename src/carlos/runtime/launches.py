@@ -59,7 +59,9 @@ class Launches:
     def of_timer(self, spec: RunSpec, timer: Timer, place: Place, hear: Sink) -> Launch:
         schedule, release = timer.schedule, release_of(spec)
         assert schedule and schedule.command and timer.pending
-        launch = self.of_command(spec, in_shell(schedule.command), f"tick:{timer.name}", place)
+        first, space, rest = schedule.command.partition(" ")
+        line = (release.procfile or {}).get(first, first) + space + rest
+        launch = self.of_command(spec, in_shell(line), f"tick:{timer.name}", place)
         variables = {**launch.environment.variables, **schedule.env}
         variables |= {"CARLOS_SCHEDULE": timer.name, "CARLOS_SCHEDULE_AT": str(timer.pending.at)}
         if not release.is_directory:  # so that `app` is the executable, as it is for `run`

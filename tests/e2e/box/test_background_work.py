@@ -7,7 +7,7 @@ from tests.support.waiting import is_running, until
 
 HOLDING = """
 import os, pathlib, time, carlos.app
-with carlos.app.busy("export"):
+with carlos.app.busy("Export_PDF"):
     while not pathlib.Path(os.environ["GATE"]).exists():
         time.sleep(0.02)
 time.sleep(999)
@@ -96,6 +96,20 @@ def test_workers_run_while_awake_and_another_line_runs_by_name(start_box):
     box.until_state("asleep")
     assert (any(map(is_running, pids)), (box.shared / "clock").exists()) == (False, False)
     assert box.cli("run", "console", "big world") == "hello big world\n"
+    box.cli("schedule", "set", "--name", "greet", "--every", "1d", "--command", "console ada")
+    assert ran(box, "greet")["output"] == "hello ada"
+
+
+def test_a_piped_crontab_has_all_its_bad_lines_and_its_secrets_named(start_box):
+    box = start_box()
+    box.deploy()
+    refused = box.try_cli("schedule", "import", "-", input="@reboot x\n61 * * * * x\n")
+    named = [line.split(": ")[1] for line in refused.stderr.splitlines()]
+    assert (refused.returncode, named) == (2, ["line 1 of stdin", "line 2 of stdin"])
+    said = box.cli("schedule", "import", "-", input="API_TOKEN=hunter2\nWHO=ada\n@daily true\n")
+    assert "with API_TOKEN, WHO" in said
+    assert "API_TOKEN looks like a secret" in said
+    assert "hunter2" not in said
 
 
 def test_busy_keeps_the_instance_awake_and_no_longer(start_box):
@@ -108,6 +122,7 @@ def test_busy_keeps_the_instance_awake_and_no_longer(start_box):
     ask = "curl -s --unix-socket $CARLOS_CONTROL_SOCKET --oauth2-bearer $CARLOS_ADMIN_TOKEN"
     too_long = f"""{ask} -X PUT http://carlos/hold/x -d '{{"for": "2h"}}'"""
     assert "at most 1h" in box.cli("run", "--", "sh", "-c", too_long)
+    assert "bad hold name" in box.cli("run", "--", "sh", "-c", too_long.replace("/x", "/X"))
     box.open_gate("done")
     box.until_state("asleep")
-    assert "the hold export ended\n" in box.cli("logs")
+    assert "the hold export-pdf ended\n" in box.cli("logs")
