@@ -10,7 +10,7 @@ from carlos.cli.db import say_passed_over
 from carlos.cli.options import App, AppFilter, At, Host, Json, KeptId, Purge, Yes, confirm
 from carlos.cli.output import quoted, relative, say, say_json, say_rows, say_table
 from carlos.model import names
-from carlos.model.errors import NotFound
+from carlos.model.errors import BadInput, NotFound
 from carlos.model.sizes import format_size
 from carlos.model.times import roughly
 
@@ -180,9 +180,12 @@ def _say_data_news(rows: list[dict[str, Any]]) -> None:
             say(f"notice: {row['host']}, {notice['at']}: {notice['text']}")
 
 
-def why(host: str, json: Json = False) -> None:
+def why(
+    host: Annotated[str | None, typer.Argument(help="[default: the only instance]")] = None,
+    json: Json = False,
+) -> None:
     """Say why an instance is awake and when it will sleep, or what will wake it."""
-    host = names.host_name(host)
+    host = _only_host() if host is None else names.host_name(host)
     answer = Client().send("GET", f"/hosts/{host}/why")
     if json:
         say_json(answer)
@@ -202,3 +205,11 @@ def why(host: str, json: Json = False) -> None:
         say(f"Trouble: {answer['trouble']}")
     for line in quoted(answer["last_output"]):
         print(line)
+
+
+def _only_host() -> str:
+    client = Client()
+    try:
+        return client.host(None, None)
+    except BadInput as error:  # its own words name --host, which `why` does not take
+        raise BadInput("name the instance, as in `carlos why HOST`", error.hint) from None

@@ -1,6 +1,7 @@
 """carlos logs and run"""
 
 import json as jsonlib
+import shlex
 import sys
 import time
 from base64 import b64decode, b64encode
@@ -19,6 +20,7 @@ from carlos.model.names import plain
 _DEFAULT_LINES = 200
 _MOST_LINES = 10_000
 _MOST_INPUT = 512 * 1024
+_NOT_FOUND = 127
 
 
 def logs(
@@ -96,6 +98,10 @@ def run(
                     stream.buffer.flush()
 
         result = client.follow("POST", f"{route}/run", hear, json=command)
+    if not (stdin or tty) and terminal.has_unread_input():
+        complain("warning: the command did not get standard input; to pass it on, use `run -i`")
+    if result["status"] == _NOT_FOUND and len(args) == 1 and " " in args[0]:
+        complain(f"for a line of shell, use: carlos run -- bash -c {shlex.quote(args[0])}")
     raise typer.Exit(result["status"])
 
 

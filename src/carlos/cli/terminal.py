@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from queue import SimpleQueue
 from carlos.cli.client import Client
 
 _END_OF_INPUT = b"\x04"
+_END_REPEATED_EVERY = 1
 _PIECE = 32 * 1024
 
 
@@ -38,11 +40,27 @@ def joined(client: Client, path: str) -> Iterator[None]:
         yield
 
 
+def has_unread_input() -> bool:
+    """Whether bytes are waiting in a pipe or a file on standard input."""
+    if sys.platform == "win32" or os.isatty(0):
+        return False
+    import fcntl
+    import termios
+
+    try:
+        return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:  # a device such as /dev/null
+        return False
+
+
 def _read_keys(unsent: SimpleQueue[bytes]) -> None:
     with suppress(OSError):
         while keys := os.read(0, _PIECE):
             unsent.put(keys)
-    unsent.put(_END_OF_INPUT)
+    # A terminal loses Ctrl-D when its mode changes, as it does at each prompt of a REPL.
+    while True:
+        unsent.put(_END_OF_INPUT)
+        time.sleep(_END_REPEATED_EVERY)
 
 
 def _send(client: Client, path: str, unsent: SimpleQueue[bytes]) -> None:

@@ -16,6 +16,7 @@ def test_bash_has_a_terminal_that_resizes_and_takes_ctrl_c(start_box):
     box.deploy()
     with on_a_terminal(box, "run", "bash", "--norc") as terminal:
         terminal.converse("stty size; echo $((6*7)) > /dev/tty\n", "24 80\r\n42")
+        terminal.converse("echo $((7*8)) > /dev/stderr\n", "56\r\n")
         terminal.resize(50, 132)
         terminal.converse("until stty size | grep -q ^50; do :; done; stty size\n", "50 132")
         terminal.converse("(echo begun$((1+1)); exec sleep 999)\n", "begun2")
@@ -25,6 +26,16 @@ def test_bash_has_a_terminal_that_resizes_and_takes_ctrl_c(start_box):
         assert termios.tcgetattr(terminal.own_end)[3] & termios.ECHO
     assert [row["action"] for row in box.json("audit")].count("run") == 1
     assert "terminal" not in box.cli("audit")
+
+
+def test_run_with_piped_input_or_a_line_of_shell(start_box):
+    box = start_box()
+    box.deploy()
+    assert "use `run -i`" in box.try_cli("run", "cat", input="lost").stderr
+    assert box.try_cli("run", "cat", input="").stderr == ""
+    assert "bash -c 'echo a'" in box.try_cli("run", "echo a").stderr
+    assert "42" in box.cli("run", "-t", "python3", input="print(6*7)\n")
+    assert "UNENDED" in box.cli("run", "-t", "tr", "a-z", "A-Z", input="unended")
 
 
 def test_a_terminal_ends_with_its_client_and_takes_no_other_tokens_keys(start_box):
@@ -99,14 +110,14 @@ def test_the_request_log(start_box):
 
 def test_why_names_a_monitor_and_its_advice_lets_the_instance_sleep(start_box):
     box = start_box("2s")
-    box.deploy()
-    box.cli("apps", "set", "--passive", "/ping")
+    box.cli("deploy", box.project(files={"carlos.toml": 'passive = ["/ping"]'}), "--app", "app")
 
     def poll():
         return box.get("/health", headers={"User-Agent": "Uptime-Kuma/1.23"})
 
     advice = until(lambda: poll() and box.why()["advice"])
     assert "a monitor (Uptime-Kuma/1.23) polling /health" in box.cli("why", "app.localhost")
+    assert "Change passive in carlos.toml too" in box.cli("why")
     assert advice["commands"] == ["carlos apps set --app app --passive /ping --passive /health"]
     box.cli(*shlex.split(advice["commands"][0])[1:])
     until(lambda: poll().body == b"asleep\n")

@@ -6,6 +6,7 @@ import termios
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from carlos.base.process.launcher import Launch, Launcher
 from carlos.base.sandbox.kernel import memfd_create
@@ -36,10 +37,7 @@ class Attached:
                 os.set_blocking(self._terminal, False)
                 self.resize(stdin.rows, stdin.columns)
                 stdio, outputs = (given, given, given), [os.dup(self._terminal)]
-                variables = {**launch.environment.variables, "TERM": stdin.kind}
-                launch = replace(
-                    launch, environment=replace(launch.environment, variables=variables)
-                )
+                launch = _on_terminal(launch, stdin.kind, Path(os.ttyname(given)))
             else:
                 file = theirs.enter_context(os.fdopen(memfd_create("stdin"), "w+b"))
                 file.write(stdin)
@@ -93,6 +91,14 @@ class Attached:
     def resize(self, rows: int, columns: int) -> None:
         if self._terminal is not None:
             termios.tcsetwinsize(self._terminal, (rows, columns))
+
+
+def _on_terminal(launch: Launch, kind: str, device: Path) -> Launch:
+    """The launch with $TERM, and with access to its own terminal, to which /dev/stderr leads."""
+    variables = {**launch.environment.variables, "TERM": kind}
+    access = launch.access and replace(launch.access, write=[*launch.access.write, device])
+    environment = replace(launch.environment, variables=variables)
+    return replace(launch, environment=environment, access=access)
 
 
 async def _copy(output: int, name: str, to: Relay) -> None:

@@ -20,6 +20,7 @@ from carlos.model.records import App
 from carlos.model.times import DAY, roughly
 
 _SPARE_PATH = "/healthz"  # for a monitor that polls a page of people's
+_LISTS = {"monitor": "passive", "scanner": "block"}
 
 
 async def with_advice(box: Context, caller: Caller, explanation: Explanation) -> Explanation:
@@ -68,7 +69,8 @@ async def _in_words(box: Context, app: App, finding: Finding) -> Advice:
     share, suspects = finding.saved / finding.seconds, finding.suspects
     price = (await price_history(box)).current["instance_hours"].price
     usd = float(usd_for(share * HOURS_A_MONTH, price))
-    causes = " and ".join(map(_named, suspects))
+    *others, last = map(_named, suspects)
+    causes = f"{', '.join(others)}, and {last} together" if others else last
     words = (
         f"in the last {roughly(finding.seconds)}, {causes} cost {roughly(finding.saved)} of its "
         f"{roughly(finding.awake)} awake. Stopping that would save {share * 24:.1f} hours a day, "
@@ -78,6 +80,10 @@ async def _in_words(box: Context, app: App, finding: Finding) -> Advice:
     if any(suspect.is_path_shared for suspect in suspects):
         words += f". People need that path too, so have the app answer {_SPARE_PATH}"
         words += ", and point the monitor there"
+    if any(suspect.cause == "schedule" for suspect in suspects):
+        words += ". If a schedule's work is needed, run it less often in place of removing it"
+    if keys := _keys_in_file(app, suspects):
+        words += f". Change {' and '.join(keys)} in carlos.toml too, or the next deploy undoes this"
     return Advice(
         causes=[suspect.cause for suspect in suspects],
         words=words,
@@ -86,6 +92,14 @@ async def _in_words(box: Context, app: App, finding: Finding) -> Advice:
         saved_hours_per_day=round(share * 24, 2),
         saved_usd_per_month=usd,
     )
+
+
+def _keys_in_file(app: App, suspects: list[Suspect]) -> list[str]:
+    """The keys of carlos.toml that name something which the advice changes."""
+    file, causes = app.project_settings, {one.cause for one in suspects}
+    lists = [key for cause, key in _LISTS.items() if cause in causes and key in file.values]
+    names = [one.names[0] for one in suspects if one.cause == "schedule"]
+    return [*lists, *(f"schedules.{name}" for name in names if name in file.schedules)]
 
 
 def _named(suspect: Suspect) -> str:
