@@ -7,7 +7,7 @@ from carlos.model.errors import BadInput
 from carlos.model.own_paths import hint_at_refused_write, main_database, outermost, with_own_paths
 from carlos.model.project_file import ProjectFile, parse_project_file
 from carlos.model.records import Plan
-from carlos.runtime.detection.summary import of_paths
+from carlos.runtime.detection.summary import of_dropped, of_paths
 from carlos.runtime.releases import finding, tree
 
 
@@ -96,6 +96,13 @@ def test_the_hint_is_the_whole_line_with_the_folder_that_later_writes_need(refus
     plan = with_own_paths(Plan(), ProjectFile(keep=["a.db", "!db/"]), [], [])
     hint = hint_at_refused_write(f"Permission denied: '/app/{refused}'", "/app", plan)
     assert hint.endswith(f'keep = ["a.db", "!db/", "{path}"]')
+
+
+def test_a_path_that_leaves_keep_gets_a_warning():
+    last = with_own_paths(Plan(), ProjectFile(keep=["a/", "b/", "c/"]), ["found/"], [])
+    plan = with_own_paths(Plan(), ProjectFile(keep=["a/", "!b/"]), [], [last])
+    (warning,) = of_dropped(plan, last)
+    assert warning.startswith("warning: c/ is no longer kept")
 
 
 def test_outermost_paths():

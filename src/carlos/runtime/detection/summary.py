@@ -44,5 +44,16 @@ def of_paths(plan: Plan, databases: Iterable[str], seeds: Mapping[str, str]) -> 
     return list(filter(None, lines))[:_MOST_LINES]
 
 
+def of_dropped(plan: Plan, last: Plan) -> list[str]:
+    """A warning for each path that has left `keep` without a ! before it."""
+    meant = [*plan.own_paths, *(path.removeprefix("!") for path in plan.named)]
+    return [
+        f"warning: {path} is no longer kept, so the app will not find what it has stored there; "
+        f"the instances still have that, and {keep_line(plan, path)} brings it back"
+        for path in last.keep
+        if not covers(meant, path)
+    ]
+
+
 def _line(name: str, value: str | None) -> str:
     return f"  {name:<8} {value}" if value else ""

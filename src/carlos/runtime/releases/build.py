@@ -24,7 +24,7 @@ from carlos.model.records import App, Plan, Release
 from carlos.model.timeouts import Timeouts
 from carlos.runtime.detection import built_site
 from carlos.runtime.detection.planning import Planned, plan_for
-from carlos.runtime.detection.summary import of_paths, of_processes
+from carlos.runtime.detection.summary import of_dropped, of_paths, of_processes
 from carlos.runtime.environment import Environments
 from carlos.runtime.ports import Ports
 from carlos.runtime.releases import finding, installers, interpreters, tree
@@ -154,6 +154,7 @@ class Build:
         self._release = self._release.but(plan=plan)
         seeds = await in_thread(finding.unasked_seeds, code, plan)
         _tell(of_paths(plan, await in_thread(tree.databases, code), seeds))
+        _tell(of_dropped(plan, self._earlier[0]) if self._earlier else [])
 
     async def _compile(self, steps: Steps) -> None:
         if self._paths.venv.exists():
