@@ -3,9 +3,11 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
+from carlos.base.process.freezing import Frozen
 from carlos.base.process.launcher import Confinement, Environment, Launch, Launcher
 from carlos.base.process.tree import LaunchRecords
 from tests.support.waiting import is_running
@@ -121,3 +123,19 @@ def test_a_secret_is_hidden_however_it_is_split(tmp_path):
         "[secret]-" * 9000 + "ready",
     )
     assert (escaped, len(long) > 1) == ("[secret]", True)
+
+
+def test_a_stop_during_a_freeze_still_ends_it_with_sigterm(tmp_path, monkeypatch):
+    async def scenario():
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        script = "trap 'sleep 1; exit 0' TERM; echo ready; while :; do sleep 0.1; done"
+        child = await launched(launcher, tmp_path, script)
+        await asyncio.gather(child.freeze(), child.stop())
+        return child.exited.result()
+
+    def frozen_slowly(tree):
+        time.sleep(0.5)
+        return Frozen(tree)
+
+    monkeypatch.setattr("carlos.base.process.child.Frozen", frozen_slowly)
+    assert asyncio.run(scenario()) == 0

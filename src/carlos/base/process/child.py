@@ -140,6 +140,7 @@ class Child:
         self.is_running = asyncio.Event()  # clear while it is frozen
         self.is_running.set()
         self._frozen: Frozen | None = None
+        self._freezing = asyncio.Lock()  # a stop thaws only what has been frozen in full
         self._pages_out_from = 0.0  # bytes in memory
         self._stopping: asyncio.Task[None] | None = None
         self._born = asyncio.create_task(self._learn_pid())
@@ -180,12 +181,13 @@ class Child:
         return True
 
     async def freeze(self) -> None:
-        self.is_running.clear()
-
         async def freeze() -> None:
             self._frozen = await asyncio.to_thread(Frozen, self.tree)
 
-        await finishing(freeze())
+        async with self._freezing:
+            if not self._stopping:
+                self.is_running.clear()
+                await finishing(freeze())
 
     def thaw(self) -> bool:
         frozen, self._frozen = self._frozen, None
@@ -258,7 +260,8 @@ class Child:
     async def _stop(self) -> None:
         await self._born
         self._line.close()
-        self.thaw()
+        async with self._freezing:
+            self.thaw()
         await self._end(self._stop_timeout)
         await self.exited
         if self.tree.leader:
