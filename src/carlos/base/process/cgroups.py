@@ -108,6 +108,9 @@ class Cgroups:
             return cls({name: home for name, home in separate.items() if os.access(home, os.W_OK)})
         home = own[""]
         with suppress(OSError):
+            if home.name == "box":  # the process that a reload has replaced claimed the parent
+                enabled = (home.parent / "cgroup.subtree_control").read_text().split()
+                return cls(dict.fromkeys({*enabled} & {*_CONTROLLERS}, home.parent), True)
             usable = {*(home / "cgroup.controllers").read_text().split()} & {*_CONTROLLERS}
             if usable and (home / "cgroup.procs").read_text().split() == [str(os.getpid())]:
                 (home / "box").mkdir(exist_ok=True)  # a cgroup with limits below it must be empty
