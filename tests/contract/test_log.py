@@ -4,7 +4,9 @@ import asyncio
 import os
 import random
 import shutil
+import signal
 import sqlite3
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
@@ -48,12 +50,12 @@ class Logged:
         self.status, self.now, self.base, self.reports = DataStatus(), int(MIDNIGHT), None, 0
         self.record = SimpleNamespace(host="app.localhost", hibernate=True)
         self._numbers, self._restores, self.last_entry = count(1), count(), 0
-        self.while_a_chain_begins = lambda: None
+        self.while_a_chain_begins, self.writers = lambda: None, []
         self.events, self._runner = FileEvents(), asyncio.Runner()
         self._log = self._runner.run(self._start())
 
     async def _start(self):
-        return write_log.WriteLog(self, self.events, list, self._count_report)
+        return write_log.WriteLog(self, self.events, lambda: self.writers, self._count_report)
 
     def _count_report(self):
         self.reports += 1
@@ -420,3 +422,23 @@ def test_thinning_always_keeps_the_newest_chain(log, monkeypatch):
     times = chain_each(log, 3, 0)
     log.now += 100 * DAY
     assert_thinning_keeps(log, times, 1)
+
+
+def test_an_app_that_is_frozen_during_a_pause_stays_so(log, monkeypatch):
+    reads, read = count(), write_log.Changes.read
+
+    def read_while_it_writes(*arguments):
+        read(*arguments)
+        if next(reads) == 0:
+            (log.root / "value").write_text("later")
+        else:
+            log.writers = []  # as the launcher has it from a freeze on
+
+    log.write("first")
+    monkeypatch.setattr(write_log.Changes, "read", read_while_it_writes)
+    with subprocess.Popen(["sleep", "60"], start_new_session=True) as app:
+        log.writers = [app.pid]
+        log.write("second")
+        change = os.waitid(os.P_PID, app.pid, os.WSTOPPED | os.WCONTINUED)
+        app.kill()
+    assert (change.si_status, log.value()) == (signal.SIGSTOP, "later")

@@ -79,6 +79,7 @@ class Admission:
         self._longest_slot = longest_slot
         self._inside: set[Instance] = set()
         self.suspended: dict[Instance, None] = {}  # the longest asleep first
+        self._ending: set[Instance] = set()  # their suspended processes are being ended
         self._slots: dict[Instance, asyncio.TimerHandle] = {}
         self.waiting_for_room = _Queue(clock)
         self._waiting_for_slot = _Queue(clock)
@@ -98,10 +99,15 @@ class Admission:
         self._waiting_for_slot.hurry(instance)
 
     def note_sleep(self, instance: "Instance") -> None:
-        if instance.state.process is State.SUSPENDED:
+        state = instance.state
+        if state.process is State.SUSPENDED:
             self.suspended.setdefault(instance)
         else:
             self.suspended.pop(instance, None)
+        if state.process is State.STOPPING and state.is_asleep:
+            self._ending.add(instance)
+        else:
+            self._ending.discard(instance)
 
     def free_slot(self, instance: "Instance") -> None:
         if expiry := self._slots.pop(instance, None):
@@ -123,6 +129,8 @@ class Admission:
         is_short = bool(self._inside or self.suspended) and self._limits.memory_is_short()
         if excess:
             self._make_room(excess, Ending.MAX_AWAKE)
+        elif is_short and self._ending:
+            pass  # that may be enough
         elif is_short and self.suspended:
             next(iter(self.suspended)).post(Sleep(Ending.LOW_MEMORY))
         elif is_short:

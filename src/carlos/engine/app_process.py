@@ -122,14 +122,15 @@ class AppProcess:
 
     async def suspend(self, timeout: float) -> None:
         """Freeze the process. Raises StartFailed if it no longer answers."""
+        self._end_holds()
         await self.stop_sidecars()
         await self._end_uncounted_requests()
         if await self.server.process.page_out():  # a request brings back what requests need
             await until_ready(self.server, self.spec.app.health, timeout)
         await self.server.process.freeze()
-        self.cut()  # a hold that came just before
 
     async def resume(self, timeout: float) -> None:
+        self.takes_holds = True
         if not self.server.process.thaw():
             raise StartFailed("one of its processes has ended")
         await until_ready(self.server, self.spec.app.health, timeout)

@@ -127,7 +127,7 @@ class WriteLog:
         changes, writers = Changes(self._root, self._table), list[int]()
         self._events.read()
         for reads in count(1):
-            with paused(writers):
+            with paused(writers, self._writers):
                 for _ in range(3 if writers else 1):  # a pause takes a moment to reach a process
                     await self._read_changed(changes)
                     if not self._has_news:

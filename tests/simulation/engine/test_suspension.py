@@ -1,12 +1,20 @@
 """When a suspended process is resumed or ended, on virtual time."""
 
+from contextlib import closing
+
 import pytest
 
+from carlos.base.file_events import FileEvents
 from carlos.control.operations.capacity import capacity
 from carlos.control.operations.usage import list_usage
+from carlos.model.errors import Conflict
+from carlos.model.instance.messages import Save
+from carlos.model.snapshots import Occasion
 from carlos.model.times import DAY, HOUR, MINUTE
+from carlos.runtime.control_socket import HoldKey
+from tests.support.data import write
 from tests.support.fake_runtime import due_at
-from tests.support.world import MIDNIGHT
+from tests.support.world import HOST, MIDNIGHT
 
 
 @pytest.fixture
@@ -55,6 +63,7 @@ def test_low_memory_ends_the_longest_asleep_first_and_before_any_awake(make_worl
 
     world = make_world()
     world.memory_is_short = is_short
+    world.runtime.stop_takes = 5  # and no more are ended meanwhile
     world.add()
     world.configure(sleep="suspend")
     for at, host in ((0, "old"), (10, "new"), (59, "awake")):
@@ -74,3 +83,61 @@ def test_capacity_says_what_suspension_would_save(world, instance):
     result = world.do(capacity, "20s", None)
     assert result.proposed.hours_per_day == pytest.approx(24 * 30 / HOUR, rel=0.02)
     assert result.with_suspension.hours_per_day == pytest.approx(24 * 20 / HOUR, rel=0.02)
+
+
+def test_a_snapshot_that_could_pause_and_so_thaw_it_waits_for_the_freeze(world, instance):
+    world.runtime.procfiles["v2"] = {"web": "x", "sidecar": "y"}
+    world.configure(sleep="suspend", sidecar=True)
+    world.deploy("v2")
+    write(instance.data.paths.data / "app.db", "a")
+    world.runtime.stop_takes = 10
+    world.advance_to(15 * MINUTE + 5)  # its sidecar is stopping
+    world.run(instance.ask(Save(Occasion.BACKUP)))
+    assert world.runtime.servers[-1].frozen == [pytest.approx(15 * MINUTE + 10)]
+
+
+def test_a_routine_snapshot_gives_way_to_the_freeze(world, instance, process):
+    write(instance.data.paths.data / "app.db", "a")
+    world.jobs.takes["capture"] = 20 * MINUTE
+    world.advance_to(HOUR)
+    assert (process.frozen, process.ended) == ([15 * MINUTE], None)
+    assert instance.state.stored == instance.state.local
+
+
+def test_a_visitor_does_not_wait_for_a_snapshot_that_holds_up_the_freeze(world, instance, process):
+    write(instance.data.paths.data / "app.db", "a")
+    world.advance_to(14 * MINUTE)
+    world.jobs.takes["capture"] = 10 * MINUTE
+    world.spawn(instance.ask(Save(Occasion.BACKUP)))
+    world.advance_to(15 * MINUTE + 5)
+    world.visit()
+    assert world.now < 15 * MINUTE + 7
+    world.advance_to(HOUR)
+
+
+@pytest.fixture
+def file_events():
+    with closing(FileEvents()) as events:
+        yield events
+
+
+def test_a_suspension_takes_one_snapshot(file_events, make_world):
+    world = make_world("1m", file_events=file_events)
+    instance = world.add()
+    world.configure(sleep="suspend")
+    world.visit()
+    write(instance.data.paths.data / "app.db", "a")
+    world.advance_to(HOUR)
+    assert world.jobs.ran.count("capture") == 1
+
+
+def test_a_frozen_process_gets_no_hold(world, process):
+    async def take():
+        world.runtime.holds[HOST].take(HoldKey("export", "", ""), HOUR)
+
+    world.advance_to(HOUR)
+    with pytest.raises(Conflict):
+        world.run(take())
+    world.visit()
+    world.run(take())
+    assert world.why().verdict == "hold"

@@ -2,17 +2,20 @@
 
 import os
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def paused(groups: Collection[int]) -> Iterator[None]:
+def paused(
+    groups: Collection[int], to_resume: Callable[[], Collection[int]] | None = None
+) -> Iterator[None]:
+    """`to_resume` is asked at the end, so that it can leave out those frozen meanwhile."""
     try:
         _send(signal.SIGSTOP, groups)
         yield
     finally:
-        resume(groups)
+        resume(to_resume() if groups and to_resume else groups)
 
 
 def resume(groups: Collection[int]) -> None:

@@ -48,6 +48,7 @@ W = TypeVar("W", bound=m.Work)
 UNSAVED_AT_MOST = 5 * MINUTE
 LONGEST_HOLD = 1.8  # seconds that a response waits; a fleet's commit may take it to two
 SUSPENDED_AT_MOST = DAY
+_FROZEN_WITHIN = 2  # or else it is stopped, because visitors wait meanwhile
 BEHIND = "behind"  # as the news for a webhook
 _CAUGHT_UP_WITHIN = 1  # after an append this quick, responses wait again
 _APPENDS_APART = 1  # while no response waits
@@ -650,8 +651,8 @@ class Step:
         is_old = s.suspended_at is not None and self._is_due(s.suspended_at + SUSPENDED_AT_MOST)
         if is_in_the_way or is_old or not is_wanted:
             self._end_suspension()
-        elif s.suspended_at is None and not (s.launch or s.capture or s.append):
-            s.launch = self._begin(m.Suspend(process.id))  # those two would thaw it as they end
+        elif s.suspended_at is None and not s.launch:
+            self._freeze(process)
 
     def answer_entries(self) -> None:
         """Hand the serving process to those who wait for one. All who wait share one wake."""
@@ -874,6 +875,8 @@ class Step:
         s = self.s
         if s.capture or s.job or s.is_staged or s.is_migrating or not s.is_responsible:
             return
+        if isinstance(s.launch, m.Suspend):
+            return
         if s.copy is Copy.IN_USE:
             at_rest = None
         elif s.copy is Copy.SOUND and s.sealed and self._is_searched():
@@ -1087,6 +1090,17 @@ class Step:
             and s.spec.app.sleep == "suspend"
         ):
             s.suspended = process
+
+    def _freeze(self, process: Process) -> None:
+        """A capture may pause the app, and so thaw it. Only one that was asked for is awaited."""
+        s = self.s
+        assert s.stopping is not None
+        if s.capture is None:
+            s.launch = self._begin(m.Suspend(process.id))
+        elif not s.capture.tickets:
+            self._cancel(s.capture)  # another follows the freeze
+        elif self._is_due(s.stopping[1] + _FROZEN_WITHIN):
+            self._end_suspension()
 
     def _end_suspension(self) -> None:
         s = self.s
@@ -1397,7 +1411,7 @@ class Step:
         if s.unreadable and s.captured < s.unreadable.position:
             return True
         if s.process is State.SUSPENDED:
-            return s.captured < s.local
+            return s.captured < s.local and not s.passes  # the end of that counts as a write
         return bool(
             s.serving and s.save_at is not None and (s.next_occasion or self._is_due(s.save_at))
         )
