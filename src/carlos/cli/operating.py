@@ -5,7 +5,8 @@ import shlex
 import sys
 import time
 from base64 import b64decode, b64encode
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +15,7 @@ from carlos.cli import terminal
 from carlos.cli.client import Client
 from carlos.cli.options import App, Json, OneHost, OnlyHost
 from carlos.cli.output import complain, say, say_json
-from carlos.model.errors import BadInput
+from carlos.model.errors import BadInput, CarlosError
 from carlos.model.names import plain
 
 _DEFAULT_LINES = 200
@@ -97,12 +98,23 @@ def run(
                     stream.buffer.write(b64decode(news[name]))
                     stream.buffer.flush()
 
-        result = client.follow("POST", f"{route}/run", hear, json=command)
+        with _explaining_an_older_box():
+            result = client.follow("POST", f"{route}/run", hear, json=command)
     if not (stdin or tty) and terminal.has_unread_input():
         complain("warning: the command did not get standard input; to pass it on, use `run -i`")
     if result["status"] == _NOT_FOUND and len(args) == 1 and " " in args[0]:
         complain(f"for a line of shell, use: carlos run -- bash -c {shlex.quote(args[0])}")
     raise typer.Exit(result["status"])
+
+
+@contextmanager
+def _explaining_an_older_box() -> Iterator[None]:
+    try:
+        yield
+    except CarlosError as error:
+        if error.message != "bad 'body.terminal'":
+            raise
+        raise BadInput("an older box has no terminals", "upgrade it, or pass -T") from None
 
 
 def _show_requests(client: Client, route: str, query: dict[str, Any], json: bool) -> None:

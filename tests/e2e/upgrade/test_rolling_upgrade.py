@@ -58,6 +58,8 @@ def assert_commands_reach_the_owner(box, host):
 def assert_what_an_older_box_cannot_run_is_refused(box):
     command = "--app", "site", "--name", "new", "--every", "1h", "--command", "true"
     assert "an older box" in refusal(box.try_cli("schedule", "set", *command))
+    assert "an older box" in refusal(box.try_cli("logs", "--app", "site", "--requests"))
+    assert "pass -T" in refusal(box.try_cli("run", "-t", "--host", "site.localhost", "--", "true"))
     project = box.project(files={"carlos.toml": 'keep = ["uploads/"]'})
     assert "an older box" in box.try_cli("deploy", project, "--app", "site").stderr
 
@@ -69,6 +71,7 @@ def test_a_rolling_upgrade(fleet):
     for box in (a, b):
         assert_all_is_there(box, contents)
         assert_usage_and_audit_are_there(box, contents)
+    b.cli("apps", "set", "--app", "site", "--sleep", "suspend")  # an older box just stops it
     assert_commands_reach_the_owner(b, "site.localhost")
     assert_what_an_older_box_cannot_run_is_refused(b)
 

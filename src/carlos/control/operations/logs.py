@@ -16,6 +16,7 @@ from carlos.control.remote_calls import kept_up_on_every_box, on_every_box
 from carlos.db.journal.app_log import Entry, matching_lines, mentions, read_output
 from carlos.db.journal.journal import Event, EventKind
 from carlos.db.journal.request_log import LoggedRequest, read_requests
+from carlos.model.errors import CarlosError, Conflict, NotFound
 from carlos.model.lifecycle import WOKE
 from carlos.model.records import InstanceRecord
 from carlos.model.times import format_time
@@ -118,9 +119,16 @@ async def follow_logs(
 
 async def list_requests(box: Context, caller: Caller, selection: Selection) -> Listing[RequestRow]:
     """The newest `limit` requests, in the order in which they ended. `next` is the last end."""
-    of_each_box = await _requests(
-        box, await _whose(box, caller, selection.app, selection.host), selection
-    )
+    whose = await _whose(box, caller, selection.app, selection.host)
+    try:
+        of_each_box = await _requests(box, whose, selection)
+    except CarlosError as error:
+        if error.code != NotFound.code:  # which is how a box refuses a call that it does not know
+            raise
+        raise Conflict(
+            "an older box of the fleet keeps no log of requests",
+            "finish upgrading the boxes; see `carlos fleet list`",
+        ) from None
     newest = list(merge(*of_each_box, key=lambda one: -one.ended))[: selection.limit]
     last = newest[0].ended if newest else selection.since if selection.limit else box.clock.utc()
     return Listing(items=[_request_row(one) for one in reversed(newest)], next=repr(last))
