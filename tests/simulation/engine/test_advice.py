@@ -103,3 +103,12 @@ def test_the_request_log_is_bounded_and_keeps_the_newest(world, instance):
     path = instance.request_log.path
     assert sum(file.stat().st_size for file in path.parent.glob("requests.log*")) <= 2 * FILE_BYTES
     assert next(newest_first(path)).ended == 59.999
+
+
+def test_a_script_is_a_monitor_only_if_it_keeps_a_rhythm(world, instance):
+    odd = [(at * HOUR, "/orders", "curl/8.5", 200) for at in (1, 1.5, 4, 9, 10, 17, 20.5)]
+    live_a_day(world, odd)
+    assert advised(world) is None
+    steady = [(at * HOUR + late, "/up", "curl/8.5", 200) for at in range(24) for late in (1, 2)]
+    live_a_day(world, odd + steady)
+    assert advised(world).commands == ["carlos apps set --app app --passive /up"]

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import escape
-from itertools import combinations, takewhile
+from itertools import combinations, pairwise, takewhile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import Literal
 from urllib.parse import unquote
 
@@ -21,8 +21,12 @@ from carlos.model.awake_time import play
 from carlos.model.history import Kind, Mark
 from carlos.model.screen import screen_for
 
-_NOT_A_PERSON = re.compile(r"(?i)^(?!mozilla/)|bot|monitor|uptime|pingdom|statuscake|compatible;")
+_NOT_A_PERSON = re.compile(r"(?i)^(?!mozilla/)|bot|compatible;")
+_A_MONITOR = re.compile(r"(?i)monitor|uptime|pingdom|statuscake")
 _FEWEST_POLLS = 5
+_ONE_POLL_LASTS = 5  # seconds; a monitor may ask from several places at once
+_STEADY_SHARE = 0.7  # of the gaps between polls, which lie
+_STEADY_WITHIN = 0.2  # this close to the usual gap
 _MOST_GLOBS = 8
 _MOST_SUSPECTS = 6
 _WORTH_SAYING = 0.05  # of the awake time
@@ -135,10 +139,28 @@ def _monitors(visits: list[LoggedRequest]) -> Iterator[Suspect]:
         ):
             by_path[visit.path].append(visit)
     for path, all_visits in by_path.items():
-        polls = [visit for visit in all_visits if _NOT_A_PERSON.search(visit.user_agent)]
+        by_client = defaultdict(list)
+        for visit in all_visits:
+            by_client[visit.user_agent].append(visit)
+        polls = [visit for own in by_client.values() if _are_polls(own) for visit in own]
         if len(polls) >= _FEWEST_POLLS and unquote(path).isprintable():
             is_shared = path == "/" or len(polls) < 0.9 * len(all_visits)
             yield _suspect("monitor", [escape(unquote(path))], polls, is_path_shared=is_shared)
+
+
+def _are_polls(visits: list[LoggedRequest]) -> bool:
+    """Whether one client's requests are a monitor's. A script that comes at odd times is a user."""
+    client = visits[0].user_agent
+    if _A_MONITOR.search(client):
+        return True
+    times = sorted(visit.ended - visit.seconds for visit in visits)
+    gaps = [b - a for a, b in pairwise(times)]
+    gaps = [gap for gap in gaps if gap > _ONE_POLL_LASTS] or gaps
+    if len(gaps) + 1 < _FEWEST_POLLS or not _NOT_A_PERSON.search(client):
+        return False
+    usual = median_low(gaps)
+    steady = sum(abs(gap - usual) <= _STEADY_WITHIN * usual for gap in gaps)
+    return steady >= _STEADY_SHARE * len(gaps)
 
 
 def _scanners(visits: list[LoggedRequest], logged: list[LoggedRequest]) -> Iterator[Suspect]:
