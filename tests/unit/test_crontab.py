@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from carlos.model.crontab import BadLines, parse_crontab
@@ -28,7 +30,7 @@ def test_a_crontab_as_people_keep_it():
         "cron": "@daily",
         "tz": "Europe/Paris",
     }
-    assert found["mail"]["command"] == "(mail ada) <<< 'Dear Ada,\n100% done'"
+    assert found["mail"]["command"] == "exec <<< 'Dear Ada,\n100% done'; mail ada"
     assert "line 6 of crontab: the command uses the old machine's /srv/shop" in crontab.warnings[2]
 
 
@@ -85,3 +87,8 @@ def test_what_belongs_to_the_old_machine_is_warned_of(command, warning):
 )
 def test_a_job_is_named_for_what_it_does(command, name):
     assert list(parse_crontab(f"@daily {command}", "jobs", None).schedules) == [name]
+
+
+def test_a_percent_sign_in_a_comment_does_not_break_the_command():
+    (job,) = parse_crontab("@daily cat # at 90% full", "crontab", None).schedules.values()
+    assert subprocess.check_output(["bash", "-c", job["command"]], text=True) == " full\n"

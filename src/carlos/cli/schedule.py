@@ -1,6 +1,7 @@
 """carlos schedule"""
 
 import time
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,7 +45,7 @@ def set_schedule(
     app = client.app(app)
     schedule = client.send("PUT", f"/apps/{app}/schedules/{name}", json=settings)
     action = f"run {schedule['command']}" if command else f"POST {schedule['path']}"
-    say(f"recorded {name}: {action}, {schedule['when']}")
+    say(f"recorded {name}: {action}, {schedule['when']}{_with(schedule.get('variables', []))}")
     if timers := schedule["timers"]:
         first = min(timers, key=lambda timer: timer["next_at"])
         say(f"next at {first['next_at']} ({relative(first['next_at'])}) on {first['host']}")
@@ -77,8 +78,7 @@ def import_crontab(
     body = {"schedules": crontab.schedules}
     for row in client.send("PATCH", f"/apps/{app}/schedules", json=body)["items"]:
         earlier = f" (it was {row['replaces']})" if row["replaces"] else ""
-        variables = ", ".join(crontab.schedules[row["name"]]["env"])
-        given = f", with {variables}" if variables else ""
+        given = _with(crontab.schedules[row["name"]]["env"])
         say(f"recorded {row['name']}: {row['action']}, {row['when']}{given}{earlier}")
     for warning in crontab.warnings:
         say(f"warning: {warning}")
@@ -172,6 +172,10 @@ def next_times(
         say_json(times)
     else:
         print(*times, sep="\n")
+
+
+def _with(variables: Collection[str]) -> str:
+    return f", with {', '.join(variables)}" if variables else ""
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

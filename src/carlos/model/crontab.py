@@ -133,7 +133,7 @@ def _command(text: str) -> str:
         raise BadInput("the command has a quote that is not closed, or ends in a backslash")
     if lines:
         given = "\n".join(lines).removesuffix("\n")
-        command = f"({command}) <<< {shlex.quote(given)}"
+        command = f"exec <<< {shlex.quote(given)}; {command}"  # last, as it may end in a comment
     return names.command_line(command)
 
 

@@ -145,3 +145,11 @@ def test_holds_are_limited(world, instance):
         hold(world, 60, holder=str(number))
     with pytest.raises(TooMany):
         hold(world, 60)
+
+
+def test_a_changed_command_keeps_its_variables_unless_others_are_given(world, instance):
+    world.schedule(command="x", every="1h", env={"MODE": "fast"})
+    assert world.schedule(command="y", every="2h").variables == ["MODE"]
+    assert instance.declared.schedules["job"].env == {"MODE": "fast"}
+    world.schedule(command="y", every="2h", env={})
+    assert instance.declared.schedules["job"].env == {}

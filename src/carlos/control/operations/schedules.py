@@ -28,7 +28,7 @@ from carlos.model.times import format_optional_time, parse_duration
 class ScheduleSettings(BaseModel, extra="forbid"):
     path: str | None = None
     command: str | None = None
-    env: dict[str, str] = {}
+    env: dict[str, str] | None = None  # None keeps those that the command has
     every: str | None = None
     cron: str | None = None
     tz: str | None = None
@@ -57,6 +57,7 @@ class RecordedSchedule(BaseModel):
     when: str
     path: str
     command: str | None
+    variables: list[str] = []  # the names of those that only this command gets
     timers: list[TimerRow]
     static: bool = False  # the app is a static site, which gets no ticks
 
@@ -78,13 +79,17 @@ async def set_schedule(
     names.timer_name(name)
     schedule = parse_schedule(settings, box.clock.utc())
     caller.remarks.append(str(schedule.rhythm("")))
-    app = await _declare(box, await find_app(box, caller, app_name), {name: schedule})
+    stored = await find_app(box, caller, app_name)
+    if schedule.command and settings.env is None and (old := stored.record.schedules.get(name)):
+        schedule = schedule.but(env=old.env)
+    app = await _declare(box, stored, {name: schedule})
     rows = await _rows(box, ids_of(box, app), app.name, name)
     return RecordedSchedule(
         name=name,
         when=str(schedule.rhythm("")),
         path=schedule.path,
         command=schedule.command,
+        variables=list(schedule.env),
         timers=rows,
         static=is_static(box, app),
     )
@@ -166,7 +171,7 @@ async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
 def parse_schedule(settings: ScheduleSettings, now: float) -> Schedule:
     if settings.command is not None and settings.path is None:
         command = names.command_line(settings.command)
-        schedule = Schedule(command=command, env=names.environment(settings.env))
+        schedule = Schedule(command=command, env=names.environment(settings.env or {}))
     elif settings.path is not None and settings.command is None and not settings.env:
         schedule = Schedule(path=names.request_path(settings.path))
     else:
