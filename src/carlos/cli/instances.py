@@ -61,6 +61,10 @@ def create(
     with_schedules: Annotated[
         bool, typer.Option("--with-schedules", help="Give the copy ticks and timers.")
     ] = False,
+    expires: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Then destroy the copy. A repeat starts it anew."),
+    ] = None,
 ) -> None:
     """Create an instance with its own database, empty or a copy. Safe to repeat."""
     host = names.host_name(host)
@@ -71,6 +75,7 @@ def create(
         "at": at,
         "with_secrets": with_secrets,
         "with_schedules": with_schedules,
+        "expires": expires,
     }
     # Only what is set is sent, because an older box refuses names that it does not know.
     settings |= {name: value for name, value in copy.items() if value not in (None, False)}
@@ -81,8 +86,10 @@ def create(
     say(f"{row['url']} {verb} an instance of {row['app']} ({_state(row)})")
     if row.get("static") and not row["hibernate"]:
         say("warning: a static site has no process for --no-hibernate to keep awake")
+    if row.get("pinned"):
+        say(f"it is pinned to version {row['version']}")
     if origin := row.get("copy_of"):
-        say(f"it is {_as_copy(origin)}")
+        say(f"it is {_as_copy(row)}")
         say_passed_over(origin["passed_over"])
         for name in origin.get("damaged", []):
             say(f"warning: {name} was damaged at that moment")
@@ -92,10 +99,12 @@ def _state(row: dict[str, Any]) -> str:
     return "static" if row.get("static") and row["state"] == "asleep" else str(row["state"])
 
 
-def _as_copy(origin: dict[str, Any]) -> str:
+def _as_copy(row: dict[str, Any]) -> str:
+    origin = row["copy_of"]
     lacks = [what for what in ("secrets", "schedules") if not origin[f"with_{what}"]]
     without = f", made without {' or '.join(lacks)}" if lacks else ""
-    return f"a copy of {origin['host']} as of {origin['moment']}{without}"
+    expires = f"; it expires {relative(at)}" if (at := row.get("expires_at")) else ""
+    return f"a copy of {origin['host']} as of {origin['moment']}{without}{expires}"
 
 
 @cli.command()
@@ -159,7 +168,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
         row["app"],
         *filter(None, [row.get("box")]),
         state,
-        row["version"],
+        f"{row['version']} (pinned)" if row.get("pinned") else row["version"],
         saved,
         f"behind since {relative(since)}"
         if (since := row.get("behind_since"))
@@ -172,8 +181,8 @@ def _say_data_news(rows: list[dict[str, Any]]) -> None:
     for outage in {row["store_error"] for row in rows} - {None}:
         say(f"warning: {outage}")
     for row in rows:
-        if origin := row.get("copy_of"):
-            say(f"{row['host']} is {_as_copy(origin)}")
+        if row.get("copy_of"):
+            say(f"{row['host']} is {_as_copy(row)}")
         for problem in row["data_problems"]:
             say(f"warning: {row['host']}: {problem}")
         for notice in row["notices"]:

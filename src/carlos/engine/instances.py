@@ -167,13 +167,17 @@ class Instances:
             return instance.state.ownership not in (Ownership.RELEASING, Ownership.RELEASED)
         return self.effects.fleet is None
 
-    def declare(self, spec: RunSpec) -> None:
+    def declare(self, spec: RunSpec) -> RunSpec:
+        """Tell an instance what to run, if that is news. Returns the spec as it applies there."""
         if (instance := self.owned.get(spec.instance.id)) is None:
             status = self.first_statuses.pop(spec.instance.id, _NO_DATA_YET)
             instance = self.adopt(spec.instance, status)
-        if self.effects.fleet is None and spec != instance.state.declared:
-            self.effects.records_in_store.missing.add(spec.instance.id)
-        instance.post(m.Declared(spec))
+        spec = spec.after(instance.state.last_good.release)
+        if spec != instance.state.declared:
+            if self.effects.fleet is None:
+                self.effects.records_in_store.missing.add(spec.instance.id)
+            instance.post(m.Declared(spec))
+        return spec
 
     async def delete(self, record: InstanceRecord, *, purge: bool) -> None:
         """Stop an instance, and keep or destroy its data. A purge also works for another box's."""

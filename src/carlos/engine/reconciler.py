@@ -116,9 +116,8 @@ class Reconciler:
             await self._recall_reports()
             self._in_doubt = await self._timers.in_doubt()
         revision, (apps, specs) = self._revision, self.mirror.take_changes()
-        living = [
-            spec for spec in specs if self._instances.is_own(spec.instance.id) and self._route(spec)
-        ]
+        own = (spec for spec in specs if self._instances.is_own(spec.instance.id))
+        living = list(filter(None, map(self._route, own)))
         for listener in self.listeners:
             listener()
         errors = await self._reconcile_timers(living, self._in_doubt)
@@ -134,17 +133,14 @@ class Reconciler:
             seen, declaration_id = parse(entry.value), entry.key.removeprefix(prefix)
             self._observed[declaration_id] = _observed(seen.generation, seen.error)
 
-    def _route(self, spec: RunSpec) -> bool:
-        """Declare an instance, or begin its deletion. Returns whether it still exists."""
+    def _route(self, spec: RunSpec) -> RunSpec | None:
+        """Declare an instance and return what it is to run, or else begin its deletion."""
         app, instance = spec.app, spec.instance
         if deletion := instance.deletion or app.deletion:
             self._remover.remove_instance(instance, deletion)
             self._forget(instance.id)
-            return False
-        known = self._instances.owned.get(instance.id)
-        if known is None or known.state.declared != spec:  # `route_all` has declared most
-            self._instances.declare(spec)
-        return True
+            return None
+        return self._instances.declare(spec)
 
     async def _reconcile_timers(self, specs: list[RunSpec], in_doubt: set[str]) -> dict[str, str]:
         """Set the instances' timers, and return the errors by declaration id.

@@ -171,6 +171,33 @@ class PastMigration(Record):
     replaced_at: float
 
 
+class Pin(Record):
+    """A release that an instance runs in place of its app's."""
+
+    release: Release
+    past_migrations: list[PastMigration] = []  # in place of the app's
+
+
+class RolloutStop(Record):
+    """Why a release was withdrawn from the instances that had yet to take it."""
+
+    release_id: str
+    at: float
+    reason: str
+    failed: list[str]  # instances, by id
+
+
+class Rollout(Record):
+    """The change to an app's release, which stops if too many instances fail on it."""
+
+    release_id: str  # the app's, unless a box that knows no rollouts has changed that since
+    began: float
+    excused: list[str] = []  # instances whose failure is no news, by id
+    stop: RolloutStop | None = None
+    # While there is a stop, an instance that has answered on one of these stays on it.
+    stopped_releases: list[Pin] = []
+
+
 class App(Configurable):
     account_id: str
     name: str
@@ -193,6 +220,15 @@ class App(Configurable):
     # From 2 an app gets DATABASE_URL, and its writable paths are found. Either could switch an
     # older app to another database.
     contract: int = 1
+    rollout: Rollout | None = None
+
+    @property
+    def current_rollout(self) -> Rollout | None:
+        return self.rollout if self.rollout and self.rollout.release_id == self.release_id else None
+
+    @property
+    def rollout_stop(self) -> RolloutStop | None:
+        return rollout.stop if (rollout := self.current_rollout) else None
 
 
 class Tenure(Record):
@@ -232,6 +268,8 @@ class InstanceRecord(Configurable):
     key_lost: bool = False  # the box was recovered without the key that sealed those two
     deleted_at: float | None = None  # of one whose data was kept
     origin: Origin | None = None  # of a copy
+    expires_at: float | None = None  # when a copy is deleted, with its data
+    pin: Pin | None = None
 
     @property
     def gets_apps_secrets(self) -> bool:

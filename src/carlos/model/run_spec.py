@@ -5,7 +5,8 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from carlos.model.records import App, InstanceRecord, Release, Schedule
+from carlos.model.project_settings import applied
+from carlos.model.records import App, InstanceRecord, Pin, Release, Schedule
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,26 @@ class RunSpec:
         earlier = [p for p in self.app.past_migrations if p.release.created_at < release.created_at]
         app = self.app.but(release_id=release.id, past_migrations=earlier)
         return RunSpec(app, self.instance, release)
+
+    def with_pin(self, pin: Pin) -> "RunSpec":
+        """This spec as it would be if the app had the pin's release and its settings."""
+        app, release = self.app, pin.release
+        if release.settings != app.project_settings:  # or a member's later changes would be lost
+            app = applied(app, release.settings)
+        app = app.but(release_id=release.id, past_migrations=pin.past_migrations)
+        return RunSpec(app, self.instance, release)
+
+    def after(self, last_good: Release | None) -> "RunSpec":
+        """This spec for an instance that last answered on a release.
+
+        If that release's rollout has stopped, the instance keeps it, as its data has migrated.
+        """
+        rollout = self.app.current_rollout
+        if rollout and rollout.stop and last_good and not self.instance.pin:
+            for pin in rollout.stopped_releases:
+                if pin.release.id == last_good.id:
+                    return self.with_pin(pin)
+        return self
 
     def runs_like(self, other: "RunSpec") -> bool:
         """Whether a process that was started from this spec can serve for `other`."""

@@ -20,6 +20,7 @@ from carlos.base.vault import Vault
 from carlos.control.context import Context
 from carlos.control.operations.accounts import add_account
 from carlos.control.operations.console import LINK_LASTS
+from carlos.control.operations.rollout_stops import Watcher
 from carlos.control.operations.usage import price_history, record_prices
 from carlos.control.reports.metering import Gauge, record_history
 from carlos.control.reports.metrics import Metrics
@@ -39,6 +40,7 @@ from carlos.engine.box_backup import BoxBackup
 from carlos.engine.disk_budget import keep_disk_budget
 from carlos.engine.drill import drill_daily
 from carlos.engine.effects import Effects
+from carlos.engine.expiry import expire_copies
 from carlos.engine.fleet.backup import FleetBackup
 from carlos.engine.fleet.membership import Fleet
 from carlos.engine.fleet.meters import Meters
@@ -298,6 +300,9 @@ class Engine:
         loops.spawn(self.reconciler.run(), "the reconciler")
         loops.spawn(box.sweeper.run(), "the sweeper")
         loops.spawn(self._run_ticks(), "the tick runner")
+        loops.spawn(expire_copies(box.instances, self.reconciler), "expiring copies")
+        box.journal.listeners.append((rollouts := Watcher(box)).hear)
+        loops.spawn(rollouts.run(), "watching rollouts")
         try:
             async with taking_part(box, box.fleet) if box.fleet else nullcontext():
                 yield

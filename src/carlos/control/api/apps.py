@@ -1,6 +1,8 @@
 """Routes for apps: their settings, releases, variables and schedules."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 from starlette.responses import Response
 
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Upload, Who
@@ -10,6 +12,7 @@ from carlos.control.operations import (
     apps,
     deleting,
     forecasts,
+    pins,
     releases,
     rollouts,
     schedules,
@@ -20,10 +23,13 @@ from carlos.control.operations.instances import Deleted, InstanceRow
 from carlos.control.operations.schedules import RecordedSchedule, ScheduleSettings, TimerRow
 from carlos.control.operations.uploads import received, require_release
 from carlos.control.operations.variables import Changed, Kind, VariableChange, VariableRow
+from carlos.model.errors import BadInput
 from carlos.model.forecast import Outlook
 from carlos.model.names import MAX_RELEASE_BYTES
 
 router = APIRouter()
+
+Only = Annotated[list[str] | None, Query(description="A host. Repeatable.")]
 
 
 @router.get("/apps")
@@ -44,7 +50,7 @@ async def delete_app(box: Box, who: Who, app: str, purge: bool = False) -> Listi
 
 
 @router.get("/apps/{app}/releases")
-async def list_releases(box: Box, who: Who, app: str) -> Listing[releases.ReleaseRow]:
+async def list_releases(box: Box, who: Who, app: str) -> Listing[releases.ListedRelease]:
     return await releases.list_releases(box, who, app)
 
 
@@ -73,10 +79,15 @@ async def deploy(
     version: str | None = None,
     host: str | None = None,
     instance: bool = True,
+    only: Only = None,
 ) -> Response:
+    if only and host is not None:
+        raise BadInput("--host means nothing with --only")
     path = await narrator.held.enter_async_context(
         received(box, content, require_release, MAX_RELEASE_BYTES)
     )
+    if only:
+        return await narrator.tell_of(lambda: pins.deploy(box, who, app, path, version, only))
     return await narrator.tell_of(
         lambda: rollouts.deploy(
             box, who, app, path, version=version, host=host, create_instance=instance
@@ -86,8 +97,10 @@ async def deploy(
 
 @router.post("/apps/{app}/rollback", response_model=rollouts.Deployment)
 async def roll_back(
-    box: Box, who: Who, app: str, narrator: Narrated, version: str | None = None
+    box: Box, who: Who, app: str, narrator: Narrated, version: str | None = None, only: Only = None
 ) -> Response:
+    if only:
+        return await narrator.tell_of(lambda: pins.roll_back(box, who, app, version, only))
     return await narrator.tell_of(lambda: rollouts.roll_back(box, who, app, version))
 
 

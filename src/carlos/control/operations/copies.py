@@ -31,6 +31,7 @@ class CopySettings(BaseModel, extra="forbid"):
     at: str | None = None
     with_secrets: bool = False
     with_schedules: bool = False
+    expires: str | None = None  # a duration from now, which a repeat renews
 
 
 class OriginRow(BaseModel):
@@ -53,6 +54,8 @@ async def find_source(
     if settings.source is None:
         if settings.at is not None or settings.with_secrets or settings.with_schedules:
             raise BadInput("--at, --with-secrets and --with-schedules need --from")
+        if settings.expires is not None:
+            raise BadInput("--expires needs --from", "only a copy can expire")
         return None
     source = (await find_instance(box, caller, settings.source))[1].record
     flags = [name for name in ("with_secrets", "with_schedules") if getattr(settings, name)]
@@ -73,12 +76,20 @@ def require_same_request(
             f"there is already an instance at {existing.host!r}, and it is not such a copy",
             "choose another host, or delete that instance first",
         )
+    if settings.expires is not None and existing.expires_at is None:
+        raise Conflict(
+            f"{existing.host} was made without --expires, which would destroy its data",
+            "choose another host, or delete that instance first",
+        )
 
 
-def with_variables_of(
+def like_its_source(
     source: InstanceRecord, new: InstanceRecord, settings: CopySettings
 ) -> InstanceRecord:
-    return new.but(env=source.env, secrets=source.secrets if settings.with_secrets else {})
+    """A copy with its source's variables, and with the pin that the data may have migrated to."""
+    secrets = source.secrets if settings.with_secrets else {}
+    pin = source.pin if source.app_id == new.app_id else None
+    return new.but(env=source.env, secrets=secrets, pin=pin)
 
 
 @asynccontextmanager

@@ -185,6 +185,8 @@ async def undelete(
             domains=[],
             deletion=None,
             deleted_at=None,
+            expires_at=None,
+            pin=None,  # its release may have been pruned
             generation=old.generation + 1,
         )
         if record.app_id != old.app_id:

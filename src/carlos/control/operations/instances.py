@@ -29,7 +29,7 @@ from carlos.model.errors import AlreadyExists, Conflict
 from carlos.model.instance.messages import Confirm
 from carlos.model.lifecycle import State
 from carlos.model.records import App, DataStatus, InstanceRecord
-from carlos.model.times import format_time
+from carlos.model.times import format_optional_time, format_time, parse_duration
 
 # Whether a write that has been acknowledged would be lost with the box's disk: no, perhaps, or
 # yes, because the store is on that disk too.
@@ -64,6 +64,8 @@ class InstanceRow(BaseModel):
     copy_of: copies.OriginRow | None = None
     suspended: bool = False  # it is asleep, and its process is frozen
     static: bool = False  # it is a static site, and so always asleep
+    pinned: bool = False  # to its `version`
+    expires_at: str | None = None
 
 
 class CreatedInstance(InstanceRow):
@@ -71,7 +73,7 @@ class CreatedInstance(InstanceRow):
 
 
 class InstanceSettings(copies.CopySettings, BaseModel):
-    """A repeat may change `hibernate`, and nothing else."""
+    """A repeat may change `hibernate` and `expires`, and nothing else."""
 
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
@@ -111,6 +113,7 @@ def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
                 "notices": [],
                 "static": box.declared.spec(record).is_static,
                 "copy_of": copies.origin_row(record),
+                "pinned": record.pin is not None,
             }
             yield InstanceRow.model_validate(unknown | known)
 
@@ -146,12 +149,15 @@ async def create_instance(
     only_if_new: bool = False,
 ) -> CreatedInstance:
     host, source = names.host_name(host), await copies.find_source(box, caller, settings)
+    lasts = None if settings.expires is None else parse_duration(settings.expires)
+    expires_at = None if lasts is None else box.clock.utc() + lasts
 
     def variables_for(instance: InstanceRecord) -> Variables:
         return Variables.sealed(box, instance, settings.env, settings.secrets)
 
-    def with_hibernate(instance: InstanceRecord) -> InstanceRecord:
+    def as_asked(instance: InstanceRecord) -> InstanceRecord:
         wanted = settings.hibernate
+        instance = instance if expires_at is None else instance.but(expires_at=expires_at)
         return instance if wanted is None else instance.but(hibernate=wanted)
 
     while True:
@@ -166,11 +172,11 @@ async def create_instance(
                     f"there is already an instance at {host!r}, with other variables or secrets",
                     "choose another host, or change those with `carlos env set --host`",
                 )
-            instance = await amend(box, existing, with_hibernate)
+            instance = await amend(box, existing, as_asked)
             break
         instance = _new_instance(box, app.record, host)
-        instance = copies.with_variables_of(source, instance, settings) if source else instance
-        instance = with_hibernate(variables_for(instance).applied_to(instance))
+        instance = copies.like_its_source(source, instance, settings) if source else instance
+        instance = as_asked(variables_for(instance).applied_to(instance))
         if source:
             async with copies.copying(box, source, instance, settings) as (instance, status):
                 is_made = await _declare_copy(box, caller, app.record, instance, status)
@@ -250,6 +256,8 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
         copy_of=copies.origin_row(record),
         static=state.is_static,
+        pinned=record.pin is not None,
+        expires_at=format_optional_time(record.expires_at),
     )
 
 

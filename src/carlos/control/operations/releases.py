@@ -1,5 +1,6 @@
 """Releases: ship, list, promote and prune them, and track which migrations are still owed."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 from carlos.base.files import new_id
 from carlos.base.tasks import in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
-from carlos.control.operations import project_settings
+from carlos.control.operations import project_settings, versions
 from carlos.control.operations.apps import ensure_app
 from carlos.control.remote_calls import at_their_owners
 from carlos.db.catalog import keys
@@ -19,7 +20,16 @@ from carlos.model.errors import Conflict, NotFound
 from carlos.model.procfile import unused_lines
 from carlos.model.project_file import ProjectFile
 from carlos.model.project_settings import applied
-from carlos.model.records import App, InstanceRecord, LastGood, Name, PastMigration, Plan, Release
+from carlos.model.records import (
+    App,
+    InstanceRecord,
+    LastGood,
+    Name,
+    PastMigration,
+    Plan,
+    Release,
+    Rollout,
+)
 from carlos.model.times import format_time
 from carlos.runtime.releases.local import Upload
 
@@ -36,6 +46,15 @@ class ReleaseRow(BaseModel):
     size: int
     created_at: str
     warnings: list[str]
+
+
+class ListedRelease(ReleaseRow):
+    # How many instances run it or would if they woke, and how many of those have yet to start on
+    # it. Both are unknown in a rolling upgrade.
+    instances: int | None
+    pending: int | None
+    pinned: list[str]  # hosts
+    stopped: str | None  # why its rollout has stopped
 
 
 def lock(box: Context, app: App) -> AbstractAsyncContextManager[None]:
@@ -103,10 +122,24 @@ async def store_release(
     return release
 
 
-async def list_releases(box: Context, caller: Caller, app_name: str) -> Listing[ReleaseRow]:
-    """An app's releases, newest first."""
+async def list_releases(box: Context, caller: Caller, app_name: str) -> Listing[ListedRelease]:
+    """An app's releases, newest first, each with how many instances run it."""
     app = (await find_app(box, caller, app_name)).record
-    return Listing(items=[row(app, release) for release in await newest_first(box, app)])
+    found, stop = await versions.of_instances(box, app), app.rollout_stop
+    running = Counter(one.runs for one in found or ())
+    pending = Counter(one.runs for one in found or () if one.answered != one.runs)
+    pins = {one.host: one.pin.release.id for one in box.declared.living(app.id) if one.pin}
+    rows = [
+        ListedRelease(
+            **dict(row(app, release)),
+            instances=None if found is None else running[release.id],
+            pending=None if found is None else pending[release.id],
+            pinned=sorted(host for host, pinned in pins.items() if pinned == release.id),
+            stopped=stop.reason if stop and stop.release_id == release.id else None,
+        )
+        for release in await newest_first(box, app)
+    ]
+    return Listing(items=rows)
 
 
 async def promote(box: Context, caller: Caller, app_name: str, version: str) -> ReleaseRow:
@@ -132,16 +165,34 @@ async def promotion(
     """
     project_settings.require_room(box, app, release.settings)
     past = await past_migrations(box, app, release, going_back=going_back)
+    rollout = None if going_back else await _rollout_of(box, app, release)
 
     def pointed(app: App) -> App:
         app = applied(app, release.settings)
         if app.release_id == release.id:
-            return app
+            return app.but(rollout=None) if app.rollout_stop else app
         trail = [*app.earlier_releases, *([] if going_back else [app.release_id])]
         earlier = [each for each in trail if each and each != release.id][-KEPT_RELEASES:]
-        return app.but(release_id=release.id, earlier_releases=earlier, past_migrations=past)
+        return app.but(
+            release_id=release.id, earlier_releases=earlier, past_migrations=past, rollout=rollout
+        )
 
     return pointed
+
+
+async def _rollout_of(box: Context, app: App, release: Release) -> Rollout | None:
+    """Whoever repeats a stopped rollout knows of its failures, so those do not count again."""
+    if app.release_id in (None, release.id):
+        return None
+    last, stop = app.current_rollout, app.rollout_stop
+    excused = {one.id for one in await versions.of_instances(box, app) or () if one.is_down}
+    excused.update(stop.failed if stop and stop.release_id == release.id else ())
+    return Rollout(
+        release_id=release.id,
+        began=box.clock.utc(),
+        excused=sorted(excused),
+        stopped_releases=last.stopped_releases if last and stop else [],
+    )
 
 
 async def prune(box: Context, caller: Caller, app: App) -> None:
@@ -149,7 +200,11 @@ async def prune(box: Context, caller: Caller, app: App) -> None:
     app = (await find_app(box, caller, app.name, even_if_deleting=True)).record
     releases = await newest_first(box, app)
     needed = {app.release_id, *app.earlier_releases, *(r.id for r in releases[:KEPT_RELEASES])}
+    pins = [one.pin for one in box.declared.living(app.id) if one.pin]
+    pins += app.rollout.stopped_releases if app.rollout else []
+    needed.update(pin.release.id for pin in pins)
     needed.update(past.release.id for past in app.past_migrations)
+    needed.update(past.release.id for pin in pins for past in pin.past_migrations)
     if any(release.id not in needed for release in releases):
         needed.update(await _in_use(box, ids_of(box, app)))
     kept_builds = {one.version: one for one in reversed(releases) if one.id in needed}
@@ -181,6 +236,16 @@ async def find_release(box: Context, app: App, version: str) -> Release:
     if stored := await named(box, keys.version_name(app.id, names.version_name(version)), Release):
         return stored.record
     raise NotFound(f"{app.name} has no version {version!r}", "see `carlos releases`, or ship it")
+
+
+async def to_go_back_to(box: Context, app: App) -> Release:
+    """The release before the app's. After a stopped rollout, the app is back on that already."""
+    known = {release.id: release for release in await newest_first(box, app)}
+    if app.release_id and app.rollout_stop:
+        return known[app.release_id]
+    if not app.earlier_releases:
+        raise Conflict(f"{app.name} has no earlier version", "see `carlos releases`")
+    return known[app.earlier_releases[-1]]
 
 
 async def newest_first(box: Context, app: App) -> list[Release]:
@@ -254,4 +319,4 @@ def _has_only_failed(release: Release, last_goods: list[LastGood]) -> bool:
 
 def _may_owe(record: InstanceRecord, last_good: LastGood, past: PastMigration) -> bool:
     is_behind = last_good.release is None or last_good.release.created_at < past.release.created_at
-    return is_behind and record.created_at < past.replaced_at
+    return (is_behind or record.pin is not None) and record.created_at < past.replaced_at

@@ -10,14 +10,15 @@ from pydantic import BaseModel
 
 from carlos.base import progress
 from carlos.base.process.server import Server
-from carlos.base.tasks import in_thread
+from carlos.base.tasks import all_of, in_thread
 from carlos.control.context import Caller, Context, Listing, amend, find_app, here, ids_of, named
-from carlos.control.operations import instances, project_settings, releases
+from carlos.control.operations import instances, project_settings, releases, rollout_stops
 from carlos.control.operations.apps import ensure_app, forget_templates
 from carlos.control.operations.configuring import find_scope
 from carlos.control.operations.forecasts import of_background_work
 from carlos.control.remote_calls import at_its_owner, at_their_owners
 from carlos.db.catalog import keys
+from carlos.db.catalog.interface import load
 from carlos.edge.folders import real_folder
 from carlos.engine.instance import Instance
 from carlos.model import names
@@ -37,10 +38,13 @@ class Deployment(BaseModel):
     status: int | None  # of the first instance's answer to its readiness probe
     warnings: list[str]
     changes: list[str] = []  # of settings, by the release's carlos.toml
+    pinned: dict[str, str] = {}  # the version of each of the app's pinned instances, by host
 
 
 class Promoted(releases.ReleaseRow):
     changes: list[str]
+    unpinned: list[str]
+    pinned: dict[str, str]
 
 
 async def deploy(
@@ -95,15 +99,50 @@ async def promote(box: Context, caller: Caller, app_name: str, version: str) -> 
     release = await releases.find_release(box, before, version)
     row = await releases.promote(box, caller, app_name, version)
     row.warnings += project_settings.warnings(box, before, release)
-    return Promoted(**dict(row), changes=await _after_settings(box, before, release))
+    # A copy that expires is a preview, and may be that of another branch.
+    unpinned = await _end_pins(
+        box, before, lambda record: record.expires_at is None or _is_pinned_to(record, release)
+    )
+    await _forget_unused_templates(box, before, release)
+    return Promoted(
+        **dict(row),
+        changes=changes(before, applied(before, release.settings)),
+        unpinned=unpinned,
+        pinned=pinned(box, before),
+    )
 
 
-async def _after_settings(box: Context, before: App, release: Release) -> list[str]:
-    """Finish a change to a release's settings, and say what it has changed."""
-    after = applied(before, release.settings)
-    if before.warm and not after.warm:
+def pinned(box: Context, app: App) -> dict[str, str]:
+    records = sorted(box.declared.living(app.id), key=lambda record: record.host)
+    return {record.host: record.pin.release.version for record in records if record.pin}
+
+
+def _is_pinned_to(record: InstanceRecord, release: Release) -> bool:
+    return record.pin is not None and record.pin.release.id == release.id
+
+
+async def _end_pins(box: Context, app: App, ends: Callable[[InstanceRecord], bool]) -> list[str]:
+    """Give the app's release to some of its pinned instances, and return their hosts."""
+
+    async def unpin(record: InstanceRecord) -> None:
+        stored = await load(box.catalog, keys.instance(app.id, record.id), InstanceRecord)
+        if stored and not stored.record.deletion:
+            await amend(box, stored, lambda old: old.but(pin=None))
+
+    chosen = [record for record in box.declared.living(app.id) if record.pin and ends(record)]
+    await all_of(map(unpin, chosen))
+    return sorted(record.host for record in chosen)
+
+
+def _reached_by(box: Context, app: App, release: Release) -> list[str]:
+    """The ids of the instances that a rollout changes: all that are not pinned to another."""
+    records = box.declared.living(app.id)
+    return [one.id for one in records if one.pin is None or _is_pinned_to(one, release)]
+
+
+async def _forget_unused_templates(box: Context, before: App, release: Release) -> None:
+    if before.warm and not applied(before, release.settings).warm:
         await forget_templates(box, before.id)
-    return changes(before, after)
 
 
 async def roll_back(box: Context, caller: Caller, app_name: str, version: str | None) -> Deployment:
@@ -111,11 +150,8 @@ async def roll_back(box: Context, caller: Caller, app_name: str, version: str | 
         app = (await find_app(box, caller, app_name)).record
         if version is not None:
             release = await releases.find_release(box, app, version)
-        elif app.earlier_releases:
-            known = {release.id: release for release in await releases.newest_first(box, app)}
-            release = known[app.earlier_releases[-1]]
         else:
-            raise Conflict(f"{app.name} has no earlier version", "see `carlos releases`")
+            release = await releases.to_go_back_to(box, app)
         return await _roll_out(box, caller, app, release, "rollback")
 
 
@@ -183,7 +219,8 @@ async def _in_turn(
 ) -> Deployment:
     """Take the app's rollout lock, and choose the instance that goes first."""
     async with box.local_releases.lock(f"rollouts of {app.id}"):
-        _rank, first = min(await _best_to_go_first(box, ids_of(box, app)), default=((), _NONE))
+        ranks = await _best_to_go_first(box, _reached_by(box, app, release))
+        _rank, first = min(ranks, default=((), _NONE))
         return await _one_and_then_all(box, first, caller, app, release, command)
 
 
@@ -197,11 +234,12 @@ async def _one_and_then_all(
     box: Context, first_id: str, caller: Caller, app: App, release: Release, command: str
 ) -> Deployment:
     """Start a release on one instance, promote it once it has answered, then change the rest."""
-    everyone, before = ids_of(box, app), (await find_app(box, caller, app.name)).record
+    everyone = _reached_by(box, app, release)
+    before = (await find_app(box, caller, app.name)).record
     first = None if first_id == _NONE else box.instances.find(first_id)
     at_once = everyone if release.is_static else [first_id]  # these change even if they sleep
     after = applied(before, release.settings)
-    missing = set(await _provide_files(box, at_once, after, release) if release.static else ())
+    missing = await provide_files(box, at_once, after, release)
     if first and not release.is_static:
         progress.tell({"step": f"starting version {release.version} on {first.record.host}"})
     is_current = before.release_id == release.id and after == before
@@ -212,33 +250,59 @@ async def _one_and_then_all(
     else:
         await _try_and_promote(box, first, caller, release, command)
     app = (await find_app(box, caller, app.name)).record
+    await _end_pins(box, app, lambda record: _is_pinned_to(record, release))
     others = [id for id in everyone if id != first_id]
     try:
         changing = others if release.is_static else await running(box, others)
         rows = await see_through(box, changing, command)
     except CarlosError as error:
-        error.hint += f", but version {release.version} is promoted and serves on the rest"
+        stop = await rollout_stops.stop_if_failing(box, app.id)
+        if stop and stop.release_id == release.id:
+            error.message, error.hint = stop.reason, "see `carlos releases`"
+        else:
+            error.hint += f", but version {release.version} is promoted and serves on the rest"
         raise
     if first and not first.is_closed:
         rows.insert(0, instances.row(box, first))
     if any(row.version != release.version for row in rows):
+        if stop := (await find_app(box, caller, app.name)).record.rollout_stop:
+            raise Conflict(stop.reason, "see `carlos releases`")
         raise Conflict(f"another version of {app.name} was promoted during this {command}")
+    await _forget_unused_templates(box, before, release)
+    return await outcome(box, before, app, release, first, rows, missing)
+
+
+async def outcome(
+    box: Context,
+    before: App,
+    app: App,
+    release: Release,
+    first: Instance | None,
+    rows: list[instances.InstanceRow],
+    missing: list[str],
+) -> Deployment:
+    """What to tell of a release that has answered, with `first` on this box."""
     shipped = releases.row(app, release)
     server = first.serving.server if first and first.serving else None
-    warnings = [*shipped.warnings, *project_settings.warnings(box, app, release), *sorted(missing)]
+    warnings = [*shipped.warnings, *project_settings.warnings(box, app, release), *missing]
     warnings += await of_background_work(box, app, release)
     return Deployment(
         release=shipped,
         answered=rows,
         status=server.last_probe if server else None,
         warnings=warnings + (await _exposures(server) if server else []),
-        changes=await _after_settings(box, before, release),
+        changes=changes(before, applied(before, release.settings)),
+        pinned=pinned(box, app),
     )
+
+
+async def provide_files(box: Context, ids: list[str], app: App, release: Release) -> list[str]:
+    """Build a release wherever its files will be served. Returns what a member should know."""
+    return sorted(set(await _provide_files(box, ids, app, release))) if release.static else []
 
 
 @at_their_owners
 async def _provide_files(box: Context, _: list[str], app: App, release: Release) -> list[str]:
-    """Build a release wherever its files will be served. Returns what a member should know."""
     await box.runtime.provide(app, release)
     root = str(box.layout.build(app.id, release.id).code)
     return [
@@ -260,14 +324,24 @@ async def _try_and_promote(
     async def commit() -> None:
         await amend(box, await find_app(box, caller, app.name), pointed)
 
+    await try_release(first, promoted, commit, command, app.name)
+
+
+async def try_release(
+    first: Instance,
+    change: Callable[[RunSpec], RunSpec],
+    commit: Callable[[], Awaitable[object]],
+    command: str,
+    whose: str,
+) -> None:
     if first.state.is_asleep and not (first.state.current_failure or _has_yet_to_migrate(first)):
         # Wake it first, so that its visitors do not wait for an unproven release.
         with suppress(WakeFailed):
             (await first.enter(COMMAND, command)).leave()
     try:
-        await try_on(first, promoted, commit, command)
+        await try_on(first, change, commit, command)
     except WakeFailed as error:
-        error.hint = f"{app.name} stays on version {first.declared.version}"
+        error.hint = f"{whose} stays on version {first.declared.version}"
         raise
 
 

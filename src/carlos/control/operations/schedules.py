@@ -145,6 +145,7 @@ async def request_run(
             f"{host or 'each instance'} is a copy that gets no ticks",
             "make another with --with-schedules",
         )
+    living = [one for one in living if not one.pin or name in box.declared.spec(one).schedules]
     await _request_runs(box, [instance.id for instance in living], name)
     return Listing(items=[instance.host for instance in living])
 
@@ -218,7 +219,10 @@ async def _app_with_schedule(box: Context, caller: Caller, app_name: str, name: 
 @at_their_owners
 async def _request_runs(box: Context, instance_ids: list[str], name: str) -> list[str]:
     for instance_id in instance_ids:
-        await box.timers.request_run(instance_id, name)
+        instance = box.instances.living.get(instance_id)
+        # One that has kept the release of a stopped rollout may lack the schedule.
+        if instance is None or name in instance.declared.schedules:
+            await box.timers.request_run(instance_id, name)
     return instance_ids
 
 

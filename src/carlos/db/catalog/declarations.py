@@ -54,7 +54,8 @@ class Declarations:
 
     def spec(self, instance: InstanceRecord) -> RunSpec:
         app = self.apps[instance.app_id]
-        return RunSpec(app, instance, self.releases.get(app.release_id or ""))
+        spec = RunSpec(app, instance, self.releases.get(app.release_id or ""))
+        return spec.with_pin(instance.pin) if instance.pin else spec
 
     def take_changes(self) -> tuple[list[App], list[RunSpec]]:
         """The apps that changed since the last call, and the specs of affected instances."""

@@ -1237,7 +1237,8 @@ class Step:
         """If a change leaves nothing else to serve, go back to what ran before it."""
         s, spec = self.s, start.spec
         self._abandon_start()
-        self._note_failure(spec, str(error), error.output, crash=False)
+        blames_data = isinstance(error, Unavailable)
+        self._note_failure(spec, str(error), error.output, crash=False, blames_data=blames_data)
         if start.is_bare:
             for request in filter(_is_debugging, s.requests):
                 self._refuse(request, WakeFailed(str(error), error.output, 1))
@@ -1247,7 +1248,6 @@ class Step:
             s.failed_overlap = spec.signature
             return
         is_change = is_change or s.last_served is not None or bool(s.migrations_for(spec))
-        blames_data = isinstance(error, Unavailable)  # which no other version would mend
         last_good = s.last_good
         if (is_change or s.failed_overlap == spec.signature) and not blames_data:
             last_good = self._set_back_from(spec, str(error), error.output) or last_good
@@ -1259,11 +1259,14 @@ class Step:
         if self.s.start and self._is_opening():
             self._fail_start(self.s.start, error)
 
-    def _note_failure(self, spec: RunSpec, reason: str, output: str, *, crash: bool) -> None:
+    def _note_failure(
+        self, spec: RunSpec, reason: str, output: str, *, crash: bool, blames_data: bool = False
+    ) -> None:
         s = self.s
         is_same = s.failure is None or s.failure.spec.runs_like(spec)
         s.failures_in_a_row = s.failures_in_a_row + 1 if is_same else 1
-        s.failure = Failure(spec, reason, output, self.now + back_off(s.failures_in_a_row), crash)
+        retry_at = self.now + back_off(s.failures_in_a_row)
+        s.failure = Failure(spec, reason, output, retry_at, crash, blames_data)
         self._emit(m.Trouble(str(s.failure)))
 
     def _set_back_from(self, failed: RunSpec, reason: str, output: str) -> LastGood | None:

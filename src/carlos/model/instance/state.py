@@ -163,6 +163,7 @@ class Failure:
     output: str
     retry_at: float
     crash: bool  # it had been ready, so a request may start it again without waiting
+    blames_data: bool = False  # no other version would have started either
 
     def __str__(self) -> str:
         if not self.output:
