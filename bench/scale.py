@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -108,13 +108,19 @@ def until_quiet(box: Box) -> None:
     poll(is_quiet, "catching up")
 
 
-def populate(directory: Path, tiny: Path, size: int, command: list[str] = CARLOS) -> Box:
+def populate(
+    directory: Path,
+    tiny: Path,
+    size: int,
+    command: list[str] = CARLOS,
+    fill: Sequence[str] = ("sh", "-c", "echo some data > file"),
+) -> Box:
     """One instance is made through the API and given data. The rest are copies of it."""
     directory.mkdir()
     box = Box(directory, "15m", command=command).start()
     box.cli("deploy", tiny, "--app", "app")
     box.schedule(cron=f"0 {(datetime.now(UTC) + timedelta(hours=12)).hour} * * *")
-    box.cli("run", "--", "sh", "-c", "echo some data > file")
+    box.cli("run", "--", *fill)
     box.stop()
     asyncio.run(copy_instance(Layout(box.data), size - 1))
     until_quiet(box.start())

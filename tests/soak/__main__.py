@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tests.soak import box, fleet, lost_disk, suspension
+from tests.soak import box, customers, fleet, lost_disk, suspension
 
 
 def soak_a_box(directory, options):
@@ -31,6 +31,7 @@ SOAKS = {
     "box": soak_a_box,
     "fleet": soak_a_fleet,
     "suspension": suspension.soak,
+    "customers": customers.soak,
     "box-disk": partial(lose_disks, lost_disk.Alone),
     "fleet-disk": partial(lose_disks, lost_disk.InAFleet),
 }

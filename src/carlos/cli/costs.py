@@ -16,10 +16,12 @@ from carlos.cli.options import (
     Account,
     App,
     AppFilter,
+    Csv,
     Json,
     Moment,
     OnlyHost,
     read_rates,
+    require_one_format,
     was_typed,
 )
 from carlos.cli.output import complain, say, say_json, say_table
@@ -35,7 +37,6 @@ _LAST_COLUMNS = ["storage_gb_hours", "memory_gb_hours"]
 _BILL_COLUMNS = ["month", "item", "unit", "used", "free", "billable", "price", "usd", "since"]
 _CAUSES_SHOWN = 3
 
-Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 _MARKS = {"always_on": "always on", "answers_202": "answers 202", "uses_next_due": "uses next-due"}
 
 
@@ -48,7 +49,7 @@ def usage(
     csv: Csv = False,
 ) -> None:
     """Show how long each instance was awake, why, and what that costs. This month by default."""
-    _require_one_format(json, csv)
+    require_one_format(json, csv)
     client = Client(account)
     route = "/usage" if app is None else f"/apps/{client.app(app)}/usage"
     rows = client.send("GET", route, query={"since": since, "until": until})["items"]
@@ -73,7 +74,7 @@ def bill(
     csv: Csv = False,
 ) -> None:
     """Price all that the account used, at the prices of the time. This month by default."""
-    _require_one_format(json, csv)
+    require_one_format(json, csv)
     answer = Client(account).send("GET", "/bill", query={"since": since, "until": until})
     if json:
         say_json(answer)
@@ -87,11 +88,6 @@ def bill(
         say_table(headings, rows)
         total, period = Decimal(answer["usd"]), f"{answer['since']} to {answer['until']}"
         say(f"{answer['account']} owes ${total:,} for {period}")
-
-
-def _require_one_format(json: bool, csv: bool) -> None:
-    if json and csv:
-        raise BadInput("expected one of --json and --csv")
 
 
 def _usage_cells(row: dict[str, Any]) -> list[object]:

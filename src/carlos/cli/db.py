@@ -11,6 +11,7 @@ from urllib.parse import unquote
 import typer
 
 from carlos.base import files
+from carlos.cli import querying
 from carlos.cli.bars import Bars, bars
 from carlos.cli.client import Client, Refused
 from carlos.cli.options import App, At, Json, KeptId, OneHost
@@ -21,6 +22,7 @@ from carlos.model.sizes import format_size
 from carlos.model.snapshots import DAMAGED
 
 cli = typer.Typer(name="db", help="An instance's data and its snapshots.")
+cli.command()(querying.query)
 
 Number = Annotated[int | None, typer.Option(metavar="ID", help="From `carlos db snapshots`.")]
 Whole = Annotated[bool, typer.Option("--dir", help="The whole data directory.")]

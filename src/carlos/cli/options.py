@@ -20,6 +20,8 @@ Account = Annotated[
 ]
 Host = Annotated[str, typer.Option("--host", help="The instance's host name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+All = Annotated[bool, typer.Option("--all", help="Every instance of the app.")]
 At = Annotated[
     str | None,
     typer.Option(
@@ -48,6 +50,11 @@ def confirm(action: str, *, yes: bool) -> None:
     """On a terminal, ask before an action that cannot be undone."""
     if not yes and sys.stdin.isatty() and not typer.confirm(f"{action}?", err=True):
         raise BadInput("nothing was deleted")
+
+
+def require_one_format(json: bool, csv: bool) -> None:
+    if json and csv:
+        raise BadInput("expected one of --json and --csv")
 
 
 def was_typed(context: typer.Context, parameter: str) -> bool:

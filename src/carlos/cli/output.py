@@ -9,7 +9,7 @@ from typing import Any
 from carlos.model import times
 from carlos.model.names import plain, printable
 
-_UNLIMITED_WIDTH = 10_000
+_MOST_FOLDED = 300  # rows; Rich takes over half a millisecond for each
 
 
 def say(line: str) -> None:
@@ -37,21 +37,53 @@ def relative(moment: str | None) -> str:
     return times.relative(moment, time.time())
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table. A row with a cell that starts with "! " is shown in red."""
+def say_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, is_data: bool = False
+) -> None:
+    """Print a table. On a terminal, a row with a cell that starts with "! " is shown in red.
+
+    An app's data has no such marks, and its empty text differs from NULL.
+    """
+    blanks: dict[object, str] = {None: "NULL", "": ""} if is_data else {None: "-", "": "-"}
+    table = [
+        [printable(blanks[cell] if cell in (None, "") else str(cell)) for cell in row]
+        for row in (headings, *rows)
+    ]
+    if sys.stdout.isatty() and len(table) <= _MOST_FOLDED:
+        _say_folded(table, has_marks=not is_data)
+        return
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    lines = (
+        "  ".join(
+            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        for row in table
+    )
+    print("\n".join(map(str.rstrip, lines)))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _say_folded(table: list[list[str]], *, has_marks: bool) -> None:
+    """Fit a table to the terminal."""
     # Rich is imported late so that commands without a table start faster.
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        cells = ["-" if cell in (None, "") else printable(str(cell)) for cell in row]
-        alarming = any(cell.startswith("! ") for cell in cells)
-        table.add_row(*map(Text, cells), style="bold red" if alarming else None)
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+    shown = Table(box=None, pad_edge=False)
+    for heading in table[0]:
+        shown.add_column(Text(heading), overflow="fold")
+    for cells in table[1:]:
+        is_alarming = has_marks and any(cell.startswith("! ") for cell in cells)
+        shown.add_row(*map(Text, cells), style="bold red" if is_alarming else None)
+    Console().print(shown)
 
 
 def say_rows(

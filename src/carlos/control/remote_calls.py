@@ -178,6 +178,19 @@ def at_its_owner(work: W) -> W:
     return cast(W, routed)
 
 
+def once_at_its_owner(work: W) -> W:
+    """Like `at_its_owner`, for work that must not be repeated. Raises Gone if that box is lost."""
+
+    @wraps(work)
+    async def routed(box: "Context", instance_id: str, *arguments: object) -> Any:
+        if box.router and (peer := await box.router.locate(instance_id)):
+            return await call.send(box, peer, instance_id, *arguments)
+        return await work(box, instance_id, *arguments)
+
+    call = _register(routed)
+    return cast(W, routed)
+
+
 def at_their_owners(work: W) -> W:
     """Like `at_its_owner`, for a list of ids. The owners' lists of results are joined."""
 

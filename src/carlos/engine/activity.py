@@ -51,6 +51,11 @@ class Visits:
         self._last: tuple[float, tuple[bytes, bytes]] | None = None
 
     @property
+    def last_at(self) -> float | None:
+        """When a visit last began or ended."""
+        return self._last[0] if self._last else None
+
+    @property
     def last(self) -> Visit | None:
         """The visit that last counted, at its time in UTC."""
         if self._last is None:

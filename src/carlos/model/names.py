@@ -119,6 +119,8 @@ def require_room(variable_bytes: int) -> None:
 
 def printable(text: str) -> str:
     """Text from an app or a visitor, made safe for one line of a terminal or a log."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -1,6 +1,7 @@
 """What the layers above may ask of a runtime."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 from carlos.base.jobs import Jobs
@@ -66,6 +67,9 @@ class Runtime(Protocol):
     def start_command(
         self, spec: RunSpec, server: Server, arguments: Sequence[str], stdin: bytes | Terminal
     ) -> Attached: ...
+
+    def start_query(self, app: App, readable: Sequence[Path], order: bytes) -> Attached:
+        """Start `query_reader`, with the app's limits and with no right to write."""
 
     async def require_release_untouched(self, spec: RunSpec, *, ready: bool) -> None:
         """Raise StartFailed if the app wrote into its release. Call this after every start."""

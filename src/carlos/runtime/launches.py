@@ -1,5 +1,7 @@
 """Builds the command, environment and access of each process that a run spec can start."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,7 +9,7 @@ from carlos.base.layout import InstancePaths, Layout
 from carlos.base.process.cgroups import Limits
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access
-from carlos.base.process.launcher import Launch, in_shell
+from carlos.base.process.launcher import Environment, Launch, in_shell
 from carlos.base.process.output import Sink
 from carlos.base.process.server import Place
 from carlos.db.journal.app_log import AppLog
@@ -15,6 +17,7 @@ from carlos.model.own_paths import hint_at_refused_write
 from carlos.model.records import App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.timers import Timer
+from carlos.runtime import query_reader
 from carlos.runtime.environment import Environments
 
 _MOST_HINTS = 5  # for one process
@@ -90,6 +93,17 @@ class Launches:
             lambda _: None,
             Access(self._program(release), ports=None, read_only=of_the_app),
             owner=release.id,
+        )
+
+    def of_query(self, app: App, readable: Sequence[Path]) -> Launch:
+        program = Path(query_reader.__file__)
+        return Launch(
+            [sys.executable, "-IS", program],
+            Path("/"),
+            Environment({}),
+            lambda _: None,
+            Access([program, *readable]),
+            Limits(app.memory),
         )
 
     def paths(self, spec: RunSpec) -> InstancePaths:

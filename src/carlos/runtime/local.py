@@ -135,6 +135,9 @@ class LocalRuntime:
         launch = self.launches.of_command(spec, command, "run", server.place)
         return Attached(self.launcher, launch, stdin)
 
+    def start_query(self, app: App, readable: Sequence[Path], order: bytes) -> Attached:
+        return Attached(self.launcher, self.launches.of_query(app, readable), order)
+
     async def require_release_untouched(self, spec: RunSpec, *, ready: bool) -> None:
         if (release := release_of(spec)).is_directory:
             await self.builder.require_untouched(release, seal=ready)

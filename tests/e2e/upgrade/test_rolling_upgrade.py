@@ -60,6 +60,10 @@ def assert_what_an_older_box_cannot_run_is_refused(box):
     assert "an older box" in refusal(box.try_cli("schedule", "set", *command))
     assert "an older box" in refusal(box.try_cli("logs", "--app", "site", "--requests"))
     assert "pass -T" in refusal(box.try_cli("run", "-t", "--host", "site.localhost", "--", "true"))
+    assert "too old" in refusal(box.try_cli("run", "--app", "site", "--all", "--", "true"))
+    assert "too old" in refusal(box.try_cli("db", "query", "--app", "site", "--all", "SELECT 1"))
+    assert "an older box" in refusal(box.try_cli("rollback", "--only", "site.localhost"))
+    assert {row["instances"] for row in box.json("releases")} == {None}
     project = box.project(files={"carlos.toml": 'keep = ["uploads/"]'})
     assert "an older box" in box.try_cli("deploy", project, "--app", "site").stderr
 

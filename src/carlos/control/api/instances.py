@@ -12,8 +12,18 @@ from starlette.responses import JSONResponse, Response
 from carlos.control.api.data import download
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Lines, Who
 from carlos.control.api.streaming import Live, Say
-from carlos.control.context import Listing, find_instance
-from carlos.control.operations import advice, commands, deleting, domains, instances, logs, why
+from carlos.control.context import Listing, find_app, find_instance
+from carlos.control.operations import (
+    advice,
+    commands,
+    deleting,
+    domains,
+    instances,
+    logs,
+    queries,
+    run_all,
+    why,
+)
 from carlos.control.operations.instances import Deleted, InstanceRow, InstanceSettings
 from carlos.model.times import parse_moment
 
@@ -167,6 +177,20 @@ async def run(box: Box, who: Who, host: str, command: commands.Command) -> Respo
         )
 
     return Live(work)
+
+
+@router.post("/apps/{app}/run", response_model=run_all.Summary)
+async def run_on_all(box: Box, who: Who, app: str, command: run_all.CommandForAll) -> Response:
+    await find_app(box, who, app)
+    who.remarks.append(command.args[0])
+    return Live(lambda say: run_all.run_all(box, who, app, command, say))
+
+
+@router.post("/apps/{app}/query", response_model=queries.Summary)
+async def query(box: Box, who: Who, app: str, asked: queries.Query) -> Response:
+    await find_app(box, who, app)
+    who.remarks.append(asked.host or "all")  # the statement may hold a customer's details
+    return Live(lambda say: queries.query(box, who, app, asked, say))
 
 
 @router.post("/hosts/{host}/terminals/{key}", status_code=204)

@@ -51,11 +51,21 @@ async def run(
 
     Cancelling this stops the command.
     """
+    require_runnable(command)
+    record = (await find_instance(box, caller, host))[1].record
+    return await run_on(box, caller, box.instances.find(record.id), command, relay, tell)
+
+
+def require_runnable(command: Command) -> None:
     if any("\0" in argument for argument in command.args):
         raise BadInput("an argument holds a NUL")
-    record = (await find_instance(box, caller, host))[1].record
-    began, key = box.clock.monotonic(), token_hex(16)
-    request = await _enter(instance := box.instances.find(record.id))
+
+
+async def run_on(
+    box: Context, caller: Caller, instance: Instance, command: Command, relay: Relay, tell: Tell
+) -> Exit:
+    record, began, key = instance.record, box.clock.monotonic(), token_hex(16)
+    request = await _enter(instance)
     try:
         app, asked = request.app, command.terminal
         if app is not instance.serving and (trouble := instance.state.trouble):
