@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from bench.support import BenchError, find_tools
+from bench.support import BROWSER, BenchError, find_tools
 from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, UNLOGGED, proxies
 from carlos.base.process.tree import all_processes, proportional_size
 
@@ -34,7 +34,7 @@ class Load:
 
 LOADS = [
     Load(
-        "Small responses",
+        "Pages of 2 kB",
         "/",
         len(SMALL_BODY),
         64,
@@ -112,7 +112,8 @@ def check_answer(load: Load, port: int) -> None:
 
 
 def run_wrk(wrk: list[str], load: Load, port: int, seconds: int) -> float:
-    options = ["-t1", f"-c{load.connections}", f"-d{seconds}s", "-H", f"Host: {HOST}"]
+    options = ["-t1", f"-c{load.connections}", f"-d{seconds}s"]
+    options += [f"-H{name}: {value}" for name, value in (BROWSER | {"Host": HOST}).items()]
     return wrk_rate([*wrk, *options, f"http://127.0.0.1:{port}{load.path}"])
 
 

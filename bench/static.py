@@ -13,22 +13,6 @@ from bench.support import BenchError, find_tools, free_port, poll, serving
 SIZE = 10_000
 LOAD = Load("A 10 kB static file", "/assets/app.js", SIZE, 64, "requests/s", 1, {"caddy": 2})
 
-_BROWSER = {
-    "Connection": "keep-alive",
-    "sec-ch-ua-platform": '"Linux"',
-    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) "
-    "Chrome/131.0.0.0 Safari/537.36",
-    "sec-ch-ua": '"Chromium";v="131", "Not_A Brand";v="24"',
-    "sec-ch-ua-mobile": "?0",
-    "Accept": "*/*",
-    "Sec-Fetch-Site": "same-origin",
-    "Sec-Fetch-Mode": "no-cors",
-    "Sec-Fetch-Dest": "script",
-    "Referer": "http://bench.localhost/",
-    "Accept-Encoding": "gzip, deflate, br, zstd",
-    "Accept-Language": "en-GB,en;q=0.9",
-    "Cookie": f"csrftoken={'c' * 32}; sessionid={'s' * 32}",
-}
 _CADDY = """
 {{
     admin off
@@ -48,7 +32,6 @@ def main() -> None:
     if len(cores) < 2:
         raise BenchError("needs two cores: one for the server, and one for wrk")
     wrk = [tools["taskset"], "-c", str(cores[0]), tools["wrk"]]
-    wrk += [part for name, value in _BROWSER.items() for part in ("-H", f"{name}: {value}")]
     pinned = [tools["taskset"], "-c", str(cores[-1])]
     ports, console = {"carlos": free_port(), "caddy": free_port()}, free_port()
     with ExitStack() as stack:

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from bench.edge import wrk_rate
-from bench.support import BenchError, find_tools, poll
+from bench.support import BROWSER, BenchError, find_tools, poll
 from bench.support.neighbour import add_neighbour, deploy_writer, latencies_during, timed
 from carlos.storage.store import Store, parse_store
 from tests.support import data
@@ -40,20 +40,6 @@ RATE_ROUNDS = 31
 RATE_SECONDS = 0.3  # short, so that a change in the machine's speed reaches both sides
 SMALL_FILES = 20_000
 PIECE = 64 * 1024
-BROWSER = {
-    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0",
-    "Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
-    "Accept-Language": "en-US,en;q=0.5",
-    "Accept-Encoding": "gzip, deflate, br, zstd",
-    "Referer": "http://app.localhost/notes",
-    "Cookie": f"session={'0123456789abcdef' * 4}; theme=dark",
-    "Upgrade-Insecure-Requests": "1",
-    "Sec-Fetch-Dest": "document",
-    "Sec-Fetch-Mode": "navigate",
-    "Sec-Fetch-Site": "same-origin",
-    "Sec-Fetch-User": "?1",
-    "Priority": "u=0, i",
-}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.support import BenchError, free_port, poll, serving
 
 HOST = "bench.localhost"
-SMALL_BODY = "hello, world"
+SMALL_BODY = "<p>hello, world" * 137  # 2 kB
 LARGE_SIZE = 16 * 2**20
 
 UNLOGGED = "no log"  # the box with its request log taken out
@@ -45,7 +45,14 @@ _BACKEND = """
     sendfile on;
     server {{
         listen unix:@SOCKET@;
-        location = / {{ return 200 "{small}"; }}
+        location = / {{
+            default_type "text/html; charset=utf-8";
+            add_header X-Request-Id $request_id;
+            add_header Cache-Control "private, no-cache";
+            add_header Vary Cookie;
+            add_header X-Frame-Options DENY;
+            return 200 "{small}";
+        }}
         location = /large {{ root {root}; }}
     }}
 """

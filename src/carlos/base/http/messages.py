@@ -7,7 +7,6 @@ limit, runs on into pipelined requests, skips the body of an upgrade and waits f
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import lru_cache
 from http.client import responses
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
@@ -170,10 +169,6 @@ class Response(Head):
         self.interim = status < 200 and status != 101
 
 
-# A busy app repeats its heads, whose Date changes only once a second. Nothing alters a Response.
-_response = lru_cache(maxsize=64)(Response)
-
-
 def _require_http10(version: bytes) -> None:
     if version != b"HTTP/1.0":
         raise ProtocolError("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
@@ -188,7 +183,7 @@ def take_request(channel: Channel, limit: int = MAX_HEAD) -> Request | None:
 def take_response(channel: Channel) -> Response | None:
     """Consume the next response's head, interim or final, if all of it has arrived."""
     if channel.buffer and (raw := _take_head(channel, MAX_HEAD, HttpResponseParser)):
-        return _response(raw)
+        return Response(raw)
     if channel.ended:
         raise ProtocolError("the connection closed before an answer")
     return None
