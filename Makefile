@@ -12,6 +12,7 @@ ON_NEWEST := \
 	tests/e2e/box/test_schedules.py::test_a_tick_wakes_a_sleeper_with_the_contracts_headers \
 	tests/e2e/box/test_data.py::test_a_box_is_recovered_on_an_empty_machine \
 	tests/e2e/box/test_https.py::test_certificates_on_demand_http2_and_a_websocket \
+	tests/e2e/box/test_https.py::test_caddy_takes_its_ports_from_systemd_or_says_that_it_is_too_old \
 	tests/e2e/box/test_warm.py::test_instances_share_sound_libraries_and_nothing_of_each_others \
 	tests/e2e/box/test_versions.py \
 	tests/contract/test_snapshots.py \

@@ -71,7 +71,7 @@ def start_box(tmp_path):
         box.stop()
         print(box.log)
     for box in boxes:
-        assert "Traceback" not in box.log
+        assert box.expects_traceback or "Traceback" not in box.log
 
 
 @pytest.fixture

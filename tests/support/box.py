@@ -57,7 +57,12 @@ class Response:
 
 
 class Box:
-    def __init__(self, directory, idle="15m", *options, env=None, command=CARLOS, shared=None):
+    expects_traceback = False
+
+    def __init__(
+        self, directory, idle="15m", *options, env=None, command=CARLOS, shared=None, passed=()
+    ):
+        self._passed = passed  # descriptors
         self.directory = directory
         self.data = directory / "data"
         self.env = {"CARLOS_DATA": str(self.data), "PIP_CONFIG_FILE": os.devnull} | (env or {})
@@ -77,7 +82,12 @@ class Box:
                 self.process = preloaded().start(arguments, env, self.directory, streams)
             else:
                 self.process = subprocess.Popen(
-                    [*self.command, *arguments], env=env, cwd=self.directory, stdout=log, stderr=log
+                    [*self.command, *arguments],
+                    env=env,
+                    cwd=self.directory,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=self._passed,
                 )
 
         def serving():

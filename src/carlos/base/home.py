@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,20 +20,24 @@ _RESERVE = 4 * 2**20
 
 
 @contextmanager
-def occupy(layout: Layout) -> Iterator[None]:
-    """Hold the directory until the block ends or this process dies."""
+def occupy(layout: Layout, held: int | None = None) -> Iterator[int]:
+    """Hold the directory until the block ends or this process dies. Yields the lock's descriptor.
+
+    `held` is that descriptor after a reload.
+    """
     files.make_directory(layout.box)
-    with layout.lock.open("a") as lock:
+    with os.fdopen(held, "a") if held else layout.lock.open("a") as lock:
         try:
             os.lockf(lock.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError):
             raise _occupied(layout) from None
-        _check_format(layout)
+        check_format(layout)
         layout.reserve.unlink(missing_ok=True)
-        layout.address.unlink(missing_ok=True)
+        if not held:
+            layout.address.unlink(missing_ok=True)
         files.remove_tree(layout.incoming)
         files.make_directory(layout.incoming)
-        yield
+        yield lock.fileno()
 
 
 def keep_reserve(layout: Layout) -> None:
@@ -90,25 +94,36 @@ def operator_token(layout: Layout) -> str:
 
 
 @contextmanager
-def socket_directory(layout: Layout) -> Iterator[Path]:
+def socket_directory(layout: Layout, kept: Collection[str] = ()) -> Iterator[Path]:
     """A private directory under /tmp, because a socket's path is limited to about 104 bytes.
 
     It has the same name at each start if it can, since apps store paths that begin with $HOME.
+    After a reload, the sockets named in `kept` stay in it.
     """
-    _remove_socket_directory(layout)
-    path = Path("/tmp", f"carlos-{hashlib.sha256(bytes(layout.root)).hexdigest()[:8]}")
-    try:
-        path.mkdir(0o700)
-    except FileExistsError:
-        path = Path(tempfile.mkdtemp(prefix="carlos-", dir="/tmp"))
+    if kept:
+        path = layout.sockets.readlink()
+        for entry in path.iterdir():
+            if entry.name not in kept:
+                files.remove_tree(entry)
+    else:
+        _remove_socket_directory(layout)
+        layout.sockets.symlink_to(path := _make_socket_directory(layout))
     descriptor = os.open(path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)  # also tells systemd-tmpfiles to leave it alone
-    layout.sockets.symlink_to(path)
     try:
         yield path
     finally:
         os.close(descriptor)
         _remove_socket_directory(layout)
+
+
+def _make_socket_directory(layout: Layout) -> Path:
+    path = Path("/tmp", f"carlos-{hashlib.sha256(bytes(layout.root)).hexdigest()[:8]}")
+    try:
+        path.mkdir(0o700)
+    except FileExistsError:
+        return Path(tempfile.mkdtemp(prefix="carlos-", dir="/tmp"))
+    return path
 
 
 def _remove_socket_directory(layout: Layout) -> None:
@@ -130,7 +145,7 @@ def _remove_socket_directory(layout: Layout) -> None:
         os.close(descriptor)
 
 
-def _check_format(layout: Layout) -> None:
+def check_format(layout: Layout) -> None:
     if not layout.format.exists():
         files.write(layout.format, f"{FORMAT}\n".encode())
     text = layout.format.read_text(errors="replace").strip()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
@@ -26,6 +26,9 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._reap)
         return task
+
+    def __iter__(self) -> Iterator[asyncio.Task[None]]:
+        return iter(self._running)
 
     async def join(self) -> None:
         while self._running:

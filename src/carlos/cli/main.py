@@ -53,6 +53,7 @@ for command in (
     costs.capacity,
     auth.console,
     accounts.audit,
+    serve.reload,
     serve.doctor,
 ):
     cli.command()(command)

@@ -1,6 +1,7 @@
-"""carlos serve and doctor"""
+"""carlos serve, reload and doctor"""
 
 import os
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +15,7 @@ from carlos.cli.options import Json, RateSheet, read_rates, was_typed
 from carlos.cli.output import say, say_json, say_table
 from carlos.model import names
 from carlos.model.addresses import LETS_ENCRYPT, Address, parse_network
-from carlos.model.errors import BadInput
+from carlos.model.errors import BadInput, CarlosError
 from carlos.model.sizes import parse_memory_limit, parse_size
 from carlos.model.times import parse_duration
 
@@ -163,6 +164,21 @@ def serve(
     )
     start_logging(as_json=log_format == "json")
     run_box(options)
+
+
+def reload() -> None:
+    """Replace the box's process with the installed version, and refuse no visitor."""
+    client = Client()
+    old = new = client.send("POST", "/v1/reload")
+    failures = 0
+    while new["started"] == old["started"]:
+        time.sleep(0.2)
+        try:
+            new, failures = client.send("GET", "/v1/process"), 0
+        except CarlosError:  # the old process closes its idle connections as it ends
+            if (failures := failures + 1) == 3:
+                raise
+    say(f"Reloaded. The box runs carlos {new['version']}.")
 
 
 def doctor(json: Json = False) -> None:

@@ -61,9 +61,11 @@ class Client(Channel):
         self.mark = UNCOUNTED
         self.uploading = False  # its body is held up by nobody but the client
         self.responding = False  # its final response has begun
-        self.unframed = False  # that response ends with the connection
+        self.unsized = False  # that response has no length
+        self.unframed = False  # it ends with the connection
         self.half_closed = False  # the client had stopped sending before that response began
         self.last_request = False
+        self.held: asyncio.Event | None = None  # its next request waits for this
 
         self.deadline = inf  # for whatever is awaited outside a request
         self.lost = False
@@ -86,11 +88,14 @@ class Client(Channel):
         limits, begun = self.limits, False
         timeout = limits.idle_timeout if self.request else limits.head_timeout
         self.request = None
-        self.responding = self.unframed = False
+        self.responding = self.unsized = self.unframed = False
         if self.congested:
             await self.drain()
         self.deadline = monotonic() + timeout
-        while not (self.buffer and (request := take_request(self, limits.head_bytes))):
+        while self.held or not (self.buffer and (request := take_request(self, limits.head_bytes))):
+            if self.held:
+                await self.held.wait()
+                continue
             if self.ended or (self.last_request and not self.buffer):
                 return None
             if self.buffer and not begun:
@@ -100,6 +105,11 @@ class Client(Channel):
         self.deadline = inf
         self.request, self.began, self.status, self.mark = request, monotonic(), _LEFT, UNCOUNTED
         return request
+
+    def is_stream(self, now: float) -> bool:
+        """Whether its response may never end."""
+        is_long = self.unsized and now - self.began > self.limits.stream_after
+        return self.responding and (is_long or self.status == b"101")
 
     def log_line(self) -> bytes:
         """The request that has just ended, as the request log has it."""

@@ -182,7 +182,7 @@ class Exchange:
 
         if chunked:
             data = next_chunk(data, body)
-        client.unframed = unframed
+        client.unsized, client.unframed = unsized, unframed
         client.respond(headers.response_head(response, version, own_lines) + data)
         return chunked
 

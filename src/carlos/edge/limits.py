@@ -16,6 +16,7 @@ class EdgeLimits:
     goodbye_timeout: float = 1.0  # silence after which a client that closed mid-response is gone
     linger_timeout: float = 10.0  # discarding input, so that a last reply is not lost to a reset
     flush_timeout: float = 2.0  # for finished responses, when the edge closes
+    stream_after: float = 3.0  # a response without a length counts as a stream from then on
     keepalive_idle: int = 60  # TCP keepalive: the silence before the first probe,
     keepalive_interval: int = 15  # the time between probes,
     keepalive_probes: int = 4  # and how many may go unanswered

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -26,11 +27,14 @@ log = logging.getLogger(__name__)
 BACKLOG = 4096
 _DEFAULT_LIMITS = EdgeLimits()
 
+_Listener = tuple[socket.socket, SSLContext | None]
+
 
 class Edge:
     """The HTTP proxy.
 
     To shut it down, call `stop_accepting`, let the open requests end or cut them, and call `close`.
+    For a reload, first call `pause`, wait until nothing is `busy`, and call `hand_over`.
     """
 
     def __init__(
@@ -47,7 +51,9 @@ class Edge:
         self._batch = Batch()
         self._static = Static()
         self._new_client = partial(FencedClient, holds_lease) if holds_lease else Client
-        self._servers: list[asyncio.AbstractServer] = []
+        self._servers: dict[asyncio.AbstractServer, _Listener] = {}
+        self._paused: list[_Listener] = []
+        self._held: asyncio.Event | None = None
         self._clients: dict[Client, Watch] = {}
         self._next_check: asyncio.TimerHandle | None = None
         self._stopping = False
@@ -57,24 +63,71 @@ class Edge:
 
         A unix one is for our own proxy, and one with `tls` for the other boxes. Both are trusted.
         """
-        loop = asyncio.get_running_loop()
         if sock.family != socket.AF_UNIX:
             tcp.detect_vanished_peers(sock, self._limits)
-        server = await (
-            loop.create_unix_server if sock.family == socket.AF_UNIX else loop.create_server
-        )(
-            lambda: self._new_client(self._limits, self._batch, self._welcome),
-            sock=sock,
-            ssl=tls,
-            backlog=BACKLOG,
+        server = await asyncio.get_running_loop().create_server(
+            self._client, sock=sock, ssl=tls, backlog=BACKLOG
         )
-        self._servers.append(server)
+        self._servers[server] = sock, tls
+
+    def pause(self) -> None:
+        """Begin no request. New connections wait in the kernel, and open ones here."""
+        self._held = asyncio.Event()
+        self._paused += [(sock.dup(), tls) for sock, tls in self._servers.values()]
+        self._close_listeners()
+        for client in self._clients:
+            self._hold(client)
+
+    async def resume(self) -> None:
+        if held := self._held:
+            self._held = None
+            for client in self._clients:
+                client.held = None
+            held.set()
+        while self._paused:
+            await self.start(*self._paused.pop())
+
+    def busy(self) -> set[object]:
+        """The requests that are open or not yet sent in full, but for streams."""
+        now = monotonic()
+        for client in self._clients:
+            self._hold(client)
+        return {
+            client.request or client
+            for client in self._clients
+            if not (client.lost or client.is_stream(now))
+            and (client.unsent or client.transport.get_write_buffer_size() or _is_serving(client))
+        }
+
+    def hand_over(self) -> list[tuple[socket.socket, bytes]]:
+        """Cut open requests, and give up the other connections, each with what it has sent."""
+        connections = []
+        for client in self._clients:
+            if client.lost or client.closing:
+                continue
+            if client.request:
+                client.cut()
+            elif client.is_encrypted:
+                client.hang_up()
+            else:
+                client.flush()
+                connections.append((socket.socket(fileno=os.dup(client.fileno())), client.buffer))
+                client.closing = True
+                client.transport.abort()
+        return connections
+
+    async def take_over(self, connection: socket.socket, received: bytes) -> None:
+        """Serve a connection that another edge has handed over."""
+        client = self._client()
+        client.buffer = received
+        await client.loop.connect_accepted_socket(lambda: client, connection)
 
     def stop_accepting(self) -> None:
         """Close the listener and idle connections. Busy ones close after their response."""
         self._stopping = True
-        while self._servers:
-            self._servers.pop().close()
+        self._close_listeners()
+        while self._paused:
+            self._paused.pop()[0].close()
         for client in self._clients:
             client.last_request = True
             if client.request is None and not client.buffer:
@@ -96,8 +149,22 @@ class Edge:
         if self._next_check:
             self._next_check.cancel()
 
+    def _close_listeners(self) -> None:
+        while self._servers:
+            self._servers.popitem()[0].close()
+
+    def _hold(self, client: Client) -> None:
+        if not client.is_encrypted:
+            client.held = self._held
+        elif self._held and client.received and not client.responding:
+            client.last_request = True  # TLS cannot be handed over, so its next response ends it
+
+    def _client(self) -> Client:
+        return self._new_client(self._limits, self._batch, self._welcome)
+
     def _welcome(self, client: Client) -> None:
         client.last_request = self._stopping
+        self._hold(client)
         client.task = client.loop.create_task(self._serve(client))
         self._clients[client] = Watch(client)
         if self._next_check is None:
@@ -171,6 +238,10 @@ class Edge:
         self._next_check = None
         if self._clients:
             self._schedule_check()
+
+
+def _is_serving(client: Client) -> bool:
+    return client.request is not None and not client.closing
 
 
 def _is_finished(client: Client) -> bool:

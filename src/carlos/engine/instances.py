@@ -205,6 +205,17 @@ class Instances:
         for instance in list(self.owned.values()):
             instance.post(event)
 
+    def background_work(self) -> set[object]:
+        """The ticks, commands and holds that are open."""
+        apps = (app for instance in self.awake.values() for app in instance.processes.values())
+        requests = (request for app in apps for request in app.open_requests)
+        return {one for one in requests if one.door.counts and one.door is not VISITOR}
+
+    def cut_all(self) -> None:
+        for instance in self.owned.values():
+            for app in instance.processes.values():
+                app.cut()
+
     async def shut_down(self) -> None:
         """Admit nothing more, let open work finish, and stop every process."""
         self._is_shutting_down = True

@@ -4,10 +4,11 @@ import asyncio
 import json
 import logging
 import os
+import re
 import secrets
 import shutil
 import ssl
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Container, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,17 +20,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carlos.base import files
 from carlos.base.machine import output_of
-from carlos.base.process.interface import Process
-from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process import lasting
+from carlos.base.process.lasting import LastingProcess
 from carlos.base.process.supervisor import Supervisor
+from carlos.base.process.tree import LaunchRecords
 from carlos.model.addresses import LETS_ENCRYPT, Address, Site
 from carlos.model.checks import Check
 from carlos.model.errors import CarlosError
 from carlos.model.names import printable
+from carlos.server.handover import Handover
 
 log = logging.getLogger(__name__)
 
+CADDY_EDGE, CADDY_CONSOLE = CADDY_SOCKETS = "to-edge", "to-console"
+
 _TIMEOUT = 30
+_STOPS_WITHIN = 5
 
 
 @dataclass(frozen=True)
@@ -51,33 +57,48 @@ def find_caddy() -> str:
 
 
 class Caddy:
-    def __init__(self, tls: Tls, site: Site, home: Path, sockets: Path, console_url: str) -> None:
+    def __init__(
+        self,
+        tls: Tls,
+        site: Site,
+        home: Path,
+        sockets: Path,
+        console_url: str,
+        of_systemd: Mapping[int, int],
+    ) -> None:
         self._tls = tls
         self._site = site
         self._home = home
+        self._sockets = sockets
         self._console_url = console_url
-        self.edge_socket, self.console_socket = sockets / "edge", sockets / "console"
+        ports = tls.https.port, tls.http.port
+        self._of_systemd = {port: of_systemd[port] for port in ports if port in of_systemd}
+        self._records = LaunchRecords(home / "running", _STOPS_WITHIN)
         self.question_path = f"/certificates/{secrets.token_urlsafe(16)}"
 
     @asynccontextmanager
-    async def running(self, launcher: Launcher) -> AsyncIterator[None]:
+    async def running(self, before: Handover) -> AsyncIterator[None]:
         """Keep Caddy listening inside this block, and start it again if it exits."""
-        first = self._launch(launcher)
+        first = self._process = await self._take_over(before) or self._launch()
         try:
             await self._until_listening(first)
         except BaseException:
             await first.stop()
             raise
         waiting = [first]
-        supervisor = Supervisor(
-            lambda: waiting.pop() if waiting else self._launch(launcher),
+        self._supervisor = Supervisor(
+            lambda: waiting.pop() if waiting else self._launch(),
             lambda ending: log.error("Caddy %s", ending),
         )
         try:
             yield
         finally:
-            await supervisor.stop()
-            await first.stop()
+            await self._supervisor.stop()
+            await self._process.stop()
+
+    async def hand_over(self, handover: Handover) -> None:
+        await self._supervisor.leave_running()
+        handover.caddy, handover.question_path = self._process.detach(), self.question_path
 
     async def check(self) -> Check:
         """Check that the console has a certificate.
@@ -96,17 +117,41 @@ class Caddy:
         writer.close()
         return Check("https", "ok", f"{name} has a certificate")
 
-    def _launch(self, launcher: Launcher) -> Process:
+    async def _take_over(self, before: Handover) -> LastingProcess | None:
+        """The Caddy from before a reload, if its settings are still right. Any other is stopped."""
+        if before.caddy is None:
+            await self._records.stop_leftovers()
+            return None
+        self.question_path = before.question_path
+        process = LastingProcess(before.caddy, _log, self._records)
+        if (self._home / "config.json").read_bytes() == self._settings(find_caddy()):
+            return process
+        log.warning("Caddy's settings have changed, so it starts again")
+        await process.stop()
+        return None
+
+    def _launch(self) -> LastingProcess:
         """Start Caddy. Its settings are written each time, because it may have been upgraded."""
         program, config = find_caddy(), self._home / "config.json"
-        settings = self._config(output_of(program, "list-modules").split())
-        files.write(config, json.dumps(settings, indent=2).encode())
+        if self._of_systemd:
+            _require_sockets_from_systemd(program)
+        files.write(config, self._settings(program))
         proxies = {name: value for name, value in os.environ.items() if "proxy" in name.lower()}
-        environment = Environment(proxies | {"HOME": str(self._home)})
-        command = [program, "run", "--config", str(config)]
-        return launcher.launch(Launch(command, self._home, environment, _log, None))
+        command, variables = [program, "run", "--config", str(config)], {"HOME": str(self._home)}
+        passed = list(self._of_systemd.values())
+        running = lasting.start(command, self._home, proxies | variables, passed)
+        self._process = LastingProcess(running, _log, self._records)
+        return self._process
 
-    async def _until_listening(self, process: Process) -> None:
+    def _settings(self, program: str) -> bytes:
+        modules = output_of(program, "list-modules").split()
+        return json.dumps(self._config(modules), indent=2).encode()
+
+    def _listening_on(self, address: Address) -> list[str]:
+        descriptor = self._of_systemd.get(address.port)
+        return [f"fd/{descriptor}" if descriptor else _for_caddy(address)]
+
+    async def _until_listening(self, process: LastingProcess) -> None:
         deadline = asyncio.get_running_loop().time() + _TIMEOUT
         while not process.exited.done() and asyncio.get_running_loop().time() < deadline:
             if len(await process.listeners()) >= 2:
@@ -131,16 +176,19 @@ class Caddy:
         }
         to_console = {"match": [{"host": [self._site.console_host]}], "terminal": True}
         secure = {
-            "listen": [_for_caddy(tls.https)],
+            "listen": self._listening_on(tls.https),
             "protocols": ["h1", "h2"],
             "tls_connection_policies": [{}],
             "read_header_timeout": "30s",
-            "routes": [to_console | _proxy(self.console_socket), _proxy(self.edge_socket)],
+            "routes": [
+                to_console | _proxy(self._sockets / CADDY_CONSOLE),
+                _proxy(self._sockets / CADDY_EDGE),
+            ],
         }
         location = self._site.url("{http.request.host}") + "{http.request.uri}"
         redirect = {"handler": "static_response", "status_code": 308}
         plain = {
-            "listen": [_for_caddy(tls.http)],
+            "listen": self._listening_on(tls.http),
             "read_header_timeout": "30s",
             "routes": [{"handle": [redirect | {"headers": {"Location": [location]}}]}],
         }
@@ -196,6 +244,15 @@ class AnsweringCaddy:
                 status_code=200 if name in self._routes or name == self._console_host else 404
             )
         await app(scope, receive, send)
+
+
+def _require_sockets_from_systemd(program: str) -> None:
+    version = re.search(r"(\d+)\.(\d+)", output_of(program, "version"))
+    if version and (int(version[1]), int(version[2])) < (2, 9):
+        raise CarlosError(
+            f"Caddy {version[0]} cannot take its ports from systemd",
+            "install 2.9 or newer, or take those ports out of the socket unit",
+        )
 
 
 def _proxy(socket: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -14,17 +15,18 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from carlos.base.process.launcher import Launcher
 from carlos.control.api.application import create_api
 from carlos.control.api.guard import NamingClients
+from carlos.control.api.reloading import Reloads
 from carlos.control.context import Context
 from carlos.edge.limits import EdgeLimits
 from carlos.edge.server import Edge
 from carlos.engine.fleet.router import LinkDoors
 from carlos.model.timeouts import Timeouts
-from carlos.server.caddy import AnsweringCaddy, Caddy, Tls
+from carlos.server.caddy import CADDY_CONSOLE, CADDY_EDGE, CADDY_SOCKETS, AnsweringCaddy, Caddy, Tls
+from carlos.server.handover import Handover
 from carlos.server.options import Options
-from carlos.server.sockets import listen_at
+from carlos.server.sockets import CONSOLE, EDGE, LINK, Sockets, from_systemd, listen_at
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,13 @@ _OF_THE_LINK = EdgeLimits(stall_timeout=inf)
 
 
 class Front:
-    def __init__(self, box: Context, options: Options, directory: Path) -> None:
+    def __init__(
+        self, box: Context, options: Options, directory: Path, sockets: Sockets, reloads: Reloads
+    ) -> None:
         self._box = box
         self._options = options
         self._directory = directory
+        self._sockets = sockets
         self.console_url = f"http://{options.console_listen.from_this_machine()}"
         self._edge = Edge(
             box.router or box.instances,
@@ -44,66 +49,96 @@ class Front:
             holds_lease=box.fleet.lease.holds if box.fleet else None,
         )
         self._api = create_api(box)
+        self._api.state.reloads = reloads
         self._api.add_middleware(_WithConsole, box)
         self._api.add_middleware(NamingClients, options.trusted_proxies)
+        self._caddy: Caddy | None = None
+        self._edges = [self._edge]
         self._of_edges: list[tuple[Edge, socket.socket, SSLContext | None]] = []
         self._of_api: list[socket.socket] = []
 
     @asynccontextmanager
-    async def prepared(
-        self,
-        edge: socket.socket,
-        console: socket.socket,
-        link: socket.socket | None,
-        launcher: Launcher,
-    ) -> AsyncIterator[None]:
+    async def prepared(self, before: Handover) -> AsyncIterator[None]:
         """Set up the listeners and Caddy.
 
         Leave this block after the instances have stopped, so that their last responses arrive.
         """
-        box = self._box
-        self._of_edges.append((self._edge, edge, None))
-        self._of_api.append(console)
+        box, sockets = self._box, self._sockets
+        self._of_edges.append((self._edge, sockets[EDGE], None))
+        self._of_api.append(sockets[CONSOLE])
         async with AsyncExitStack() as stack:
             if self._options.tls:
-                await stack.enter_async_context(self._caddy(self._options.tls).running(launcher))
-                where = self._options.tls.https, box.site.url(box.site.console_host)
-                log.info("serving HTTPS on %s, with the console at %s", *where)
+                await stack.enter_async_context(self._running_caddy(self._options.tls, before))
             stack.push_async_callback(self._close_edges)
-            if link and box.fleet and box.router:
+            if box.fleet and box.router:
                 self._of_api.append(listen_at(to_api := self._directory / "api.sock"))
                 inner = Edge(
                     LinkDoors(box.router, str(to_api)),
                     limits=_OF_THE_LINK,
                     holds_lease=box.fleet.lease.holds,
                 )
-                self._of_edges.append((inner, link, box.fleet.link.server))
+                self._edges.append(inner)
+                self._of_edges.append((inner, sockets[LINK], box.fleet.link.server))
                 await stack.enter_async_context(box.router.running(Timeouts().drain))
             yield
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[None]:
+    async def open(self, before: Handover) -> AsyncIterator[None]:
+        for descriptor, received in before.connections.items():
+            await self._edge.take_over(socket.socket(fileno=descriptor), bytes.fromhex(received))
         for edge, listener, tls in self._of_edges:
-            await edge.start(listener, tls)
-        async with serving_api(self._api, self._of_api):
+            await edge.start(listener.dup(), tls)
+        async with serving_api(self._api, [listener.dup() for listener in self._of_api]):
             try:
                 yield
             finally:
-                for edge, *_ in self._of_edges:
+                for listener in (*self._sockets.values(), *self._of_api):
+                    listener.close()
+                for edge in self._edges:
                     edge.stop_accepting()
 
-    def _caddy(self, tls: Tls) -> Caddy:
-        box = self._box
-        caddy = Caddy(tls, box.site, box.layout.caddy, self._directory, self.console_url)
-        hosts = box.declared.hosts
-        self._api.add_middleware(AnsweringCaddy, caddy.question_path, box.site.console_host, hosts)
+    def pause(self) -> None:
+        for edge in self._edges:
+            edge.pause()
+
+    async def resume(self) -> None:
+        for edge in self._edges:
+            await edge.resume()
+
+    def busy(self) -> set[object]:
+        """All that a reload would cut short, but for streams."""
+        of_members = self._box.instances.background_work() | {*self._api.state.operations}
+        return of_members.union(*(edge.busy() for edge in self._edges))
+
+    async def hand_over(self) -> Handover:
+        """Give up the listeners, the idle connections and Caddy. Call `pause` first."""
+        handover = Handover({name: os.dup(one.fileno()) for name, one in self._sockets.items()})
+        for edge in self._edges:
+            for connection, received in edge.hand_over():
+                handover.connections[connection.detach()] = received.hex()
+        if self._caddy:
+            await self._caddy.hand_over(handover)
+        return handover
+
+    @asynccontextmanager
+    async def _running_caddy(self, tls: Tls, before: Handover) -> AsyncIterator[None]:
+        box, sockets, directory = self._box, self._sockets, self._directory
+        for name in CADDY_SOCKETS:
+            sockets[name] = sockets.get(name) or listen_at(directory / name)
+        self._of_edges.append((self._edge, sockets[CADDY_EDGE], None))
+        self._of_api.append(sockets[CADDY_CONSOLE])
+        caddy = Caddy(tls, box.site, box.layout.caddy, directory, self.console_url, from_systemd())
+        self._caddy, console_host = caddy, box.site.console_host
         box.more_checks.append(caddy.check)
-        self._of_edges.append((self._edge, listen_at(caddy.edge_socket), None))
-        self._of_api.append(listen_at(caddy.console_socket))
-        return caddy
+        async with caddy.running(before):
+            hosts = box.declared.hosts
+            self._api.add_middleware(AnsweringCaddy, caddy.question_path, console_host, hosts)
+            where = tls.https, box.site.url(console_host)
+            log.info("serving HTTPS on %s, with the console at %s", *where)
+            yield
 
     async def _close_edges(self) -> None:
-        await asyncio.gather(*(edge.close() for edge in {edge for edge, *_ in self._of_edges}))
+        await asyncio.gather(*(edge.close() for edge in self._edges))
 
 
 class _WithConsole:

@@ -40,12 +40,16 @@ from carlos.runtime.releases.local import LocalReleases
 from carlos.runtime.releases.virtualenvs import Virtualenvs
 from carlos.runtime.templates import Templates
 from carlos.server.front import Front
+from carlos.server.handover import SIGNALS, Handover
 from carlos.server.options import Options
+from carlos.server.reload import Reloads
 from carlos.server.sockets import Sockets, open_sockets
 from carlos.server.wiring import Engine, EngineSettings
 from carlos.storage.recovery import recover_fleet
 
 log = logging.getLogger(__name__)
+
+_STOPPED_WITHIN = 2  # in a reload, for which every visitor waits
 
 
 @dataclass
@@ -54,19 +58,43 @@ class Life:
     settings: EngineSettings
     launcher: Launcher
     directory: Path
+    before: Handover
     stop: asyncio.Event = field(default_factory=asyncio.Event)
+    after: Handover | None = None
+    had_terminal: bool = field(default_factory=partial(os.isatty, 2))
 
-    async def live(self, sockets: Sockets) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self.stop.set)
+    async def live(self, sockets: Sockets) -> Handover | None:
+        """Serve until the box stops. For a reload, returns what the next process gets."""
+        self._reloads = Reloads(self.settings.layout.incoming)
+        loop = asyncio.get_running_loop()
+        for number in SIGNALS:
+            loop.add_signal_handler(number, self._hear, number)
+        for early in self.before.signals:
+            self._hear(early)
         await self.launcher.launch_records.stop_leftovers()
-        if (joining := self.options.fleet) is None:
+        if joining := self.options.fleet:
+            await self._stay_in_fleet(joining, sockets)
+        else:
             await self._serve(sockets, None)
-            return
+        if self.after:
+            for number in SIGNALS:
+                loop.remove_signal_handler(number)
+            self.after.collect_signals()
+        return self.after
+
+    def _hear(self, number: int) -> None:
+        if self.after:
+            self.after.signals.append(number)
+        # SIGHUP also comes when a terminal closes, and then the box should end with it.
+        elif number == signal.SIGHUP and (os.isatty(2) or not self.had_terminal):
+            self._reloads.begin()
+        else:
+            self.stop.set()
+
+    async def _stay_in_fleet(self, joining: Joining, sockets: Sockets) -> None:
         await self._serve_in_fleet(joining, sockets)
         joining = replace(joining, key=None)  # it has been copied, and may be gone by now
-        while not self.stop.is_set():
+        while not (self.stop.is_set() or self.after):
             gc.unfreeze()
             await first_of(until_etcd_answers(joining.etcd), self.stop.wait())
             if not self.stop.is_set():
@@ -79,7 +107,7 @@ class Life:
         """
         try:
             with ExitStack() as stack:
-                await self._serve_in_fleet(joining, open_sockets(self.options, stack))
+                await self._serve_in_fleet(joining, open_sockets(self.options, stack, {}))
         except Unavailable as error:
             log.warning("cannot rejoin the fleet yet: %s", error)
             await asyncio.sleep(1)
@@ -90,23 +118,24 @@ class Life:
             recovery = partial(recover_fleet, settings.store, time.time())
             self.options = replace(self.options, recover=False)
         async with joined(
-            joining, settings.layout, settings.store, settings.window, recovery
+            joining, settings.layout, settings.store, settings.window, recovery, self.before.lease
         ) as fleet:
             log.info("joined the fleet as %s, at %s", joining.name, joining.address)
             await self._serve(sockets, fleet)
 
     async def _serve(self, sockets: Sockets, fleet: Fleet | None) -> None:
-        """Serve until the box is told to stop, or loses its lease."""
+        """Serve until the box is told to stop or to reload, or loses its lease."""
         options, layout = self.options, self.settings.layout
+        before, self.before = self.before, Handover()
         gc.disable()  # it would scan the instances over and over as they are loaded
         engine = Engine(replace(self.settings, fleet=fleet), self._make_runtime)
-        front = Front(engine.context, options, self.directory)
-        async with front.prepared(*sockets, self.launcher), engine.running():
+        front = Front(engine.context, options, self.directory, sockets, self._reloads)
+        async with front.prepared(before), engine.running():
             gc.enable()
             gc.freeze()  # what exists by now lives for ever, and need not be scanned again
             gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
             files.write(layout.address, front.console_url.encode())
-            async with front.open():
+            async with front.open(before):
                 log.info(
                     "serving apps on %s and the API on %s, with a %s window and data in %s",
                     options.listen,
@@ -118,13 +147,31 @@ class Life:
                 upkeep = Tasks()
                 upkeep.spawn(_watch_descriptors(), "watching descriptors")
                 upkeep.spawn(_keep_returning_memory(engine), "returning memory")
-                await first_of(self.stop.wait(), *([fleet.lost.wait()] if fleet else []))
+                endings = [self.stop.wait(), *([fleet.lost.wait()] if fleet else [])]
+                await first_of(*endings, self._reloads.until_paused(front))
                 await upkeep.cancel()
                 if self.stop.is_set():
                     log.info("shutting down")
-                else:
+                elif fleet and fleet.lost.is_set():
                     log.error("this box has lost its lease; it stops every app, and then rejoins")
-        engine.require_all_saved()
+                else:
+                    log.info("reloading")
+                    self.after = await front.hand_over()
+                    self.after.lease = fleet.lease.id if fleet else None
+                    self.after.signals += [signal.SIGTERM] if self.stop.is_set() else []
+                    upkeep.spawn(self._stop_apps(engine), "stopping the apps")
+            await upkeep.join()
+        if not self.after:
+            engine.require_all_saved()
+
+    async def _stop_apps(self, engine: Engine) -> None:
+        async def kill_the_slow() -> None:
+            await asyncio.sleep(_STOPPED_WITHIN)
+            while True:
+                await self.launcher.kill_all()
+                await asyncio.sleep(0.1)
+
+        await first_of(engine.stop_for_reload(), kill_the_slow())
 
     def _make_runtime(
         self, vault: Vault, timers: Timers, app_log: AppLog, local_releases: LocalReleases

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from signal import SIGTERM
 
 import uvloop
 
@@ -24,10 +25,13 @@ from carlos.base.process.tree import LaunchRecords
 from carlos.engine.admission import AdmissionLimits
 from carlos.model.addresses import Site
 from carlos.model.times import format_time
-from carlos.server.caddy import find_caddy
+from carlos.server import handover
+from carlos.server.caddy import CADDY_SOCKETS, find_caddy
 from carlos.server.fleet import check_fleet_options
+from carlos.server.handover import Handover
 from carlos.server.options import Options
-from carlos.server.sockets import bound_address, open_sockets
+from carlos.server.sockets import CONSOLE, EDGE, Sockets, bound_address, open_sockets
+from carlos.server.trial import require_known_formats, trial_options
 from carlos.server.wiring import EngineSettings
 from carlos.storage.attachment import chosen_store, refuse_anothers_store
 from carlos.storage.recovery import recover
@@ -39,33 +43,55 @@ _JOBS_MODULES = ["carlos.storage.saving", "carlos.storage.checking", "carlos.mod
 
 
 def serve(options: Options) -> None:
-    layout = options.layout
+    before = handover.received()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     keep_buffers_on_the_heap()
-    store = chosen_store(layout, options.store)
+    store = chosen_store(options.layout, options.store)
     check_fleet_options(options, store)
     if options.tls:
         find_caddy()
-    # Before the ports, which a second box on this directory would most likely find taken too.
-    home.refuse_if_occupied(layout)
+    if trial := trial_options(options):
+        _occupy_and_run(trial, chosen_store(trial.layout, None), Handover(signals=[SIGTERM]))
+        return require_known_formats(options.layout, trial.layout)
+    if before.lock:  # the options that are for a first start have done their work
+        fleet = options.fleet and replace(options.fleet, key=None)
+        options = replace(options, recover=False, fleet=fleet)
+    else:  # before the ports, which a second box on this directory would most likely find taken too
+        home.refuse_if_occupied(options.layout)
+    _occupy_and_run(options, store, before)
+    return log.info("stopped")
+
+
+def _occupy_and_run(options: Options, store: Store, before: Handover) -> None:
+    layout, kept = options.layout, before.sockets.keys() & CADDY_SOCKETS
     with ExitStack() as stack:
-        sockets = open_sockets(options, stack)
+        sockets = open_sockets(options, stack, before.sockets)
         options = replace(
             options,
-            listen=bound_address(sockets.edge),
-            console_listen=bound_address(sockets.console),
+            listen=bound_address(sockets[EDGE]),
+            console_listen=bound_address(sockets[CONSOLE]),
         )
-        stack.enter_context(home.occupy(layout))
-        directory = stack.enter_context(home.socket_directory(layout))
-        confinement = _confinement(options, store, directory)
-        if options.recover and not options.fleet:
-            asyncio.run(recover(layout, store, options.key, time.time()))
-        elif not options.fleet:
-            refuse_anothers_store(layout, store)
-        if memory_is_below(options.min_free_memory):
-            log.warning("less than --min-free-memory is available, so instances will sleep early")
-        cores = len(os.sched_getaffinity(0))
+        lock = stack.enter_context(home.occupy(layout, before.lock))
+        directory = stack.enter_context(home.socket_directory(layout, kept))
+        if after := _run(options, store, sockets, directory, before):
+            after.lock = lock
+            handover.replace_process(after)
+
+
+def _run(
+    options: Options, store: Store, sockets: Sockets, directory: Path, before: Handover
+) -> Handover | None:
+    """Serve until the box stops. If that is for a reload, returns what the next process gets."""
+    layout, confinement = options.layout, _confinement(options, store, directory)
+    if options.recover and not options.fleet:
+        asyncio.run(recover(layout, store, options.key, time.time()))
+    elif not options.fleet:
+        refuse_anothers_store(layout, store)
+    if memory_is_below(options.min_free_memory):
+        log.warning("less than --min-free-memory is available, so instances will sleep early")
+    cores = len(os.sched_getaffinity(0))
+    with ExitStack() as stack:
         settings = EngineSettings(
             layout,
             _site(options),
@@ -85,8 +111,7 @@ def serve(options: Options) -> None:
         # The API's modules load here, while the jobs' parent loads its own on another core.
         from carlos.server.life import Life
 
-        uvloop.run(Life(options, settings, launcher, directory).live(sockets))
-    log.info("stopped")
+        return uvloop.run(Life(options, settings, launcher, directory, before).live(sockets))
 
 
 def _confinement(options: Options, store: Store, sockets: Path) -> Confinement:

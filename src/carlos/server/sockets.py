@@ -1,31 +1,54 @@
-"""The box's listening sockets."""
+"""The box's listening sockets. Each comes from before a reload, from systemd, or is new."""
 
+import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from carlos.model.addresses import Address
-from carlos.model.errors import CarlosError
+from carlos.model.errors import BadInput, CarlosError
 from carlos.server.options import Options
 
+EDGE, CONSOLE, LINK = "edge", "console", "link"
+
+Sockets = dict[str, socket.socket]
+
 _BACKLOG = 4096
+_FIRST_OF_SYSTEMD = 3
 
 
-class Sockets(NamedTuple):
-    edge: socket.socket
-    console: socket.socket
-    link: socket.socket | None
+def open_sockets(options: Options, stack: ExitStack, handed_over: dict[str, int]) -> Sockets:
+    wanted = {
+        EDGE: (options.listen, "--listen"),
+        CONSOLE: (options.console_listen, "--console-listen"),
+        **({LINK: (options.fleet.listen, "--advertise")} if options.fleet else {}),
+    }
+    of_systemd = from_systemd()
+    addresses = [address for address, _ in wanted.values()]
+    addresses += [options.tls.https, options.tls.http] if options.tls else []
+    if unused := of_systemd.keys() - {address.port for address in addresses}:
+        raise BadInput(
+            f"the socket unit listens on port {min(unused)}, which no option names",
+            "make its ListenStream lines match --listen and the like",
+        )
+    sockets = {name: socket.socket(fileno=number) for name, number in handed_over.items()}
+    for name, (address, option) in wanted.items():
+        if name not in sockets and address.port in of_systemd:
+            sockets[name] = socket.socket(fileno=os.dup(of_systemd[address.port]))
+        sockets[name] = stack.enter_context(sockets.get(name) or _listen(address, option))
+    return sockets
 
 
-def open_sockets(options: Options, stack: ExitStack) -> Sockets:
-    return Sockets(
-        stack.enter_context(_listen(options.listen, "--listen")),
-        stack.enter_context(_listen(options.console_listen, "--console-listen")),
-        stack.enter_context(_listen(options.fleet.listen, "--advertise"))
-        if options.fleet
-        else None,
-    )
+def from_systemd() -> dict[int, int]:
+    """The descriptors of a socket unit, by port. They stay open through a reload."""
+    is_ours = os.environ.get("LISTEN_PID") == str(os.getpid())
+    found = {}
+    for number in range(int(os.environ["LISTEN_FDS"]) if is_ours else 0):
+        with socket.socket(fileno=os.dup(_FIRST_OF_SYSTEMD + number)) as sock:
+            if sock.family == socket.AF_UNIX:
+                raise BadInput("the socket unit has a unix socket", "a box listens on TCP ports")
+            found[bound_address(sock).port] = _FIRST_OF_SYSTEMD + number
+    return found
 
 
 def _listen(address: Address, option: str) -> socket.socket:

@@ -130,6 +130,7 @@ class Engine:
         self._settings = settings
         self._may_survey = asyncio.Event()
         self.unsaved: list[InstanceRecord] = []  # known once it has stopped
+        self._is_reloading = False
         self._are_records_saved = False  # whether the stop saved the box's own records
         sweeper = Sweeper(instances, registry, timeouts, settings.window)
         holds_lease = fleet.lease.holds if fleet else lambda: True
@@ -190,6 +191,14 @@ class Engine:
             journalling = self._journalling([*own, *own_kept])
             async with journalling, self._keeping_data(own, own_kept), self._serving():
                 yield
+
+    async def stop_for_reload(self) -> None:
+        """Stop every instance without waiting for open work. The next process saves their data."""
+        self._is_reloading = True
+        if fleet := self.context.fleet:
+            fleet.is_reloading = True
+        self.context.instances.cut_all()
+        await self.context.instances.shut_down()
 
     def require_all_saved(self) -> None:
         """Raise CarlosError, naming whatever the store lacks. Call this after a stop."""
@@ -252,7 +261,7 @@ class Engine:
                 yield
             finally:
                 await loops.cancel()
-        if not (box.fleet and box.fleet.lost.is_set()):
+        if not (self._is_reloading or (box.fleet and box.fleet.lost.is_set())):
             with suppress(TimeoutError):
                 self._are_records_saved = await progress.unless_stalled(
                     box_backup.try_to_save(), settings.timeouts.save
@@ -278,9 +287,10 @@ class Engine:
         finally:
             self._may_survey.set()
             await instances.shut_down()
-            with suppress(TimeoutError):
-                saving = instances.until_each(lambda state: state.has_finished)
-                await progress.unless_stalled(saving, self._settings.timeouts.save)
+            if not self._is_reloading:
+                with suppress(TimeoutError):
+                    saving = instances.until_each(lambda state: state.has_finished)
+                    await progress.unless_stalled(saving, self._settings.timeouts.save)
             self.unsaved = instances.unsaved()
             await surveying.cancel()
             for instance in list(instances.owned.values()):

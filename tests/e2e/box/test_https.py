@@ -1,12 +1,15 @@
 """A real Caddy in front of the box, with certificates from pebble."""
 
 import asyncio
+import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from websockets.asyncio.client import connect
 
 from tests.support.box import refusal, run_cli
 from tests.support.pebble import pebble
+from tests.support.reloading import Visitors, as_systemd, installed, reload
 from tests.support.waiting import is_running, until
 
 HOST, CONSOLE = "app.apps.example", "console.apps.example"
@@ -116,6 +120,61 @@ def test_caddy_is_supervised(authority, start_box):
     assert (first != second, is_running(second), authority.issued()) == (True, False, 1)
     box.stop()
     assert caddy_of(box) is None
+
+
+def connect_to(authority):
+    trust = ssl.create_default_context(cafile=authority.root)
+    connection = http.client.HTTPSConnection(HOST, authority.https, timeout=60, context=trust)
+    connection._create_connection = lambda *_: socket.create_connection(
+        ("127.0.0.1", authority.https), 60
+    )
+    return connection
+
+
+@needs_programs
+def test_caddy_serves_through_a_reload(authority, start_box, tmp_path):
+    box = start_box("15m", *TLS, *authority.options, command=installed(tmp_path))
+    box.deploy()
+    box.sql("CREATE TABLE visits (name)", HOST)
+    caddy = caddy_of(box)
+    with Visitors(lambda: connect_to(authority), HOST) as visitors:
+        reload(box)
+        visitors.until_more()
+    assert (visitors.failures, visitors.lost(box), caddy_of(box)) == ([], set(), caddy)
+    assert "ok" in curl(authority, f"https://{CONSOLE}:{authority.https}/healthz")
+    assert (box.stop(), caddy_of(box)) == (0, None)
+
+
+@needs_programs
+def test_caddy_takes_its_ports_from_systemd_or_says_that_it_is_too_old(
+    authority, start_box, tmp_path
+):
+    version = subprocess.check_output(["caddy", "version"], text=True)
+    is_too_old = re.match(r"v?2\.[678]\.", version)
+    with (
+        socket.create_server(("127.0.0.1", authority.https)) as https,
+        socket.create_server(("127.0.0.1", authority.http)) as plain,
+    ):
+        command, passed = (
+            installed(tmp_path, as_systemd(https, plain)),
+            [https.fileno(), plain.fileno()],
+        )
+        options = [*TLS, *authority.options]
+        if is_too_old:
+            ports = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
+            serve = ["serve", "--data", tmp_path / "data", *ports, *options]
+            result = run_cli(*serve, command=command, pass_fds=passed)
+            assert "install 2.9 or newer" in result.stderr.splitlines()[-1]
+            return
+        box = start_box("15m", *options, command=command, passed=passed)
+        box.deploy()
+        url = f"https://{HOST}:{authority.https}/"
+        assert "pid" in curl(authority, url)
+        box.kill()
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(curl, authority, url)
+            start_box("15m", *options, command=command, passed=passed)
+            assert "pid" in waiting.result()
 
 
 @needs_programs

@@ -141,7 +141,7 @@ class Upstream:
         self._idle_life = idle_life
         self._idle: list[AppConnection] = []  # oldest first
         self._expiry: asyncio.TimerHandle | None = None
-        self._keeps_alive = keeps_alive
+        self._keeps_alive = self._is_known = keeps_alive
         self._closes_early = False
         self._closed = False
 
@@ -208,7 +208,7 @@ class Upstream:
         connection.close()
 
     def _discard(self, connection: AppConnection) -> None:
-        if monotonic() - connection.idle_since < 1.5 * self._moment:
+        if not self._is_known and monotonic() - connection.idle_since < 1.5 * self._moment:
             self._closes_early = True
         self._idle.remove(connection)
         connection.close()

@@ -138,6 +138,9 @@ class Launcher:
         }
         return await asyncio.to_thread(memory_by_owner, leaders, owners) if owners else {}
 
+    async def kill_all(self) -> None:
+        await asyncio.gather(*(child.tree.end(0) for child in list(self._owners)))
+
     def close(self) -> None:
         self._spawner.close()
 

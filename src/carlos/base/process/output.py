@@ -35,6 +35,14 @@ class Output:
         self._read()
         return (self._tail + self._hidden(self._unfinished))[-TAIL_CHARACTERS:].strip()
 
+    def detach(self) -> int | None:
+        """Stop reading, and give up the pipe, unless it has ended."""
+        self._read()
+        pipe, self._pipe = self._pipe, None
+        if pipe is not None:
+            self._loop.remove_reader(pipe)
+        return pipe
+
     def close(self) -> None:
         self._read()
         self._close_pipe()

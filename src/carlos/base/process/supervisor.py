@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
-from carlos.base.process.interface import Process
 from carlos.base.tasks import cancel
 from carlos.model.errors import CarlosError
 from carlos.model.times import MINUTE, back_off, format_duration
@@ -11,18 +11,31 @@ from carlos.model.times import MINUTE, back_off, format_duration
 _STEADY_AFTER = MINUTE
 
 
+class Supervised(Protocol):
+    @property
+    def exited(self) -> asyncio.Future[int]: ...
+
+    def ending(self) -> str: ...
+
+    async def stop(self) -> None: ...
+
+
 class Supervisor:
     def __init__(
         self,
-        start: Callable[[], Process],
+        start: Callable[[], Supervised],
         report: Callable[[str], None],
         before: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         self._before = before
         self._start = start
         self._report = report
-        self._process: Process | None = None
+        self._process: Supervised | None = None
         self._task = asyncio.create_task(self._keep_running())
+
+    async def leave_running(self) -> None:
+        await cancel(self._task)
+        self._process = None
 
     async def stop(self) -> None:
         await cancel(self._task)

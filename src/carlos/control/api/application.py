@@ -6,7 +6,7 @@ from starlette.responses import PlainTextResponse
 
 from carlos import __version__
 from carlos.base.tasks import Tasks
-from carlos.control.api import accounts, apps, data, errors, instances, whole_box
+from carlos.control.api import accounts, apps, data, errors, instances, reloading, whole_box
 from carlos.control.api.guard import Guard
 from carlos.control.api.peers import FromPeers, ToOwners
 from carlos.control.context import Context
@@ -34,6 +34,7 @@ def create_api(box: Context) -> FastAPI:
     for routes in (apps, instances, data, accounts):
         api.include_router(routes.router, prefix="/v1/accounts/{account}")
     api.include_router(whole_box.router)
+    api.include_router(reloading.router)
 
     @api.get("/healthz", include_in_schema=False)
     async def health() -> PlainTextResponse:

@@ -29,6 +29,15 @@ class Lease:
         self.id = int((await self._gateway.call("lease/grant", {"TTL": LEASE}))["ID"])
         self._allow_until(asked_at + LEASE - LEASE_MARGIN)
 
+    async def take_over(self, lease_id: int) -> bool:
+        """Go on with the lease that this box had before a reload, if that is still valid."""
+        asked_at = since_boot()
+        if "TTL" not in await self._gateway.call("lease/keepalive", {"ID": lease_id}):
+            return False
+        self.id = lease_id
+        self._allow_until(asked_at + LEASE - LEASE_MARGIN)
+        return True
+
     async def keep(self) -> None:
         """Keep renewing the lease, and return once it is lost."""
         await first_of(self._renew(), self._run_out())

@@ -79,6 +79,7 @@ class Fleet:
     calls: Calls
     lost: asyncio.Event = field(default_factory=asyncio.Event)  # the lease
     on_lost: list[Callable[[], None]] = field(default_factory=list)
+    is_reloading: bool = False  # so the lease is left for the next process
     _has_started: bool = False
 
     def owns(self, instance_id: str) -> bool:
@@ -125,7 +126,7 @@ class Fleet:
         await self.catalog.commit(puts={key: box})
 
     async def note_stop(self, unsaved: list[str]) -> None:
-        if self._has_started:
+        if self._has_started and not self.is_reloading:
             with suppress(CarlosError):
                 box = self.me.but(stopped=True, unsaved=frozenset(unsaved))
                 await self.catalog.commit(puts={keys.box_record(box.name): box})
@@ -138,6 +139,7 @@ async def joined(
     store: Store,
     window: float,
     recovery: Callable[[Catalog], Awaitable[None]] | None = None,
+    earlier_lease: int | None = None,
 ) -> AsyncIterator[Fleet]:
     """Be part of the fleet inside this block.
 
@@ -163,16 +165,15 @@ async def joined(
             version=__version__,
             snapshot_format=manifest.FORMAT,
         )
-        await _wait_for_old_leases(catalog, me, place_of(layout.box))
         lease = Lease(catalog.gateway, stack.enter_context(closing(Watchdog(layout.running))))
-        await lease.take()
-        stack.push_async_callback(revoke, catalog.gateway, lease.id)
-        await _take_name(
-            catalog, me, Presence(disk=me.disk, place=place_of(layout.box), lease=lease.id)
-        )
-
         view, link, tasks = FleetView(catalog, me), LinkKeys(vault, layout.link, me.disk), Tasks()
         fleet = Fleet(me, catalog, view, lease, link, Calls(view, link))
+        stack.push_async_callback(_end_lease, fleet)
+        if not (earlier_lease and await _carry_on(fleet, earlier_lease)):
+            place = place_of(layout.box)
+            await _wait_for_old_leases(catalog, me, place)
+            await lease.take()
+            await _take_name(catalog, me, Presence(disk=me.disk, place=place, lease=lease.id))
         stack.push_async_callback(fleet.calls.close)
         stack.callback(progress.note)
         stack.push_async_callback(tasks.cancel)
@@ -181,6 +182,20 @@ async def joined(
         tasks.spawn(view.run(), "the fleet view")
         await first_of(view.loaded.wait(), fleet.lost.wait())
         yield fleet
+
+
+async def _carry_on(fleet: Fleet, lease_id: int) -> bool:
+    """Take up this box's lease and presence after a reload, so that no other box sees it leave."""
+    found = await load(fleet.catalog, key := keys.presence(fleet.me.name), Presence)
+    if not (found and found.record.lease == lease_id and await fleet.lease.take_over(lease_id)):
+        return False
+    fleet.catalog.fence = {key: found.revision}
+    return True
+
+
+async def _end_lease(fleet: Fleet) -> None:
+    if fleet.lease.id and not fleet.is_reloading:
+        await revoke(fleet.catalog.gateway, fleet.lease.id)
 
 
 async def _keep_lease(fleet: Fleet) -> None:

@@ -19,10 +19,10 @@ from carlos.engine.fleet.view import Peer
 from carlos.engine.instances import Instances
 from carlos.model.addresses import Address
 from carlos.model.errors import Closed, NotFound, Unavailable
+from carlos.model.fleet import LEASE
 from carlos.model.lifecycle import UNCOUNTED
 
 OWNER_FOUND_WITHIN = 60
-_CONNECTED_WITHIN = 10
 _LINKS_KEPT = 30
 
 
@@ -156,7 +156,7 @@ class Router:
                 address,
                 tls=Tls(self._fleet.link.client, link_name(peer.presence.record.disk)),
                 keeps_alive=True,
-                backlog_wait=_CONNECTED_WITHIN,
+                backlog_wait=LEASE,  # a box that reloads accepts nothing meanwhile
                 moment=_LINKS_KEPT,
                 idle_life=_LINKS_KEPT,
             )

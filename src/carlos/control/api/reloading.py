@@ -1,0 +1,34 @@
+"""The routes with which the operator has the box replace its own process."""
+
+from typing import Protocol
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from carlos import __version__
+from carlos.control.api.inputs import Operator
+
+router = APIRouter()
+
+
+class Reloads(Protocol):
+    started: float
+
+    async def ask(self) -> None:
+        """Return once the installed version is known to start. Raises CarlosError if not."""
+
+
+class BoxProcess(BaseModel):
+    version: str
+    started: float
+
+
+@router.get("/v1/process")
+async def box_process(request: Request, who: Operator) -> BoxProcess:
+    return BoxProcess(version=__version__, started=request.app.state.reloads.started)
+
+
+@router.post("/v1/reload", status_code=202)
+async def reload(request: Request, who: Operator) -> BoxProcess:
+    await request.app.state.reloads.ask()
+    return await box_process(request, who)

@@ -1,0 +1,48 @@
+"""The trial before a reload, as the installed version runs it.
+
+It checks the box's own options and formats, and then starts and stops a box with no apps in an
+empty directory.
+"""
+
+import os
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from carlos.base import home
+from carlos.base.files import require_known_format
+from carlos.base.layout import Layout
+from carlos.server.options import Options
+
+TRIAL_VARIABLE = "CARLOS_TRIAL_DATA"
+
+
+def trial_options(options: Options) -> Options | None:
+    """The options of the trial's box, if this process is a trial."""
+    if not (directory := os.environ.get(TRIAL_VARIABLE)):
+        return None
+    return replace(
+        options,
+        layout=Layout(Path(directory)),
+        listen=options.listen._replace(port=0),
+        console_listen=options.console_listen._replace(port=0),
+        store=None,
+        recover=False,
+        key=None,
+        tls=None,
+        fleet=None,
+    )
+
+
+def require_known_formats(real: Layout, tried: Layout) -> None:
+    """Refuse a directory that a later version has written, by the formats that the trial made."""
+    home.check_format(real)
+    for made in tried.box.glob("*.db"):
+        if (database := real.box / made.name).exists():
+            require_known_format(database, _format_of(database), _format_of(made))
+
+
+def _format_of(database: Path) -> int:
+    with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        return int(db.execute("PRAGMA user_version").fetchone()[0])
