@@ -19,7 +19,7 @@ from carlos.model.snapshots import Contents, Snapshot
 from carlos.storage.snapshots import manifest as manifests
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.examine import Difference, compare, examine
-from carlos.storage.snapshots.exchange import export_directory
+from carlos.storage.snapshots.export import export_directory
 from carlos.storage.snapshots.manifest import MANIFEST
 from carlos.storage.snapshots.restore import restore, restore_newest, verify
 from carlos.storage.snapshots.series import Series

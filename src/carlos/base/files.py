@@ -4,6 +4,7 @@ import ctypes
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ def new_id() -> str:
 
 def sync(path: Path) -> None:
     """Flush a file, or a directory's entries."""
+    if sys.platform == "win32":  # where only the commands run, and a directory cannot be opened
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -27,6 +30,8 @@ def sync(path: Path) -> None:
 
 def sync_all(path: Path) -> None:
     """Flush the file system that holds `path`, which beats an fsync for each of many files."""
+    if sys.platform != "linux":
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         ctypes.CDLL(None).syncfs(descriptor)

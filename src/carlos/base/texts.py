@@ -5,11 +5,15 @@ from pathlib import Path
 
 from carlos.model.errors import BadInput
 
+STDIN = Path("/dev/stdin")  # Windows has no such file, so it is opened by its descriptor
+
 
 def read_text(path: Path, most_bytes: int = 1024 * 1024) -> str:
     """Read a UTF-8 file without its byte-order mark, and with every line ending as LF."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open(
+            0 if path == STDIN else path, encoding="utf-8-sig", closefd=path != STDIN
+        ) as file:
             text = file.read(most_bytes + 1)
     except UnicodeDecodeError:
         text = "\0"

@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 import shutil
+import sys
 import tarfile
 import time
 import zlib
@@ -45,11 +46,11 @@ class TreeWriter:
 
     @contextmanager
     def file(self, name: str, mode: int, modified: float) -> Iterator[BinaryIO]:
-        with self._place(name).open("xb") as file:
+        with (path := self._place(name)).open("xb") as file:
             yield file
             file.flush()
-            os.fchmod(file.fileno(), mode & 0o777 | 0o400)
-            os.utime(file.fileno(), (modified, modified))
+            path.chmod(mode & 0o777 | 0o400)
+            os.utime(path, (modified, modified))
             self._files += 1
             if self._files <= _FLUSHED_ONE_BY_ONE:
                 os.fsync(file.fileno())
@@ -68,6 +69,8 @@ class TreeWriter:
         relative = PurePosixPath(name)
         if relative.is_absolute() or ".." in relative.parts:
             raise BadInput(f"{name!r} reaches outside its directory")
+        if sys.platform == "win32" and {"\\", ":"} & set(name):  # either could lead outside
+            raise BadInput(f"Windows cannot have a file named {name!r}", "download a .tar file")
         path = self._root / relative
         if relative.parts and path.parent not in self._directories:
             for parent in reversed(relative.parents):

@@ -6,11 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from carlos.base.texts import read_text
+from carlos.base.texts import STDIN, read_text
 from carlos.model import names
 from carlos.model.errors import BadInput
 
-_STDIN = Path("/dev/stdin")
 _REFERENCE = re.compile(
     r"\$(?P<bare>\w+)"
     r"|\$\{(?P<name>\w+)(?:(?P<colon>:?)-(?P<default>(?:[^{}]|\{[^{}]*\})*+))?\}",
@@ -43,7 +42,7 @@ def from_arguments(pairs: list[str], *, secret: bool = False) -> dict[str, str]:
 
 
 def or_stdin(path: Path) -> Path:
-    return _STDIN if str(path) == "-" else path
+    return STDIN if str(path) == "-" else path
 
 
 def from_file(path: Path) -> tuple[dict[str, str], set[str]]:
@@ -118,7 +117,7 @@ def _ask_for(name: str) -> str:
         if value.startswith("-----BEGIN") and "-----END" not in value:
             raise BadInput("the prompt takes one line", f"use `secrets set {name} < FILE`")
     else:
-        value = read_text(_STDIN, names.MAX_ENVIRONMENT_BYTES).removesuffix("\n")
+        value = read_text(STDIN, names.MAX_ENVIRONMENT_BYTES).removesuffix("\n")
     if not value:
         raise BadInput("no value came on standard input", "for an empty one, write NAME=")
     return value

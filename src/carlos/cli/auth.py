@@ -77,5 +77,5 @@ def console(
     url = client.url + client.send("POST", "/console-link")["path"]
     say(url)
     # Without one, a text browser would take the terminal and use up the link.
-    if open and any(os.environ.get(name) for name in _SIGNS_OF_A_BROWSER):
+    if open and (sys.platform != "linux" or any(map(os.environ.get, _SIGNS_OF_A_BROWSER))):
         webbrowser.open(url)

@@ -1,6 +1,7 @@
 """carlos db"""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -256,6 +257,7 @@ def _download(
         if query["dir"] and out.suffix != ".tar":
             bar.show("unpacking")
             unpack(arrived, arrived := Path(work, "data"))
+            files.remove_if_empty(out)  # Windows replaces no directory
         files.publish(arrived, out)
     return size, response.headers
 
@@ -263,7 +265,7 @@ def _download(
 @contextmanager
 def _packed(source: Path, bar: Bars, *, whole: bool) -> Iterator[Path]:
     """What to send for `source`, with all that is still in a WAL."""
-    from carlos.storage.snapshots.exchange import export_database, export_directory
+    from carlos.storage.snapshots.export import export_database, export_directory
 
     if not source.exists():
         raise BadInput(f"{str(source)!r} does not exist")
@@ -272,6 +274,8 @@ def _packed(source: Path, bar: Bars, *, whole: bool) -> Iterator[Path]:
     if whole and not source.is_dir():
         yield source
         return
+    if whole and sys.platform == "win32":
+        raise BadInput("on Windows, --dir takes a tar file", f"tar -cf data.tar -C {source} .")
     bar.show("reading")
     with tempfile.TemporaryDirectory(prefix="carlos-") as work:
         try:

@@ -1,5 +1,6 @@
 """carlos fleet"""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,7 +63,8 @@ def import_box(
     ],
 ) -> None:
     """Move a stopped single box's accounts, apps and data into the fleet."""
-    query = {"directory": str(directory.absolute())}
+    may_be_here = sys.platform == "linux"
+    query = {"directory": (directory.absolute() if may_be_here else directory).as_posix()}
     done = Client().follow("POST", "/v1/fleet/import", _say_step, query=query)
     say(f"now in the fleet: apps: {len(done['apps'])}; instances: {len(done['hosts'])}")
     for host in done["left_behind"]:

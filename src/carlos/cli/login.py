@@ -2,10 +2,11 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from carlos.base import files, home
+from carlos.base import files
 from carlos.base.layout import Layout, default_data_directory
 from carlos.base.texts import read_text
 from carlos.model.errors import BadInput, CarlosError
@@ -45,7 +46,11 @@ def find() -> Login:
     if saved_path().exists() and not (os.environ.get("CARLOS_DATA") and layout.format.exists()):
         login = _saved()
         return login._replace(token=token or login.token)
-    if url := home.running_console(layout):
+    if sys.platform != "linux":
+        raise NoBox("no box is known", "sign in to one with `carlos auth login URL`")
+    from carlos.base.home import running_console
+
+    if url := running_console(layout):
         return Login(url, token or layout.operator_token.read_text().strip())
     raise NoBox(
         f"no box is running on {layout.root}",

@@ -108,11 +108,12 @@ def _keep_only(name: str) -> None:
 def main() -> None:
     sys.modules["httpx._main"] = None  # type: ignore[assignment]  # its own CLI takes 60 ms to load
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an app's text, in any locale
+        # For an app's text in any locale, and for CSV, to which Windows would add a second CR.
+        sys.stdout.reconfigure(errors="backslashreplace", newline="\n")
     if len(sys.argv) > 1:
         _keep_only(sys.argv[1])
     try:
-        cli(prog_name="carlos")
+        cli(prog_name="carlos", windows_expand_args=False)  # a * or a $NAME is meant for the box
     except CarlosError as error:
         complain(str(error), error.output)
         sys.exit(2 if error.code == BadInput.code else 1)

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -43,10 +44,10 @@ def pack(root: Path, target: Path, bar: Bars) -> None:
 
 
 def _add(tar: tarfile.TarFile, root: Path, path: Path) -> None:
-    member = tarfile.TarInfo(str(path.relative_to(root)))
+    member = tarfile.TarInfo(path.relative_to(root).as_posix())
     if path.is_symlink():
         project.require_inside(root, path)
-        member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
+        member.type, member.linkname = tarfile.SYMTYPE, path.readlink().as_posix()
         tar.addfile(member)
     elif path.is_dir():
         member.type, member.mode = tarfile.DIRTYPE, 0o755
@@ -54,5 +55,8 @@ def _add(tar: tarfile.TarFile, root: Path, path: Path) -> None:
     else:
         with path.open("rb") as file:
             stat = os.fstat(file.fileno())
-            member.size, member.mode = stat.st_size, 0o755 if stat.st_mode & 0o100 else 0o644
+            is_program = bool(stat.st_mode & 0o100)
+            if sys.platform == "win32":  # which has no such bit
+                is_program = file.peek(4).startswith((b"#!", b"\x7fELF"))
+            member.size, member.mode = stat.st_size, 0o755 if is_program else 0o644
             tar.addfile(member, file)

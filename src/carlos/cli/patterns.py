@@ -51,6 +51,11 @@ class Pattern:
 Patterns = tuple[Pattern, ...]  # the last one that matches decides
 
 
+def as_git_spells(path: Path | bytes) -> bytes:
+    """A path as bytes, with forward slashes on Windows too."""
+    return os.fsencode(path).replace(os.sep.encode(), b"/")
+
+
 def read_patterns(file: Path) -> Patterns:
     if not file.is_file():
         return ()
@@ -64,7 +69,7 @@ def read_patterns(file: Path) -> Patterns:
 
 
 def parse_patterns(content: bytes, directory: Path) -> Patterns:
-    base = os.fsencode(directory).rstrip(b"/") + b"/"
+    base = as_git_spells(directory).rstrip(b"/") + b"/"
     lines = (line.removesuffix(b"\r") for line in content.split(b"\n") if line[:1] != b"#")
     trimmed = (re.sub(rb"(\\.)| +\Z", rb"\1", line) for line in lines)
     return tuple(_pattern(line, base) for line in trimmed if line)

@@ -146,9 +146,9 @@ def _as_file(path: Path, bar: Bars) -> Iterator[Path]:
     if path.is_dir():
         from carlos.cli.packing import pack
 
-        with tempfile.NamedTemporaryFile(prefix="carlos-") as archive:
-            pack(path, Path(archive.name), bar)
-            yield Path(archive.name)
+        with tempfile.TemporaryDirectory(prefix="carlos-") as work:
+            pack(path, archive := Path(work, "release.tar.gz"), bar)
+            yield archive
     else:
         yield path
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from carlos.base.project import read_project_file
 from carlos.cli.patterns import (
     Patterns,
+    as_git_spells,
     excludes,
     lets_through_below,
     parse_patterns,
@@ -56,8 +57,8 @@ def ask_git(directory: Path) -> Listing | None:
     if top is None:
         return None
     inside = directory.relative_to(top)
-    asked_for = (re.sub(r"([*?[\\])", r"\\\1", str(up)) for up in (inside, *inside.parents))
-    options = [*(f"--exclude=!/{name}/" for name in asked_for), "--", str(inside)]
+    asked_for = (re.sub(r"([*?[\\])", r"\\\1", up.as_posix()) for up in (inside, *inside.parents))
+    options = [*(f"--exclude=!/{name}/" for name in asked_for), "--", inside.as_posix()]
     kept = _list_files(top, "--cached", *options)
     ignored = _list_files(top, "--ignored", "--directory", *options)
     # Git also lists a directory that no rule names, if all that it holds is ignored.
@@ -76,7 +77,7 @@ def _list_files(top: Path, *options: str) -> set[bytes]:
     if result.returncode or _UNREAD_RULES.search(result.stderr):
         said = printable(" ".join(os.fsdecode(result.stderr).split()))
         raise CarlosError(problem, f"git says: {said}")
-    base = os.fsencode(top).rstrip(b"/") + b"/"
+    base = as_git_spells(top).rstrip(b"/") + b"/"
     return {base + name.rstrip(b"/") for name in result.stdout.split(b"\0") if name}
 
 
@@ -96,18 +97,19 @@ class _Rules:
     is_ignored: bool = False  # git ignores the directory, so only what a ! line names goes
 
     def git_ignores(self, entry: os.DirEntry[bytes], is_directory: bool) -> bool:
-        if self.is_ignored or (self.git and self.git.ignores(entry.path, is_directory)):
+        path = as_git_spells(entry.path)
+        if self.is_ignored or (self.git and self.git.ignores(path, is_directory)):
             return True
         # Git does not know that we leave out .env.* unless a ! line asks for it.
         ours_to_match = self.git is None or entry.name.startswith(b".env.")
-        return ours_to_match and bool(excludes(self.gitignore, entry.path, is_directory))
+        return ours_to_match and bool(excludes(self.gitignore, path, is_directory))
 
 
 def selected(root: Path) -> Iterator[os.DirEntry[bytes]]:
     """The files, links and directories to upload from a resolved path, in a fixed order."""
-    always = {os.fsencode(root / name) for name in (procfile.NAME, project_file.NAME)}
+    always = {as_git_spells(root / name) for name in (procfile.NAME, project_file.NAME)}
     rules = _Rules(_of_the_developer(root), parse_patterns(_UNLESS_ASKED_FOR, root), ask_git(root))
-    if rules.git and os.fsencode(root) not in rules.git.kept and not _asks_for_any(root):
+    if rules.git and as_git_spells(root) not in rules.git.kept and not _asks_for_any(root):
         raise BadInput(
             f"git ignores every file in {str(root)!r}",
             "run `git init` there, or name what to upload in .carlosignore with lines like !*.py",
@@ -136,8 +138,8 @@ def _walk(directory: Path, rules: _Rules, always: set[bytes]) -> Iterator[os.Dir
         gitignore=rules.gitignore + read_patterns(directory / ".gitignore"),
     )
     for entry in sorted(os.scandir(os.fsencode(directory)), key=lambda entry: entry.name):
-        is_directory = entry.is_dir(follow_symlinks=False)
-        ours = entry.path not in always and excludes(rules.carlosignore, entry.path, is_directory)
+        is_directory, spelled = entry.is_dir(follow_symlinks=False), as_git_spells(entry.path)
+        ours = spelled not in always and excludes(rules.carlosignore, spelled, is_directory)
         if ours or entry.name in _NEVER_SENT:
             continue
         gits = rules.git_ignores(entry, is_directory)
@@ -145,7 +147,7 @@ def _walk(directory: Path, rules: _Rules, always: set[bytes]) -> Iterator[os.Dir
         if not is_directory:
             if not is_ignored and (entry.is_symlink() or entry.is_file()):
                 yield entry
-        elif not is_ignored or lets_through_below(rules.carlosignore, entry.path):
+        elif not is_ignored or lets_through_below(rules.carlosignore, spelled):
             path = Path(os.fsdecode(entry.path))
             if (path / "pyvenv.cfg").exists():
                 continue

@@ -1,6 +1,7 @@
 """carlos serve, reload and doctor"""
 
 import os
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -112,6 +113,11 @@ def serve(
     log_format: Annotated[Literal["text", "json"], typer.Option()] = "text",
 ) -> None:
     """Run a box until SIGTERM or Ctrl-C."""
+    if sys.platform != "linux":
+        raise CarlosError(
+            "`carlos serve` needs Linux",
+            "run the box on a Linux machine, and sign in to it from here with `carlos auth login`",
+        )
     # The server's imports would slow the start of every other command.
     from carlos.base.process.cgroups import Limits
     from carlos.db.catalog.gateway import Etcd
@@ -186,6 +192,8 @@ def doctor(json: Json = False) -> None:
     try:
         checks, note = Client().items("/v1/doctor"), None
     except login.NoBox:
+        if sys.platform != "linux":
+            raise
         from carlos.server.doctor import examine
 
         found = examine(login.local_layout(), os.environ.get("CARLOS_STORE"))

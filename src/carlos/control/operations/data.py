@@ -28,7 +28,8 @@ from carlos.storage.saving import read_back
 from carlos.storage.services import Data
 from carlos.storage.snapshots import databases
 from carlos.storage.snapshots.capture import Order, holds_the_same
-from carlos.storage.snapshots.exchange import accept, export_database, export_directory
+from carlos.storage.snapshots.exchange import accept
+from carlos.storage.snapshots.export import export_database, export_directory
 from carlos.storage.snapshots.restore import Restored, restore
 from carlos.storage.snapshots.series import Series
 

@@ -131,5 +131,5 @@ class Project:
             folders[:] = [name for name in folders if name[0] != "." and name not in _NOT_ITS_OWN]
             if "pyvenv.cfg" in names:
                 folders.clear()
-            prefix = parent[len(str(self.root)) + 1 :]
+            prefix = parent[len(str(self.root)) + 1 :].replace(os.sep, "/")
             yield from (f"{prefix}/{name}" if prefix else name for name in names)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from carlos.base.process.pausing import paused
 from carlos.model.errors import CarlosError, Damaged, Unreadable
-from carlos.storage.snapshots.tree import COMPANIONS, LOGS, SQLITE_MAGIC, Found, find
+from carlos.storage.snapshots.tree import COMPANIONS, LOGS, PLAIN_FILE, SQLITE_MAGIC, Found, find
 
 _TIMEOUT = 30.0
 _BLOCK = 1024 * 1024
@@ -211,5 +211,5 @@ def _code(error: sqlite3.Error) -> int:
 
 
 def _header(path: Path) -> bytes:
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+    with os.fdopen(os.open(path, PLAIN_FILE), "rb") as file:
         return file.read(100)

@@ -1,10 +1,10 @@
 """Walking a data directory without ever following a link out of it."""
 
-import fcntl
 import hashlib
 import os
 import stat
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,8 +19,13 @@ COMPANIONS = (*LOGS, "-shm")
 CACHE = f"{HOME_NAME}/.cache"
 _LOCK = struct.Struct("hhqqi4x")
 _SQLITE_SHARED_BYTES = 0x40000002, 510  # a writer locks these while it changes the file
-_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_DIRECTORY = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
+if sys.platform == "win32":  # where the commands read a member's own database, and walk nothing
+    PLAIN_FILE = _DIRECTORY = os.O_RDONLY
+else:
+    import fcntl
+
+    PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    _DIRECTORY = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
 
 OnDirectory = Callable[[int, str], None]  # is given an open directory, and its path with a slash
 
@@ -54,11 +59,11 @@ class Found:
         return f"{it.st_ino}:{it.st_size}:{it.st_mtime_ns}:{changed}"
 
     def open(self) -> BufferedReader:
-        return BufferedReader(FileIO(os.open(self.name, _FILE, dir_fd=self.parent)))
+        return BufferedReader(FileIO(os.open(self.name, PLAIN_FILE, dir_fd=self.parent)))
 
     def read(self, most: int) -> bytes:
         """The file's first bytes. For a small file this is quicker than `open`."""
-        descriptor = os.open(self.name, _FILE, dir_fd=self.parent)
+        descriptor = os.open(self.name, PLAIN_FILE, dir_fd=self.parent)
         try:
             return os.read(descriptor, most)
         finally:
