@@ -11,10 +11,10 @@ import os
 import resource
 import signal
 import sqlite3
+import stat
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 NEEDS_RECOVERY = "recover"  # in place of the JSON: part of the data is in a WAL or a journal
 MOST_BYTES = 4 * 2**20  # of one database's rows
@@ -39,15 +39,15 @@ def main() -> None:
 
 
 def _answer(path: str, name: str, sql: str, most_rows: int) -> str:
-    for part in name.split("/"):
-        if os.path.islink(path := f"{path}/{part}"):  # it could lead to another instance's
-            return json.dumps({"failure": f"{name} is behind a symbolic link"})
-    if not os.path.isfile(path):
+    try:
+        for part in name.split("/"):
+            if stat.S_ISLNK(os.lstat(path := f"{path}/{part}").st_mode):  # perhaps to another's
+                return json.dumps({"failure": f"{name} is behind a symbolic link"})
+        for log in (f"{path}-wal", f"{path}-journal"):
+            if os.access(log, os.F_OK) and os.path.getsize(log):
+                return NEEDS_RECOVERY
+    except OSError:
         return json.dumps({"failure": f"it has no {name}"})
-    if any(
-        os.path.exists(log) and os.path.getsize(log) for log in (f"{path}-wal", f"{path}-journal")
-    ):
-        return NEEDS_RECOVERY
     try:
         # An immutable database is neither locked nor given a -shm file.
         quoted = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
@@ -65,10 +65,11 @@ def _answer(path: str, name: str, sql: str, most_rows: int) -> str:
         return json.dumps({"failure": "the statement needs too much memory"})
 
 
-def _pieces(cursor: sqlite3.Cursor, most_rows: int) -> Iterator[dict[str, Any]]:
+def _pieces(cursor: sqlite3.Cursor, most_rows: int) -> Iterator[dict[str, object]]:
     if cursor.description is None:
         raise ValueError("the statement is not a query")
-    columns, rows = [column[0] for column in cursor.description], list[list[object]]()
+    columns = [column[0] for column in cursor.description]
+    rows: list[list[object]] = []
     size = passed_on = 0
     for count, row in enumerate(cursor):
         size += sum(len(value) + 8 if isinstance(value, str | bytes) else 8 for value in row)
