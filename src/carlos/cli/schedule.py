@@ -49,6 +49,8 @@ def set_schedule(
     if timers := schedule["timers"]:
         first = min(timers, key=lambda timer: timer["next_at"])
         say(f"next at {first['next_at']} ({relative(first['next_at'])}) on {first['host']}")
+    elif schedule.get("paused"):
+        say(f"it stays paused until `carlos schedule resume --name {name}`")
     elif schedule.get("static"):
         say("warning: the app is a static site, which has no process and gets no ticks")
     else:
@@ -122,6 +124,24 @@ def remove(name: Name, app: App = None) -> None:
 
 
 @cli.command()
+def pause(name: Name, app: App = None) -> None:
+    """Stop a schedule's ticks on every instance, and keep it. A tick that is under way finishes."""
+    names.timer_name(name)
+    client = Client()
+    client.send("POST", f"/apps/{client.app(app)}/schedules/{name}/pause")
+    say(f"paused {name}")
+
+
+@cli.command()
+def resume(name: Name, app: App = None) -> None:
+    """Let a paused schedule tick again, from its next time on."""
+    names.timer_name(name)
+    client = Client()
+    client.send("POST", f"/apps/{client.app(app)}/schedules/{name}/resume")
+    say(f"resumed {name}")
+
+
+@cli.command()
 def run(
     name: Name,
     host: OnlyHost = None,
@@ -182,6 +202,8 @@ def _cells(row: dict[str, Any]) -> list[object]:
     status = row["last_status"]
     if status not in (None, "ok"):
         status = f"! {status} ({row['last_detail']})"
+    if row.get("paused"):
+        status = "paused"
     if row["skipped"]:
         status = f"{status}, {row['skipped']} skipped"
     times = relative(row["next_at"]), relative(row["last_at"])

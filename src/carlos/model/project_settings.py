@@ -17,9 +17,8 @@ def applied(app: App, settings: ProjectSettings) -> App:
     values = {name: App.model_fields[name].default for name in earlier.values.keys() & known}
     env = _without(app.env, earlier.env) | _without(settings.env, app.secrets)
     schedules = _without(app.schedules, earlier.schedules) | settings.schedules
-    return app.but(
-        **values | settings.values, env=env, schedules=schedules, project_settings=settings
-    )
+    app = app.with_schedules(schedules)
+    return app.but(**values | settings.values, env=env, project_settings=settings)
 
 
 def changes(before: App, after: App) -> list[str]:

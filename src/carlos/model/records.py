@@ -210,6 +210,7 @@ class App(Configurable):
     sidecar: bool = False
     health: str = "/"
     schedules: dict[str, Schedule] = {}
+    paused: list[str] = []  # schedules; apart from them, so that no change of one resumes it
     project_settings: ProjectSettings = ProjectSettings()  # as they were last applied
     past_migrations: list[PastMigration] = []  # oldest first
     replicate: bool = True
@@ -221,6 +222,16 @@ class App(Configurable):
     # older app to another database.
     contract: int = 1
     rollout: Rollout | None = None
+
+    @property
+    def active_schedules(self) -> dict[str, Schedule]:
+        if not self.paused:
+            return self.schedules
+        return {name: one for name, one in self.schedules.items() if name not in self.paused}
+
+    def with_schedules(self, schedules: dict[str, Schedule]) -> Self:
+        paused = [name for name in self.paused if name in schedules]
+        return self.but(schedules=schedules, paused=paused)
 
     @property
     def current_rollout(self) -> Rollout | None:
@@ -327,11 +338,17 @@ class FailedChange(Record):
         return (self.signature, self.instead) == (wanted, running)
 
 
+class FailedStart(Record):
+    reason: str
+    output: str
+
+
 class LastGood(Record):
     """The last release that worked on an instance, and any change that has failed there since."""
 
     release: Release | None = None  # the last that answered on this instance
     setback: FailedChange | None = None
+    failed_start: FailedStart | None = None  # it left nothing serving, and none has answered since
     healthy_path: str | None = None  # the path of its last probe, unless the answer was 400
 
 

@@ -32,7 +32,7 @@ class RunSpec:
 
     @property
     def schedules(self) -> dict[str, Schedule]:
-        return self.app.schedules if self.instance.gets_timers and not self.is_static else {}
+        return self.app.active_schedules if self.instance.gets_timers and not self.is_static else {}
 
     def migrations_after(self, done: Collection[str]) -> list[Release]:
         """The releases whose `release:` lines have yet to run, given the ids of those that have."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from carlos.control.operations import capacity, logs
+from carlos.control.operations import capacity, forecasts, logs, schedules
 from carlos.control.operations.usage import list_usage
 from carlos.engine.holds import MOST_HOLDS
 from carlos.engine.scheduled_commands import MOST_OUTPUT
@@ -153,3 +153,23 @@ def test_a_changed_command_keeps_its_variables_unless_others_are_given(world, in
     assert instance.declared.schedules["job"].env == {"MODE": "fast"}
     world.schedule(command="y", every="2h", env={})
     assert instance.declared.schedules["job"].env == {}
+
+
+def test_a_paused_schedule_costs_nothing_until_it_is_resumed(world, instance):
+    world.schedule(cron="0 * * * *")
+    world.do(schedules.set_paused, "app", "job", paused=True)
+    assert world.schedule(cron="*/10 * * * *").paused
+    world.release("v2")
+    world.crash()
+    world.advance_to(3 * HOUR + MINUTE)
+    assert (world.lifetimes, world.timers()["job"].paused) == ([], True)
+    assert world.do(forecasts.forecast_app, "app", None).awake_share == 0
+    with pytest.raises(Conflict, match="paused"):
+        world.run_now()
+    world.do(schedules.set_paused, "app", "job", paused=False)
+    world.advance_to(3 * HOUR + 15 * MINUTE)
+    assert world.tick_times == [3 * HOUR + 10 * MINUTE]
+
+    world.do(schedules.set_paused, "app", "job", paused=True)
+    world.do(schedules.remove_schedule, "app", "job")
+    assert not world.schedule(every="1h").paused

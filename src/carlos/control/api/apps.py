@@ -151,6 +151,16 @@ async def remove_schedule(box: Box, who: Who, app: str, name: str) -> None:
     await schedules.remove_schedule(box, who, app, name)
 
 
+@router.post("/apps/{app}/schedules/{name}/pause", status_code=204)
+async def pause_schedule(box: Box, who: Who, app: str, name: str) -> None:
+    await schedules.set_paused(box, who, app, name, paused=True)
+
+
+@router.post("/apps/{app}/schedules/{name}/resume", status_code=204)
+async def resume_schedule(box: Box, who: Who, app: str, name: str) -> None:
+    await schedules.set_paused(box, who, app, name, paused=False)
+
+
 @router.post("/apps/{app}/schedules/{name}/run", status_code=202)
 async def request_run(
     box: Box, who: Who, app: str, name: str, host: str | None = None

@@ -37,7 +37,7 @@ async def forecast_app(
 ) -> Outlook:
     """Forecast an app or one instance. An app with no instance is forecast as if it had one."""
     app, records = await chosen_instances(box, caller, app_name, host)
-    app = app.but(schedules={**app.schedules, **unsaved})
+    app = app.but(schedules=app.but(schedules={**app.schedules, **unsaved}).active_schedules)
     if host is None:  # a copy without ticks costs nothing with no visitors, unless it is always on
         records = [record for record in records if record.gets_timers or not record.hibernate]
     elif not records[0].gets_timers:

@@ -28,7 +28,7 @@ from carlos.model import names
 from carlos.model.errors import AlreadyExists, Conflict
 from carlos.model.instance.messages import Confirm
 from carlos.model.lifecycle import State
-from carlos.model.records import App, DataStatus, InstanceRecord
+from carlos.model.records import App, DataStatus, FailedStart, InstanceRecord
 from carlos.model.times import format_optional_time, format_time, parse_duration
 
 # Whether a write that has been acknowledged would be lost with the box's disk: no, perhaps, or
@@ -64,6 +64,7 @@ class InstanceRow(BaseModel):
     copy_of: copies.OriginRow | None = None
     suspended: bool = False  # it is asleep, and its process is frozen
     static: bool = False  # it is a static site, and so always asleep
+    failed_start: FailedStart | None = None  # its last start, even if what failed has been replaced
     pinned: bool = False  # to its `version`
     expires_at: str | None = None
 
@@ -256,6 +257,7 @@ def row(box: Context, instance: Instance) -> InstanceRow:
         notices=[NoticeRow(at=format_time(one.at), text=one.text) for one in status.notices],
         copy_of=copies.origin_row(record),
         static=state.is_static,
+        failed_start=state.last_good.failed_start,
         pinned=record.pin is not None,
         expires_at=format_optional_time(record.expires_at),
     )

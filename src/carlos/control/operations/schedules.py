@@ -50,6 +50,7 @@ class TimerRow(BaseModel):
     skipped: int
     holds_awake: bool
     window_seconds: float
+    paused: bool = False
 
 
 class RecordedSchedule(BaseModel):
@@ -59,6 +60,7 @@ class RecordedSchedule(BaseModel):
     command: str | None
     variables: list[str] = []  # the names of those that only this command gets
     timers: list[TimerRow]
+    paused: bool = False
     static: bool = False  # the app is a static site, which gets no ticks
 
 
@@ -91,6 +93,7 @@ async def set_schedule(
         command=schedule.command,
         variables=list(schedule.env),
         timers=rows,
+        paused=name in app.paused,
         static=is_static(box, app),
     )
 
@@ -122,8 +125,26 @@ async def remove_schedule(box: Context, caller: Caller, app_name: str, name: str
     await amend(
         box,
         stored,
-        lambda app: app.but(schedules={n: s for n, s in app.schedules.items() if n != name}),
+        lambda app: app.with_schedules({n: s for n, s in app.schedules.items() if n != name}),
     )
+
+
+async def set_paused(
+    box: Context, caller: Caller, app_name: str, name: str, *, paused: bool
+) -> None:
+    """Stop or resume a schedule's ticks. Those that it misses meanwhile are not made up."""
+    stored = await _app_with_schedule(box, caller, app_name, name)
+    if paused and box.instances.effects.has_older_box:
+        raise Conflict(
+            "an older box of the fleet would go on delivering its ticks",
+            "finish upgrading the boxes; see `carlos fleet list`",
+        )
+
+    def changed(app: App) -> App:
+        wanted = {*app.paused, name} if paused else {*app.paused} - {name}
+        return app.but(paused=sorted(wanted & app.schedules.keys()))
+
+    await amend(box, stored, changed)
 
 
 async def request_run(
@@ -133,6 +154,8 @@ async def request_run(
     app = (await _app_with_schedule(box, caller, app_name, name)).record
     if is_static(box, app):
         raise Conflict(f"{app.name} is a static site, which gets no ticks")
+    if name in app.paused:
+        raise Conflict(f"{name} is paused", f"run `carlos schedule resume --name {name}` first")
     if host is None:
         instances = await load_all(box.catalog, keys.instance(app.id), InstanceRecord)
     else:
@@ -157,15 +180,15 @@ async def list_timers(
     app = (await find_app(box, caller, app_name)).record
     prefix = keys.instance(app.id)
     page = await box.catalog.page(prefix, after=prefix + after, limit=limit)
-    rows = await _rows(box, [e.key.removeprefix(prefix) for e in page.entries], app.name, None)
+    rows = await _with_paused(box, app, [e.key.removeprefix(prefix) for e in page.entries])
     return Listing(items=rows, next=page.cursor(prefix))
 
 
 async def timers_at(box: Context, caller: Caller, host: str) -> list[TimerRow]:
     """An instance's schedules, followed by its earliest one-shots."""
     app, instance = await find_instance(box, caller, host)
-    rows = await _rows(box, [instance.record.id], app.name, None)
-    rows.sort(key=lambda row: (row.kind == "once", row.kind == "once" and row.next_at))
+    rows = await _with_paused(box, app, [instance.record.id])
+    rows.sort(key=lambda row: (row.kind == "once", row.kind == "once" and row.next_at, row.name))
     return rows[: 2 * MAX_SCHEDULES]
 
 
@@ -195,13 +218,28 @@ def require_every_box_to_run(box: Context, schedules: Mapping[str, Schedule]) ->
         )
 
 
+def require_room(app: App, schedules: dict[str, Schedule]) -> None:
+    if len(app.schedules | schedules) > MAX_SCHEDULES:
+        has = f"{app.name} already has {len(app.schedules)} schedules"
+        raise Conflict(f"{has}, and the most is {MAX_SCHEDULES}", "remove one first")
+
+
+async def _with_paused(box: Context, app: App, instance_ids: list[str]) -> list[TimerRow]:
+    """The rows of these instances' timers, and of the schedules that are paused and have none."""
+    rows = await _rows(box, instance_ids, app.name, None)
+    for record in filter(None, map(box.declared.instances.get, instance_ids if app.paused else ())):
+        for name in app.paused if record.gets_timers and not is_static(box, app) else ():
+            if schedule := app.schedules.get(name):  # an older box may have removed it
+                timer = Timer(instance_id=record.id, host=record.host, name=name, schedule=schedule)
+                rows.append(_row(box, app.name, timer).model_copy(update={"paused": True}))
+    return rows
+
+
 async def _declare(box: Context, stored: Stored[App], schedules: dict[str, Schedule]) -> App:
     require_every_box_to_run(box, schedules)
 
     def with_them(app: App) -> App:
-        if len(app.schedules | schedules) > MAX_SCHEDULES:
-            has = f"{app.name} already has {len(app.schedules)} schedules"
-            raise Conflict(f"{has}, and the most is {MAX_SCHEDULES}", "remove one first")
+        require_room(app, schedules)
         # Merged, so that the fields of a newer version stay.
         merged = {n: app.schedules.get(n, one).but(**dict(one)) for n, one in schedules.items()}
         return app.but(schedules=app.schedules | merged)

@@ -38,7 +38,7 @@ from carlos.model.instance.state import (
     check,
 )
 from carlos.model.lifecycle import DEBUG, EARLY, TICK, VISITOR, Cause, Ending, State
-from carlos.model.records import FailedChange, LastGood, Notice
+from carlos.model.records import FailedChange, FailedStart, LastGood, Notice
 from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import ROUTINE, THIN_EVERY, Contents, Occasion, Snapshot
 from carlos.model.times import DAY, MINUTE, back_off
@@ -1253,7 +1253,15 @@ class Step:
             last_good = self._set_back_from(spec, str(error), error.output) or last_good
         self._set_last_good(last_good)
         if s.current_failure:
+            self._note_failed_start(error)
             self._stop(Ending.FAILED_START)
+
+    def _note_failed_start(self, error: CarlosError) -> None:
+        """Store a failure, so that it shows until a start works. A repeat of it writes nothing."""
+        last_good = self.s.last_good
+        if last_good.failed_start is None or last_good.failed_start.reason != str(error):
+            failed = FailedStart(reason=str(error), output=error.output)
+            self._set_last_good(last_good.but(failed_start=failed))
 
     def _fail_start_for_data(self, error: CarlosError) -> None:
         if self.s.start and self._is_opening():
