@@ -7,8 +7,15 @@ OFFLINE = ["--disable-background-networking", "--disable-component-update", "--d
 
 
 @pytest.fixture
-def browser():
+def launch_browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        yield lambda *options: playwright.chromium.launch(
+            executable_path=chromium, args=[*OFFLINE, "--no-proxy-server", *options]
+        )
+
+
+@pytest.fixture
+def browser(launch_browser):
+    return launch_browser()

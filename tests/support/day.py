@@ -35,6 +35,9 @@ def live_a_day(world):
         stay = await world.box.instances.visit(host, b"/", b"Mozilla/5.0", b"GET")
         await asyncio.sleep(seconds)
         stay.leave()
+        line = b"%d %d 200 %b GET / Mozilla/5.0\n"
+        times = world.clock.utc() * 1e3, seconds * 1e6
+        world.box.instances.log_request(host, line % (*times, stay.mark))
 
     runtime.handler, runtime.next_due = handler, next_due
     for app, (when, hosts) in APPS.items():

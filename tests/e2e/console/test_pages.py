@@ -1,68 +1,15 @@
-"""The console, in Chromium. With SCREENSHOTS set to a directory, each page is saved there."""
+"""The console of real boxes, in Chromium."""
 
-import os
 import re
+import shutil
 import time
-from itertools import product
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from carlos.model.times import DAY, HOUR
-from tests.support.day import APPS, live_a_day
+from carlos.model.times import parse_time
+from tests.support.pebble import pebble
 from tests.support.waiting import until
-from tests.support.world import World
-
-SCREENS = {"desk": {"width": 1120, "height": 800}, "phone": {"width": 360, "height": 740}}
-
-
-@pytest.fixture
-def box_with_a_day_behind_it(start_box, tmp_path):
-    world = World(tmp_path / "data", midnight=time.time() - DAY - 300)
-    live_a_day(world)
-    while any(server.open_work for server in world.runtime.servers):
-        world.advance(1)  # the day ends at any hour, and a shutdown would cut a long tick
-    # Still every two hours, but the next is an hour off: a live tick would add to the marks.
-    due = time.gmtime(time.time() + HOUR)
-    world.schedule("sync", "/jobs/sync", "shop", cron=f"{due.tm_min} {due.tm_hour % 2}-23/2 * * *")
-    world.close()
-    box = start_box()
-    for app in APPS:
-        box.deploy(app, "v3")
-    box.request("POST", "/sql", "CREATE TABLE orders (id)", host="shop.example.com")
-    box.cli("db", "backup", "--host", "shop.example.com")
-    return box
-
-
-def test_a_day_of_history_on_each_screen(box_with_a_day_behind_it, sign_in):
-    box, backgrounds = box_with_a_day_behind_it, set()
-    for screen, scheme in product(SCREENS, ("light", "dark")):
-        page = sign_in(box, viewport=SCREENS[screen], color_scheme=scheme)
-
-        def look(name, page=page, suffix=f"{screen}-{scheme}"):
-            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), name
-            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            if directory := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=Path(directory, f"{name}-{suffix}.png"), full_page=True)
-
-        expect(page.get_by_role("row", name="feeds")).to_contain_text("Held awake by sync")
-        look("overview")
-
-        page.get_by_role("link", name="shop.example.com").click()
-        for cause in ("visitor", "window-after-a-visit", "tick", "window-after-a-tick-s-wake"):
-            expect(page.locator(f".timeline .{cause}")).to_be_visible()
-        assert page.locator(".ticks .failed").get_attribute("d").count("M") == 5
-        expect(page.get_by_role("region", name="Snapshots")).to_contain_text("backup")
-        look("instance")
-
-        page.get_by_role("link", name="Capacity").click()
-        page.get_by_label("Window to try").fill("90s")
-        page.keyboard.press("Enter")
-        expect(page.locator(".chart .proposed")).to_be_visible()
-        expect(page.get_by_role("row", name="mailer")).to_contain_text("answers ticks with 202")
-        look("capacity")
-    assert len(backgrounds) == 2
 
 
 def tab_to(page, name):
@@ -106,10 +53,13 @@ def test_every_form_by_keyboard(start_box, sign_in):
     press(page, "Save this schedule")
     expect(page.get_by_text("accrues instance-hours")).to_be_visible()
     press(page, "Run sync now")
+    expect(page.get_by_role("status")).to_have_text("Requested a run of sync.")
     box.until_events("tick", target="/sync")
     press(page, "Remove sync")
+    expect(page.get_by_role("status")).to_have_text("Removed the schedule sync from app.")
     assert box.timers() == []
     press(page, "Roll back to v1")
+    expect(page.get_by_role("status")).to_contain_text("it has answered on app.localhost")
     assert box.get().json()["version"] == "v1"
 
     signed_in = page.url
@@ -117,38 +67,158 @@ def test_every_form_by_keyboard(start_box, sign_in):
     assert page.goto(signed_in).status == 401
 
 
+def click(page, name, role="link"):
+    with page.expect_navigation():
+        page.get_by_role(role, name=name, exact=True).click()
+
+
+def until_refreshed(page):
+    page.evaluate("new Promise((done) => addEventListener('refreshed', done))")
+
+
 def test_the_verdict_is_live_and_looking_wakes_nothing(start_box, sign_in):
     box = start_box("1s")
     box.deploy()
     box.until_state("asleep")
     page = sign_in(box)
-    page.get_by_role("link", name="Capacity").click()
-    page.go_back()
-    page.get_by_role("link", name="app.localhost").click()
-    with page.expect_response(re.compile("/verdict$")):
-        expect(page.locator("#verdict")).to_contain_text("It has no process")
+    for link in ("Capacity", "Overview", "app.localhost", "Log", "Requests", "Variables", "app"):
+        click(page, link)
+    click(page, "app.localhost")
+    until_refreshed(page)
+    expect(page.locator("#verdict")).to_contain_text("It has no process")
     assert len(box.events("start")) == 1
 
     held = box.connect()
     held.request("GET", "/?gate=held", headers={"Host": "app.localhost"})
-    expect(page.locator("#verdict")).to_contain_text("1 in flight", timeout=20_000)
+    expect(page.locator("#verdict")).to_contain_text("1 in flight")
     box.open_gate("held")
     held.close()
 
 
-def test_an_apps_and_a_visitors_text_stays_text(start_box, sign_in):
+def test_the_log_the_requests_and_the_variables_with_text_that_stays_text(start_box, sign_in, look):
     box, markup = start_box(), "<img/src=x/onerror=alert(1)>"
     box.deploy()
     box.schedule(path=f"/{markup}", every="1h")
+    box.request("POST", "/say", "\n".join(f"line {number}." for number in range(300)))
     box.request("POST", "/say", f"{markup}\x1b[2J", {"User-Agent": markup})
     until(lambda: markup in box.cli("logs"))
     page = sign_in(box)
     page.goto(f"{page.url}?q=%22%3E{markup}")
     expect(page.get_by_role("searchbox")).to_have_value(f'">{markup}')
-    page.get_by_role("link", name="Overview").click()
-    page.get_by_role("link", name="app.localhost").click()
-    with page.expect_response(re.compile("/verdict$")):
-        expect(page.get_by_role("region", name="Log")).to_contain_text(f"{markup}\\x1b[2J")
-    expect(page.get_by_role("region", name="Schedules")).to_contain_text(markup)
-    expect(page.locator("#verdict")).to_contain_text(markup)
+    click(page, "Overview")
+    click(page, "app.localhost")
+    until_refreshed(page)
+    for part in ("#lines", "#timers", "#verdict"):
+        expect(page.locator(part)).to_contain_text(markup)
     assert page.locator("img").count() == 0
+
+    click(page, "Log")
+    lines = page.locator("#lines")
+    expect(lines).to_contain_text(re.compile(r"line 298\..*line 299\..*\\x1b\[2J", re.DOTALL))
+    expect(lines).not_to_contain_text("line 0.")
+    look(page, "log")
+    click(page, "Show older lines")
+    expect(lines).to_contain_text("line 0.")
+    page.get_by_role("searchbox").fill("LINE 7.")
+    click(page, "Find", "button")
+    box.request("POST", "/say", "another\nline 7. again")
+    expect(lines).to_have_text(re.compile(r"^.* line 7\.\n.* line 7\. again\s*$"))
+
+    click(page, "Requests")
+    box.get("/late?status=503")
+    expect(page.get_by_role("row").nth(1)).to_contain_text(re.compile(r"GET /late\s+503"))
+    expect(page.locator("#requests")).to_contain_text(markup)
+    look(page, "requests")
+
+    def save(name, value):
+        page.get_by_label("Name").fill(name)
+        page.get_by_label("Value").fill(value)
+        click(page, "Save", "button")
+        expect(page.get_by_role("status")).to_contain_text(f"Set {name} for")
+        assert box.get("/env").json()["env"][name] == value
+
+    click(page, "Variables")
+    save("GREETING", f"\n{markup}\n")
+    page.get_by_label("For").select_option("")
+    page.get_by_label("A secret").check()
+    save("KEY", "hunter2")
+    save("OTHER", "")
+    page.get_by_label("For").select_option("")
+    save("KEY", "hunter3")
+    assert "hunter" not in page.content() + box.cli("audit")
+    assert [(row["name"], row["host"]) for row in box.json("secrets", "list")] == [("KEY", None)]
+    click(page, "Change GREETING")
+    expect(page.get_by_label("Value")).to_have_value(f"\n{markup}\n")
+    look(page, "variables")
+    click(page, "Remove GREETING", "button")
+    expect(page.get_by_role("status")).to_contain_text("Removed GREETING for app.localhost")
+    assert "GREETING" not in box.get("/env").json()["env"]
+
+    box.try_cli("deploy", box.project(web="echo first; echo second; exit 1"), "--app", "broken")
+    click(page, "Overview")
+    click(page, "broken.localhost")
+    expect(page.get_by_role("region", name="last output")).to_have_text("first\nsecond")
+
+
+def test_restoring_through_another_box_and_a_store_that_is_down(fleet, sign_in, look):
+    owner = fleet.start("a")
+    owner.deploy()
+    other = fleet.start("b")
+    owner.sql("CREATE TABLE notes AS SELECT 'kept'")
+    page = sign_in(other)
+    click(page, "app.localhost")
+    click(page, "1h")
+    expect(page.locator("#verdict")).to_contain_text("on box a")
+
+    # A pixel is nearly four seconds, so the pointer must wait for the timeline to pass the write.
+    written, timeline = time.time(), page.locator("#timeline")
+    until(lambda: float(timeline.get_attribute("data-end")) > written + 9, "the timeline")
+    timeline.click(position={"x": timeline.bounding_box()["width"] - 1, "y": 30})
+    assert written < parse_time(page.get_by_label("Moment").input_value()) < time.time()
+    expect(page.locator("#marker")).not_to_have_attribute("hidden", "")
+    owner.sql("DELETE FROM notes")
+    look(page, "moment")
+    click(page, "Restore this moment", "button")
+    done = page.locator(".done")
+    expect(done).to_contain_text("Restored the data of")
+    assert owner.sql("SELECT * FROM notes") == [["kept"]]
+    undo = re.search(r"restore snapshot (\d+)", done.inner_text())[1]
+    click(page, f"Restore snapshot {undo}", "button")
+    expect(done).to_contain_text(f"Restored snapshot {undo}")
+    assert owner.sql("SELECT * FROM notes") == []
+
+    fleet.minio.stop()
+    owner.sql("INSERT INTO notes VALUES ('unconfirmed')")
+    expect(page.locator("#verdict")).to_contain_text("The store is down")
+    page.reload()
+    expect(page.locator("#data")).to_contain_text("cannot be listed while the store is down")
+    click(page, "app")
+    click(page, "The instances that are behind")
+    expect(page.get_by_role("row", name="app.localhost")).to_contain_text("behind")
+    look(page, "app")
+    click(page, "Overview")
+    expect(page.locator("#summary")).to_contain_text("1 instance is in trouble")
+    fleet.minio.start()
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["caddy", "pebble", "pebble-challtestsrv", "openssl"])),
+    reason="needs caddy, pebble and openssl",
+)
+def test_a_form_over_tls(start_box, launch_browser, tmp_path):
+    with pebble(tmp_path) as authority:
+        box = start_box("15m", "--tls", "--domain", "apps.example", *authority.options)
+        box.deploy()
+        box.schedule(cron="@yearly")
+        browser = launch_browser("--host-resolver-rules=MAP console.apps.example 127.0.0.1")
+        page = browser.new_page(ignore_https_errors=True)
+        origin = f"https://console.apps.example:{authority.https}"
+        page.goto(origin + box.call("POST", "/console-link")["path"])
+        assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
+        click(page, "app.apps.example")
+        click(page, "Pause job", "button")
+        expect(page.get_by_role("status")).to_contain_text("Paused the schedule job")
+        assert page.url.startswith(origin)
+        assert "paused" in box.cli("schedule", "ls")
+        box.cli("schedule", "resume", "--name", "job")
+        expect(page.get_by_role("button", name="Run job now")).to_be_visible()

@@ -48,6 +48,10 @@ def assert_commands_reach_the_owner(box, host):
     assert rows(box, f"/apps/site/logs?host={host}")
     assert box.call("GET", "/apps/app/forecast")["instances"] == 2
     assert box.call("GET", "/bill")["lines"]
+    with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as browser:
+        overview = browser.get(box.cli("console", "--no-open").strip())
+        assert host in overview.raise_for_status().text
+        assert "awake" in browser.get(f"{overview.url}hosts/{host}").raise_for_status().text
 
     box.deploy(app := f"through-{box.name}")
     box.deploy(app, "v2")
@@ -59,6 +63,9 @@ def assert_what_an_older_box_cannot_run_is_refused(box):
     command = "--app", "site", "--name", "new", "--every", "1h", "--command", "true"
     assert "an older box" in refusal(box.try_cli("schedule", "set", *command))
     assert "an older box" in refusal(box.try_cli("logs", "--app", "site", "--requests"))
+    box.schedule("idle", app="site", cron="@yearly")
+    assert "an older box" in refusal(box.try_cli("schedule", "pause", *command[:3], "idle"))
+    box.call("DELETE", "/apps/site/schedules/idle")
     assert "pass -T" in refusal(box.try_cli("run", "-t", "--host", "site.localhost", "--", "true"))
     assert "too old" in refusal(box.try_cli("run", "--app", "site", "--all", "--", "true"))
     assert "too old" in refusal(box.try_cli("db", "query", "--app", "site", "--all", "SELECT 1"))

@@ -94,6 +94,15 @@ class Registry:
         )
         return [Timer.model_validate_json(document) for (document,) in rows]
 
+    async def failing(self, instance_ids: Collection[str]) -> list[Timer]:
+        """These instances' timers whose last tick was refused or has failed."""
+        rows = await self._database.rows(
+            """SELECT timer FROM timers WHERE instance_id IN (SELECT value FROM json_each(?))
+            AND json_extract(timer, '$.last_status') != 'ok'""",
+            json.dumps(list(instance_ids)),
+        )
+        return [Timer.model_validate_json(document) for (document,) in rows]
+
     async def documents(self) -> list[tuple[TimerKey, str]]:
         rows = await self._database.rows("SELECT instance_id, kind, name, timer FROM timers")
         return [(TimerKey(*key), document) for *key, document in rows]
