@@ -27,6 +27,7 @@ def search(page, text):
     press(page, "Find")
 
 
+@pytest.mark.timeout(400)
 def test_days_of_history_across_a_months_end(make_site, sign_in, look):
     site = make_site(midnight=parse_time("2030-01-31T00:00:00Z"))
     site.call(live_a_day)

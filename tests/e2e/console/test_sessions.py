@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from carlos.base.clock import Clock
+from carlos.control.console import forms, instance_pages, pages
 from carlos.control.sign_in import Passes
 
 
@@ -39,6 +40,23 @@ def test_a_form_needs_proof_that_it_came_from_the_console(box):
         assert client.post(f"{overview}hosts/app.localhost/schedule", **too_much).status_code == 413
         assert client.post(remove, headers={"Origin": box.console}).status_code == 200
         assert box.timers() == []
+
+
+def test_no_page_or_form_reaches_another_accounts_app(box):
+    box.call("POST", f"{box.console}/v1/accounts", json={"name": "bob"})
+    values = {"app": "app", "host": "app.localhost", "name": "job", "verb": "pause"}
+    form = {"name": "job", "path": "/", "when": "1h", "version": "v1", "at": "1s", "value": "x"}
+    routes = [route for part in (pages, instance_pages, forms) for route in part.router.routes]
+    routes = [route for route in routes if "{" in route.path]
+    assert len(routes) > 12
+    with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as bob:
+        base = bob.get(box.cli("console", "--account", "bob", "--no-open").strip()).url
+        for route in routes:
+            (method,), url = route.methods, f"{base}{route.path[1:].format(**values)}"
+            answer = bob.request(method, url, data=form, headers={"Origin": box.console})
+            while "Refresh" in answer.headers:
+                answer = bob.get(answer.url)
+            assert (answer.status_code, "no such page" in answer.text) == (404, False), route.path
 
 
 def test_a_hosted_app_on_the_consoles_host_gets_no_cookie_and_cannot_post(box, browser):
