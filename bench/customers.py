@@ -19,8 +19,8 @@ from bench.support.tiny import build_tiny, first_byte
 from tests.support.box import Box
 
 SIZES = (1_000, 10_000)
-ROUNDS = 5
-LISTINGS = ("instances list", "schedule ls", "usage")
+ROUNDS = 3
+LISTINGS = ("instances list", "schedule ls", "usage", "instances list --json")
 SQL = "SELECT count(*) AS orders, sum(cents) AS cents FROM orders"
 FILL = """
 import os, sqlite3
@@ -89,7 +89,7 @@ def query(box: Box, tiny: Path) -> list[str]:
         rows = box.json("db", "query", "--app", "app", "--all", SQL)
         check([[row["orders"], row["cents"]] for row in rows])
 
-    rounds = [list(map(timed, (bare_loop, by_api, by_command))) for _ in range(2 * ROUNDS)]
+    rounds = [list(map(timed, (bare_loop, by_api, by_command))) for _ in range(3 * ROUNDS)]
     script, api, command = map(median, zip(*rounds, strict=True))
     loop = median(loop_times)
     if any(row["state"] != "asleep" for row in box.json("instances", "list")):

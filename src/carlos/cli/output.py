@@ -9,7 +9,7 @@ from typing import Any
 from carlos.model import times
 from carlos.model.names import plain, printable
 
-_MOST_FOLDED = 300  # rows; Rich takes over half a millisecond for each
+_MOST_LAID_OUT = 300  # rows; more are printed plainly, which is much faster
 
 
 def say(line: str) -> None:
@@ -17,7 +17,11 @@ def say(line: str) -> None:
 
 
 def say_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    """Print JSON. A long list gets a line for each row, as indenting is slow."""
+    if isinstance(value, list) and len(value) > _MOST_LAID_OUT:
+        print("[", ",\n".join(f"  {json.dumps(row)}" for row in value), "]", sep="\n")
+    else:
+        print(json.dumps(value, indent=2))
 
 
 def complain(line: str, app_output: str = "") -> None:
@@ -49,7 +53,7 @@ def say_table(
         [printable(blanks[cell] if cell in (None, "") else str(cell)) for cell in row]
         for row in (headings, *rows)
     ]
-    if sys.stdout.isatty() and len(table) <= _MOST_FOLDED:
+    if sys.stdout.isatty() and len(table) <= _MOST_LAID_OUT:
         _say_folded(table, has_marks=not is_data)
         return
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]

@@ -157,3 +157,18 @@ def test_the_preview_recipe_with_an_apps_token(box):
     assert "still pinned to version" in box.cli("rollback", "v1")
     run(closing, "")
     assert [row["host"] for row in box.json("instances", "list")] == HOSTS
+
+
+def test_a_pin_brings_its_releases_settings_or_static_site(box):
+    host, toml = "own.localhost", '[env]\nWORD = "new"\n[schedules.job]\nevery = "1d"\npath = "/"'
+    box.call("PUT", f"/apps/app/instances/{host}")
+    box.cli("deploy", box.project(files={"carlos.toml": toml}), "--only", host)
+    words = [box.get("/env", host=each).json()["env"].get("WORD") for each in (host, C)]
+    assert (words, [timer["host"] for timer in box.timers()]) == (["new", None], [host])
+    (site := box.directory / "site").mkdir()
+    (site / "index.html").write_text("back soon")
+    box.cli("deploy", site, "--only", host)
+    assert box.get(host=host).body == b"back soon"
+    assert "follows its app again, on version v1" in box.cli("rollback", "--only", host)
+    assert ("WORD" in box.get("/env", host=host).json()["env"], box.timers()) == (False, [])
+    box.call("DELETE", f"/apps/app/instances/{host}?purge=true")

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from carlos.control.api.data import download
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Lines, Who
 from carlos.control.api.streaming import Live, Say
-from carlos.control.context import Listing, find_app, find_instance
+from carlos.control.context import Listing, find_instance
 from carlos.control.operations import (
     advice,
     commands,
@@ -181,16 +181,14 @@ async def run(box: Box, who: Who, host: str, command: commands.Command) -> Respo
 
 @router.post("/apps/{app}/run", response_model=run_all.Summary)
 async def run_on_all(box: Box, who: Who, app: str, command: run_all.CommandForAll) -> Response:
-    await find_app(box, who, app)
-    who.remarks.append(command.args[0])
-    return Live(lambda say: run_all.run_all(box, who, app, command, say))
+    records = await run_all.chosen(box, who, app, command)
+    return Live(lambda say: run_all.run_all(box, who, records, command, say))
 
 
 @router.post("/apps/{app}/query", response_model=queries.Summary)
 async def query(box: Box, who: Who, app: str, asked: queries.Query) -> Response:
-    await find_app(box, who, app)
-    who.remarks.append(asked.host or "all")  # the statement may hold a customer's details
-    return Live(lambda say: queries.query(box, who, app, asked, say))
+    found, records = await queries.chosen(box, who, app, asked)
+    return Live(lambda say: queries.query(box, found, records, asked, say))
 
 
 @router.post("/hosts/{host}/terminals/{key}", status_code=204)

@@ -25,7 +25,7 @@ from carlos.engine.instance import Instance
 from carlos.model.errors import BadInput, CarlosError, Conflict, NotFound
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy, InstanceState
-from carlos.model.records import App
+from carlos.model.records import App, InstanceRecord
 from carlos.model.times import MINUTE, format_duration, parse_duration
 from carlos.runtime.query_reader import MOST_BYTES, NEEDS_RECOVERY
 from carlos.storage.snapshots import databases
@@ -60,16 +60,24 @@ class _Source(NamedTuple):
     name: str
 
 
+async def chosen(
+    box: Context, caller: Caller, app_name: str, asked: Query
+) -> tuple[App, list[InstanceRecord]]:
+    """Check a query, and return the app and the instances that it is for."""
+    found = await chosen_instances(box, caller, app_name, asked.host)
+    _check(box, asked)
+    caller.remarks.append(asked.host or "all")  # the statement may hold a customer's details
+    return found
+
+
 async def query(
     box: Context,
-    caller: Caller,
-    app_name: str,
+    app: App,
+    records: list[InstanceRecord],
     asked: Query,
     say: Callable[[list[News]], Awaitable[None]],
 ) -> Summary:
     """Say each instance's `columns` and `rows`, in one or more pieces, or its `failure`."""
-    _check(box, asked)
-    app, records = await chosen_instances(box, caller, app_name, asked.host)
     hosts = {one.id: one.host for one in sorted(records, key=lambda one: one.host)}
     waiting, deadline, failed = list(hosts), box.clock.monotonic() + LONGEST, 0
     while waiting:

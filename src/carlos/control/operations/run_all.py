@@ -37,20 +37,28 @@ class Summary(BaseModel):
     failed: list[str]
 
 
-async def run_all(
-    box: Context,
-    caller: Caller,
-    app_name: str,
-    command: CommandForAll,
-    say: Callable[[list[News]], Awaitable[None]],
-) -> Summary:
-    """Say each instance's outcome as it comes. Cancelling this stops the commands."""
+async def chosen(
+    box: Context, caller: Caller, app_name: str, command: CommandForAll
+) -> list[InstanceRecord]:
+    """Check a command, and return the instances that it is for."""
+    _, records = await chosen_instances(box, caller, app_name, None)
+    caller.remarks.append(command.args[0])  # its arguments may hold a password
     commands.require_runnable(command)
     if command.terminal:
         raise BadInput("a command on all instances cannot have a terminal")
     if box.instances.effects.has_older_box:
         raise Conflict("a box of the fleet is too old for --all", "finish the upgrade")
-    _, records = await chosen_instances(box, caller, app_name, None)
+    return records
+
+
+async def run_all(
+    box: Context,
+    caller: Caller,
+    records: list[InstanceRecord],
+    command: CommandForAll,
+    say: Callable[[list[News]], Awaitable[None]],
+) -> Summary:
+    """Say each instance's outcome as it comes. Cancelling this stops the commands."""
     waiting, total = iter(sorted(records, key=lambda record: record.host)), len(records)
     has_failed: dict[str, bool] = {}
     stdin = b64encode(command.stdin).decode()
