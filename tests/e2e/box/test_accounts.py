@@ -67,6 +67,8 @@ def test_every_route_is_guarded(box, alice):
     values = {"app": "shop", "host": "shop.localhost", "name": "job", "version": "v1"}
     values |= {"domain": "shop.example.com", "id": alice.json("tokens", "list")[0]["id"]}
     bodies = {"/run": {"args": ["true"]}, "/{name}": {"path": "/", "every": "1h"}}
+    bodies |= {"/schedules": {"schedules": {}}, "/query": {"sql": "SELECT 1"}}
+    values |= {"key": "0"}
     before = alice.json("instances", "list"), alice.json("schedule", "ls")
 
     paths = alice.http.get("/v1/openapi.json").json()["paths"]
