@@ -101,7 +101,8 @@ async def list_instances(
 def _stranded(box: Context, instance_ids: list[str]) -> Iterator[InstanceRow]:
     for record in filter(None, map(box.declared.instances.get, instance_ids)):
         if box.fleet and (stopped := box.fleet.view.waits_for(record.id)):
-            unknown = dict.fromkeys(InstanceRow.model_fields)
+            fields = InstanceRow.model_fields
+            unknown = {name: None for name, field in fields.items() if field.is_required()}
             known = {
                 **record.model_dump(include={"id", "host", "hibernate"}),
                 "app": box.declared.apps[record.app_id].name,
