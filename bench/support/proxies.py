@@ -121,14 +121,15 @@ def proxies(
         socket = deploy_backend(root / "backend", root / "data", tools, backend_core)
 
         if with_unlogged:
-            (other := root / "unlogged").mkdir()
+            other, backend = root / "unlogged", root / "unlogged-backend"
+            backend.mkdir()
             ports[UNLOGGED], console = free_port(), free_port()
-            serve = ["serve", "--data", str(other / "data"), "--allow-write", str(other)]
+            serve = ["serve", "--data", str(other / "data"), "--allow-write", str(backend)]
             serve += ["--listen", f"127.0.0.1:{ports[UNLOGGED]}"]
             serve += ["--console-listen", f"127.0.0.1:{console}"]
             start("unlogged", [sys.executable, "-c", _WITHOUT_REQUEST_LOG, *serve], console)
             poll((other / "data/box/address").exists, "the box's start")
-            deploy_backend(other, other / "data", tools, backend_core)
+            deploy_backend(backend, other / "data", tools, backend_core)
 
         http = _NGINX_PROXY.format(socket=socket, port=ports["nginx"])
         (root / "proxy.conf").write_text(_NGINX.format(name="proxy", user=getuser(), http=http))

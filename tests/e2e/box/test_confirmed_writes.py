@@ -202,7 +202,10 @@ def test_a_store_that_hangs_stops_no_answer_and_is_reported_until_it_is_back(
 
 
 def test_a_change_too_large_for_the_log_is_behind_until_a_snapshot_has_it(box, lose_the_box):
-    python(box, f"open('large', 'wb').write(b'x' * {MOST_CONTENT + 1})")
+    # A file that grows in place could reach the log in several smaller changes.
+    large = "os.environ['TMPDIR'] + '/large'"
+    python(box, f"import os; open({large}, 'wb').write(b'x' * {MOST_CONTENT + 1})")
+    python(box, f"import os; os.rename({large}, 'large')")
     assert "it is behind" in box.cli("logs")
     until(lambda: box.instance()["durability"] == "confirmed", "it to catch up by itself")
     box.request("POST", "/?keep=after", "kept")

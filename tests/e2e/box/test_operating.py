@@ -190,7 +190,7 @@ def test_the_guides_sign_up_call_works_as_curl_sends_it(start_box):
 
 
 def test_usage_is_how_long_the_processes_lived(start_box):
-    box = deployed(start_box, "5s")
+    box = deployed(start_box, "12s")  # long beside the set-up of a wake, which is metered too
     box.until_state("asleep")
     sent = sum(len(box.get(f"/{'x' * 5000}").body) for _ in range(3))
     box.until_state("asleep")

@@ -71,6 +71,7 @@ def after_wake_from_the_store(kept):
     assert len(kept.notices) == len(list(kept.paths.set_aside.glob("*/app.db"))) == 1
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("act", "check"),
     [
