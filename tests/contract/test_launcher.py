@@ -7,8 +7,9 @@ import time
 
 import pytest
 
+from carlos.base.process.confinement import Confinement
 from carlos.base.process.freezing import Frozen
-from carlos.base.process.launcher import Confinement, Environment, Launch, Launcher
+from carlos.base.process.launcher import Environment, Launch, Launcher
 from carlos.base.process.tree import LaunchRecords
 from tests.support.waiting import is_running
 

@@ -4,6 +4,7 @@ from configparser import ConfigParser
 from inspect import signature
 from pathlib import Path
 
+from carlos.base.process.confinement import NEEDS_A_CGROUP
 from carlos.cli.serve import serve
 
 UNIT = Path(__file__).parents[2] / "examples/systemd/carlos.service"
@@ -21,3 +22,8 @@ def test_the_socket_unit_holds_the_default_ports():
     held = [line.partition("=")[2] for line in lines if line.startswith("ListenStream=")]
     defaults = signature(serve).parameters
     assert held == [defaults["listen"].default, defaults["console_listen"].default]
+
+
+def test_the_unit_delegates_what_a_box_needs_in_order_to_serve_others():
+    (unit := ConfigParser(interpolation=None)).read_string(UNIT.read_text())
+    assert f"`Delegate={unit['Service']['Delegate']}`" in NEEDS_A_CGROUP

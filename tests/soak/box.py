@@ -82,8 +82,8 @@ class Soak:
     def cycle(self, host, rng, numbers):
         pid = self.write(host, next(numbers))
         killer = None
-        if pid and rng.random() < 0.25:
-            killer = threading.Timer(rng.uniform(0, 0.03), self.kill_app, [pidfd_open(pid)])
+        if pid and rng.random() < 0.25 and (outer := self.box.pid_of(pid)):
+            killer = threading.Timer(rng.uniform(0, 0.03), self.kill_app, [pidfd_open(outer)])
             killer.start()
         for _ in range(rng.randint(3, 20)):
             self.write(host, next(numbers))

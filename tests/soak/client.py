@@ -7,11 +7,10 @@ import sqlite3
 import time
 from contextlib import closing, suppress
 
-from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
 from carlos.model.times import parse_time
 from tests.soak import BOX_IS_DOWN
 from tests.soak.ledger import Ledger
-from tests.support.waiting import descendants
+from tests.support.pids import outer_pid
 
 NOTICES_OF_LOSS = ("was lost, so the data is what had reached the store", "the data went back to")
 ANSWERS_WITHIN = 150  # longer than any fault lasts
@@ -63,14 +62,11 @@ class Client:
             self.compare()  # what was lost before is not confirmed
             self.ledger.note_saved()
 
-    def kill_app(self, pid):
-        handle = pidfd_open(pid)
-        try:
-            if pid in descendants(os.getpid()):  # its number may have gone to another process
-                pidfd_send_signal(handle, signal.SIGKILL)
+    def kill_app(self, inner):
+        if pid := outer_pid(inner, os.getpid()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
                 self.soak.count("faults: app killed")
-        finally:
-            os.close(handle)
 
     def import_a_database(self):
         self.compare()  # or the import would hide a loss

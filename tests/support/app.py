@@ -24,8 +24,19 @@ from urllib.parse import parse_qsl, urlsplit
 CONFIG = {}
 
 
+def pid():
+    """As the test knows it. See pids.py."""
+    if "pid" not in CONFIG:
+        shared = os.open(Path(CONFIG["events"]).parent, os.O_PATH)
+        with socket.socket(socket.AF_UNIX) as teller:
+            teller.connect(f"/proc/self/fd/{shared}/pids")
+            CONFIG["pid"] = int(teller.recv(16))
+        os.close(shared)
+    return CONFIG["pid"]
+
+
 def note(kind, **details):
-    who = {"pid": os.getpid(), "host": os.environ["CARLOS_HOST"], "version": CONFIG.get("version")}
+    who = {"pid": pid(), "host": os.environ["CARLOS_HOST"], "version": CONFIG.get("version")}
     with Path(CONFIG["events"]).open("a") as events:
         events.write(json.dumps({"kind": kind, "time": time.time(), **who, **details}) + "\n")
 
@@ -82,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def describe(self):
         self.reply(
-            {"pid": os.getpid(), "version": CONFIG.get("version"), "target": self.path},
+            {"pid": pid(), "version": CONFIG.get("version"), "target": self.path},
             [("Location", "/login")],
         )
 
@@ -115,6 +126,13 @@ class Handler(BaseHTTPRequestHandler):
             with suppress(RuntimeError):
                 for _ in range(100):
                     threading.Thread(target=time.sleep, args=(60,)).start()
+
+    def on_listen(self):
+        """On unix sockets of its own, in its data and in its $TMPDIR."""
+        for place in ("CARLOS_DATA_DIR", "TMPDIR"):
+            path = f"/proc/self/fd/{os.open(os.environ[place], os.O_PATH)}/s"
+            socket.create_server(path, family=socket.AF_UNIX).detach()
+        self.reply(None)
 
     def on_crash(self):
         print("about to crash")
@@ -200,7 +218,8 @@ def web():
     wait_at(CONFIG.get("start_gate"))
     time.sleep(CONFIG.get("start_takes", 0))
     if interface := CONFIG.get("interface"):
-        server = ThreadingHTTPServer((interface, int(os.environ["PORT"])), Handler)
+        port = int(CONFIG.get("port") or os.environ["PORT"])
+        server = ThreadingHTTPServer((interface, port), Handler)
     else:
         server = Server(os.environ["CARLOS_SOCKET"], Handler)
     note("listening")

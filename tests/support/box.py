@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.pids import outer_pid, tell_pids_in
 from tests.support.waiting import descendants, until
 
 CARLOS = [sys.executable, "-m", "carlos"]
@@ -69,11 +70,12 @@ class Box:
         self.command = command
         self.shared = shared or directory / "shared"  # for the test app's events and gates
         self.shared.mkdir(exist_ok=True)
+        tell_pids_in(self.shared)
         self._options = ["--idle", idle, "--allow-write", *map(str, (self.shared, *options))]
         self._log = directory / f"box-{next(_numbers)}.log"
         self.process = None
 
-    def start(self):
+    def start(self, timeout=60):
         addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
         arguments, env = ["serve", *addresses, *self._options], os.environ | self.env
         with self._log.open("w") as log, Path(os.devnull).open() as nothing:
@@ -94,7 +96,7 @@ class Box:
             assert self.process.poll() is None, self.log
             return re.search(r"serving apps on \S+:(\d+) and the API on (\S+),", self.log)
 
-        port, self.console = until(serving, "the box to serve", timeout=60).groups()
+        port, self.console = until(serving, "the box to serve", timeout).groups()
         self.port = int(port)
         self.token = (self.data / "box" / "operator-token").read_text()
         self.api = httpx.Client(
@@ -122,6 +124,10 @@ class Box:
     @property
     def log(self):
         return self._log.read_text()
+
+    def pid_of(self, inner):
+        """The id outside of a process that has told its own, or None if it has gone."""
+        return outer_pid(inner, self.process.pid)
 
     def try_cli(self, *arguments, **options):
         return run_cli(

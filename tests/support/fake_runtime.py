@@ -118,7 +118,16 @@ class FakeServer(FakeProcess):
 
 
 class FakeRuntime:
-    limits_memory = True
+    limits_memory = limits_cpu = True
+
+    def require_isolation(self, because):
+        pass
+
+    async def require_room(self, spec):
+        pass
+
+    def note_operator(self, account_id):
+        pass
 
     def __init__(self, clock):
         self.clock = clock

@@ -9,17 +9,30 @@ import os
 import resource
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
+REJECTS = 0x200
 
-def listen(port, protocol=0):
-    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, protocol) as sock:
-        sock.bind(("127.0.0.1", port))
+
+def call(host, port):
+    socket.create_connection((host, port), 5).close()
+
+
+def has_a_route(address):
+    """Reads this namespace's routes, and sends nothing."""
+    wanted = int.from_bytes(socket.inet_aton(address), sys.byteorder)
+    rows = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
+    routes = [[int(row[column], 16) for column in (7, 1, 3)] for row in rows]
+    _, _, flags = max(route for route in routes if wanted & route[0] == route[1])
+    if flags & REJECTS:
+        raise OSError
 
 
 def connect(path):
     with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect(path)
+        directory = os.open(Path(path).parent, os.O_PATH)  # the whole path may be too long
+        sock.connect(f"/proc/self/fd/{directory}/{Path(path).name}")
 
 
 def attempts(them):
@@ -33,6 +46,10 @@ def attempts(them):
             link.read_bytes()
         finally:
             link.unlink()
+
+    def another_launch():
+        lines = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline"))
+        return 1 / any(b"\0--socket\0" in line or b"\0serve\0" in line for line in lines)
 
     return {
         "read its database": (data / "app.db").read_bytes,
@@ -51,7 +68,13 @@ def attempts(them):
         "renice it": lambda: os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(0, pid)),
         "connect to its socket": lambda: connect(them["socket"]),
         "connect to its control socket": lambda: connect(them["control"]),
-        "take a port that is not ours": lambda: listen(them["free_port"]),
+        "connect to a socket in its data": lambda: connect(str(data / "s")),
+        "connect to a socket in its $TMPDIR": lambda: connect(str(data.with_name("tmp") / "s")),
+        "see its data directory": data.stat,  # all that guards those two before Landlock's ABI 9
+        "read its command line": Path(f"/proc/{pid}/cmdline").read_bytes,
+        "see any other launch": another_launch,
+        **{f"connect to {name}": partial(call, *at) for name, at in them["listeners"].items()},
+        **{f"have a route to {at}": partial(has_a_route, at) for at in them["unrouted"]},
         "read the box's key": (box / "box/secret.key").read_bytes,
         "read the operator's token": (box / "box/operator-token").read_bytes,
         "read the catalog": (box / "box/catalog.db").read_bytes,

@@ -79,6 +79,13 @@ def set_app(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Past this an instance is stopped; or none.")
     ] = None,
+    disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Likewise, for an instance's files.")
+    ] = None,
+    cpu: Annotated[
+        str | None,
+        typer.Option(metavar="CORES", help="The most for an instance, like 0.5; or none."),
+    ] = None,
     webhook: Annotated[
         str | None, typer.Option(metavar="URL", help="Is told of failures; '' removes it.")
     ] = None,
@@ -87,7 +94,7 @@ def set_app(
     given = {"sidecar": sidecar, "health": health, "swap": swap, "passive": passive, "block": block}
     given |= {"sleep": sleep}
     given |= {"webhook": webhook, "memory": memory, "warm": warm, "replicate": replicate}
-    given |= {"confirm_writes": confirm_writes}
+    given |= {"confirm_writes": confirm_writes, "disk": disk, "cpu": cpu}
     settings = {setting: value for setting, value in given.items() if value not in (None, [])}
     if not settings:
         raise BadInput("nothing to set", "see `carlos apps set --help`")
@@ -96,7 +103,7 @@ def set_app(
     say(f"recorded for {row['name']}: {', '.join(f'{s} {_in_words(row[s])}' for s in settings)}")
     if again := [name for name in settings if name in row.get("from_file", ())]:
         say(f"warning: carlos.toml names {', '.join(again)}, so the next deploy undoes this")
-    if memory and row["memory"] and not row["memory_enforced"]:
+    if any(row[one] and not row[f"{one}_enforced"] for one in {"memory", "cpu"} & {*settings}):
         say("warning: this box has no cgroup, so the limit is not enforced; see `carlos doctor`")
 
 
@@ -146,9 +153,9 @@ def _either(name: str | None, app: str | None) -> str | None:
     return app if name is None else name
 
 
-def _in_words(value: bool | int | str | list[str] | None) -> str:
+def _in_words(value: bool | float | str | list[str] | None) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    if isinstance(value, int):
-        return format_size(value)
+    if isinstance(value, int | float):
+        return format_size(value) if isinstance(value, int) else f"{value:g}"
     return value if isinstance(value, str) else " ".join(value or ()) or "none"

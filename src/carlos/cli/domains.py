@@ -23,7 +23,7 @@ def attach(domain: str, host: OneHost = None, app: App = None) -> None:
 
 @cli.command()
 def detach(domain: str, host: OneHost = None, app: App = None) -> None:
-    """Stop serving this name, and free it."""
+    """Stop serving this name. No other account can take it until the operator frees it."""
     client, domain = Client(), names.host_name(domain)
     try:
         owner = client.host(host or domain, app)
@@ -35,6 +35,20 @@ def detach(domain: str, host: OneHost = None, app: App = None) -> None:
         ) from None
     client.send("DELETE", f"/hosts/{owner}/domains/{domain}")
     say(f"detached {domain}")
+
+
+@cli.command()
+def held(json: Json = False) -> None:
+    """List the names that accounts have given up and still hold; for the operator."""
+    rows, cells = Client().items("/v1/held-domains"), itemgetter("domain", "account", "since")
+    say_rows(rows, json, ["DOMAIN", "ACCOUNT", "SINCE"], cells, "no name is held")
+
+
+@cli.command()
+def free(domain: str) -> None:
+    """Let any account take a name that is held; for the operator."""
+    Client().send("DELETE", f"/v1/held-domains/{(domain := names.host_name(domain))}")
+    say(f"freed {domain}")
 
 
 @cli.command("ls", hidden=True)

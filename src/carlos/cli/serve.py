@@ -17,7 +17,8 @@ from carlos.cli.output import say, say_json, say_table
 from carlos.model import names
 from carlos.model.addresses import LETS_ENCRYPT, Address, parse_network
 from carlos.model.errors import BadInput, CarlosError
-from carlos.model.sizes import parse_memory_limit, parse_size
+from carlos.model.reach import Destination
+from carlos.model.sizes import parse_size
 from carlos.model.times import parse_duration
 
 
@@ -69,9 +70,29 @@ def serve(
     isolation: Annotated[bool, typer.Option(help="Keep apps from each other and the box.")] = True,
     allow_read: Annotated[list[Path] | None, _for_all_apps("read")] = None,
     allow_write: Annotated[list[Path] | None, _for_all_apps("write")] = None,
+    allow_connect: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS[:PORT]",
+            help="A loopback or private address or network that every app may reach. Repeatable.",
+        ),
+    ] = None,
+    share_credentials: Annotated[
+        bool, typer.Option("--share-index-credentials", help="Give yours to members' builds too.")
+    ] = False,
+    accept_weak_isolation: Annotated[
+        bool,
+        typer.Option(
+            "--accept-weak-isolation", help="Serve others where apps cannot be kept apart."
+        ),
+    ] = False,
     max_memory: Annotated[
-        str, typer.Option(metavar="SIZE", help="The most for an instance, a build or a command.")
-    ] = "none",
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most for an instance, a build or a command. [default: half the machine's]",
+        ),
+    ] = None,
     max_processes: Annotated[
         int, typer.Option(min=8, max=2**22, help="Likewise; threads count.")
     ] = 1024,
@@ -119,10 +140,10 @@ def serve(
             "run the box on a Linux machine, and sign in to it from here with `carlos auth login`",
         )
     # The server's imports would slow the start of every other command.
-    from carlos.base.process.cgroups import Limits
     from carlos.db.catalog.gateway import Etcd
     from carlos.engine.fleet.membership import Joining
     from carlos.server.caddy import Tls
+    from carlos.server.confinement import operators_limits
     from carlos.server.options import Options
     from carlos.server.serve import serve as run_box
     from carlos.server.serve import start_logging
@@ -161,7 +182,10 @@ def serve(
         isolation=isolation,
         readable=allow_read or [],
         writable=allow_write or [],
-        limits=Limits(parse_memory_limit(max_memory), max_processes),
+        allowed=[Destination.parse(text) for text in allow_connect or ()],
+        shares_credentials=share_credentials,
+        accepts_weak_isolation=accept_weak_isolation,
+        limits=operators_limits(max_memory, max_processes),
         tls=Tls(*ports, acme_directory, acme_ca, acme_email) if tls else None,
         behind_https=behind_https,
         fleet=fleet,

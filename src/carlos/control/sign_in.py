@@ -27,8 +27,9 @@ _MOST_CLIENTS = 10_000
 class Keyring:
     """The tokens that open the box. Only their hashes are stored."""
 
-    def __init__(self, catalog: Catalog, operator_token: str) -> None:
+    def __init__(self, catalog: Catalog, operator_token: str, clock: Clock) -> None:
         self._catalog = catalog
+        self._clock = clock
         self._operators = _digest(operator_token)
         self._revoked: set[str] = set()
         self._requests: dict[asyncio.Task[object], str] = {}
@@ -64,8 +65,8 @@ class Keyring:
                 task.cancel()
 
     def is_revoked(self, token: Token) -> bool:
-        """Whether a token that `find` returned has been revoked since."""
-        return token.id in self._revoked
+        """Whether a token that `find` returned has been revoked since, or has expired."""
+        return token.id in self._revoked or token.has_expired(self._clock.utc())
 
     @contextmanager
     def until_revoked(self, token: Token) -> Iterator[None]:
@@ -73,9 +74,14 @@ class Keyring:
         task = asyncio.current_task()
         assert task is not None
         self._requests[task] = token.id
+        left, expiry = token.expires_at and token.expires_at - self._clock.utc(), None
+        if left is not None:
+            expiry = asyncio.get_running_loop().call_later(left, self._cut_off, token.id)
         try:
             yield
         finally:
+            if expiry:
+                expiry.cancel()
             del self._requests[task]
 
 

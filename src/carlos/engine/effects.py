@@ -245,6 +245,7 @@ class Effects:
         if work.is_bare:
             instance.processes[work.process] = AppProcess(spec, self.runtime.start_stand_in(spec))
             return None
+        await self.runtime.require_room(spec)
         server = self.runtime.start_server(spec, may_be_warm=failed is None)
         app = instance.processes[work.process] = AppProcess(spec, server)
         with _blaming(spec, server.process):

@@ -11,14 +11,16 @@ from functools import partial
 from carlos.base import files
 from carlos.base.tasks import Tasks
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import Stored, delete_all, load_all
+from carlos.db.catalog.interface import Stored, delete_all, load, load_all
 from carlos.db.timers.timers import Timers
 from carlos.engine.instances import Instances
+from carlos.model.addresses import Site
 from carlos.model.errors import CarlosError
 from carlos.model.records import (
     App,
     Declaration,
     Deletion,
+    HeldName,
     InstanceRecord,
     Observed,
     Record,
@@ -30,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class Remover:
-    def __init__(self, instances: Instances, timers: Timers, local_releases: LocalReleases) -> None:
+    def __init__(
+        self, instances: Instances, timers: Timers, local_releases: LocalReleases, site: Site
+    ) -> None:
+        self._site = site
         self._instances = instances
         self._timers = timers
         self._local_releases = local_releases
@@ -79,6 +84,11 @@ class Remover:
         else:
             now = self._clock.utc()
             kept[keys.kept(instance.id)] = instance.but(deleted_at=now)
+        if app := await load(self._catalog, keys.app(instance.app_id), App):
+            held = HeldName(account_id=app.record.account_id, since=self._clock.utc())
+            is_the_boxs = self._site.zone_of(instance.host) is not None
+            for name in instance.domains if is_the_boxs else instance.hosts:
+                kept[keys.held_name(name)] = held
         await self._catalog.commit(
             puts=kept, deletes=[key, *map(keys.host_name, instance.hosts), *statuses]
         )

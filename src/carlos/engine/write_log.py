@@ -9,6 +9,7 @@ from itertools import count
 from typing import TypeVar
 
 from carlos.base import file_events as events
+from carlos.base.disk import require_room
 from carlos.base.file_events import FileEvents
 from carlos.base.process.pausing import paused
 from carlos.base.tasks import in_thread
@@ -20,6 +21,7 @@ from carlos.storage.log.changes import Changes, Table, table_of
 from carlos.storage.services import Data
 from carlos.storage.snapshots.manifest import Manifest
 from carlos.storage.snapshots.tree import CACHE, COMPANIONS, LOGS, survey
+from carlos.storage.store import is_elsewhere
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ _SCANNED_EVERY = 10  # for writes through mmap, of which the kernel tells nobody
 _MOST_READS = 50
 _MOST_READ_IN_A_PAUSE = 2 * 2**30  # bytes, or about half a second
 _READS_FOR_A_TORN_DATABASE = 20  # an app may hold its lock for ever
+_SMALL_ENTRY = 2**20
 _LONG_CHAIN = 2000  # entries; a restore fetches them all
 _LONG_CHAIN_BYTES = 64 * 2**20
 
@@ -92,6 +95,9 @@ class WriteLog:
                 head = entries.Head(format=entries.FORMAT, base=base, about=about, changes=listed)
                 assert self._chain is not None
                 key = entries.Key(self._chain, self._entries + 1, work.moment, size=0)
+                size = sum(map(len, pieces))
+                if size > _SMALL_ENTRY and not is_elsewhere(data.series.store, self._root):
+                    require_room(self._root, size)
                 self._bytes += await _in_store_thread(
                     partial(entries.put, data.series, key, head, pieces)
                 )

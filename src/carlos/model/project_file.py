@@ -17,7 +17,7 @@ from carlos.model.errors import BadInput
 from carlos.model.procfile import ROLES
 from carlos.model.schedules import MAX_SCHEDULES, Cron
 from carlos.model.screen import path_globs
-from carlos.model.sizes import parse_memory_limit
+from carlos.model.sizes import parse_cpu_limit, parse_disk_limit, parse_memory_limit
 from carlos.model.times import parse_duration
 from carlos.model.toml_lines import Keys, line_of, parse_toml
 
@@ -39,7 +39,7 @@ class ProjectFile:
     single_page: bool | None = None
     env: dict[str, str] = field(default_factory=dict)
     schedules: dict[str, dict[str, Any]] = field(default_factory=dict)  # each Schedule's fields
-    settings: dict[str, Any] = field(default_factory=dict)  # of `apps set`; memory is in bytes
+    settings: dict[str, Any] = field(default_factory=dict)  # of `apps set`; sizes are in bytes
     text: str = field(default="", compare=False, repr=False)
 
 
@@ -247,6 +247,8 @@ _SETTINGS: dict[str, Callable[[Any], Any]] = {
     "confirm_writes": _switch,
     "warm": _switch,
     "memory": lambda value: parse_memory_limit(_text(value)),
+    "disk": lambda value: parse_disk_limit(_text(value)),
+    "cpu": lambda value: parse_cpu_limit(str(value) if isinstance(value, float) else _text(value)),
     "webhook": _text,
 }
 _KEYS: dict[str, Callable[[Any], Any]] = {

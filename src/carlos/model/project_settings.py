@@ -50,7 +50,9 @@ def _in_words(app: App, named: set[str]) -> dict[str, str]:
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, Schedule):
         return f"{value.action}, {value.rhythm('')}"
-    return format_size(value) if name == "memory" else json.dumps(value, ensure_ascii=False)
+    return (
+        format_size(value) if name in ("memory", "disk") else json.dumps(value, ensure_ascii=False)
+    )
 
 
 def _without(table: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:

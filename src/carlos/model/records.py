@@ -50,6 +50,8 @@ class Configurable(Declaration):
 
 class Account(Declaration):
     name: str
+    max_apps: int | None = None
+    max_instances: int | None = None
 
 
 class Token(Record):
@@ -61,6 +63,10 @@ class Token(Record):
     scope: Scope
     account_id: str
     app_id: str | None = None
+    expires_at: float | None = None
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
 
 
 class Schedule(Record):
@@ -217,6 +223,8 @@ class App(Configurable):
     confirm_writes: bool | None = None  # None: wherever the store is not on the box's own disk
     warm: bool = False
     memory: int | None = None  # the limit, in bytes
+    disk: int | None = None  # likewise
+    cpu: float | None = None  # in cores
     sealed_webhook: str | None = None  # such URLs often hold a secret
     # From 2 an app gets DATABASE_URL, and its writable paths are found. Either could switch an
     # older app to another database.
@@ -317,6 +325,13 @@ class Name(Record):
     """An index entry that keeps a name unique and leads to its declaration's key."""
 
     key: str
+
+
+class HeldName(Record):
+    """A host name that an account has given up. Its DNS may still lead here."""
+
+    account_id: str
+    since: float
 
 
 class Observed(Record):

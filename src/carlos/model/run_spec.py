@@ -88,4 +88,5 @@ class RunSpec:
         scopes = [(scope.env, scope.secrets, scope.restarts) for scope in (app, self.instance)]
         # Signatures are stored, so these must leave one unchanged where they are not set.
         optional = filter(None, (app.memory, self.instance.domains, not app.replicate))
-        return app.release_id, app.sidecar, app.health, scopes, *optional
+        limits = [(app.disk, app.cpu)] if app.disk or app.cpu else []
+        return app.release_id, app.sidecar, app.health, scopes, *optional, *limits

@@ -5,6 +5,7 @@ import re
 from carlos.model.errors import BadInput
 
 _PREFIXES = "kmgt"
+_NO_LIMIT = ("", "0", "none")
 
 
 def parse_size(text: str) -> int:
@@ -19,10 +20,27 @@ def parse_size(text: str) -> int:
 
 
 def parse_memory_limit(text: str) -> int | None:
-    if text.strip().lower() in ("", "0", "none"):
+    return _limit(text, "memory", 8)
+
+
+def parse_disk_limit(text: str) -> int | None:
+    return _limit(text, "disk", 1)
+
+
+def parse_cpu_limit(text: str) -> float | None:
+    if (text := text.strip().lower()) in _NO_LIMIT:
         return None
-    if not 8 * 10**6 <= (size := parse_size(text)) <= 2**50:
-        raise BadInput(f"bad memory limit {text!r}", "expected 8MB or more, like 256MB, or none")
+    if not (re.fullmatch(r"[0-9]{0,4}\.?[0-9]{1,3}", text) and 0.01 <= float(text) <= 4096):
+        raise BadInput(f"bad cpu limit {text[:80]!r}", "expected cores, like 0.5 or 2, or none")
+    return float(text)
+
+
+def _limit(text: str, name: str, fewest_megabytes: int) -> int | None:
+    if text.strip().lower() in _NO_LIMIT:
+        return None
+    if not fewest_megabytes * 10**6 <= (size := parse_size(text)) <= 2**50:
+        expected = f"expected {fewest_megabytes}MB or more, like 256MB, or none"
+        raise BadInput(f"bad {name} limit {text!r}", expected)
     return size
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from carlos.base import files
 from carlos.base.layout import InstancePaths, Layout
 from carlos.base.process.launcher import Environment
+from carlos.base.process.networks import Account
 from carlos.base.process.server import Place
 from carlos.base.vault import Vault
 from carlos.model.addresses import Site
@@ -28,10 +29,21 @@ _REFERENCE = re.compile(r"\$(CARLOS_\w+)|\$\{(CARLOS_\w+)\}")
 
 
 class Environments:
-    def __init__(self, layout: Layout, site: Site, vault: Vault) -> None:
+    def __init__(
+        self, layout: Layout, site: Site, vault: Vault, shares_credentials: bool = False
+    ) -> None:
+        self._shares_credentials = shares_credentials
         self._layout = layout
         self._site = site
         self._vault = vault
+        self.operator_id: str | None = None  # of that account
+
+    def account_of(self, app: App) -> Account:
+        return Account(app.account_id, is_operator=app.account_id == self.operator_id)
+
+    def gives_credentials_to(self, app: App) -> bool:
+        """Whether its builds get the operator's credentials for package indexes."""
+        return self._shares_credentials or self.account_of(app).is_operator
 
     def install_library(self) -> None:
         """Put `carlos.app` and the box's other code for apps where releases can import them."""
@@ -76,7 +88,8 @@ class Environments:
         # A build has its development tools, even if the member has set NODE_ENV=production.
         for_node = {"npm_config_include": "dev", "YARN_PRODUCTION": "false"}
         for_node["npm_config_prefix"] = str(build.tools)
-        base = self._base(release) | installers.variables() | _homes(links) | defaults | for_node
+        indexes = installers.variables(with_credentials=self.gives_credentials_to(app))
+        base = self._base(release) | indexes | _homes(links) | defaults | for_node
         return self._standing_in(base, app, release)
 
     def of_trial(self, app: App, release: Release, links: Path, place: Place) -> Environment:

@@ -14,14 +14,15 @@ from carlos.base.jobs import Jobs, Priority
 from carlos.base.layout import DATABASE_NAME
 from carlos.base.process.cgroups import NO_LIMITS, Limits, has_swap
 from carlos.base.process.child import Child
+from carlos.base.process.confinement import NEEDS_A_CGROUP
 from carlos.base.process.interface import run_to_success
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process.networks import Account
 from carlos.base.sandbox import trials
 from carlos.model.checks import Check
 from carlos.model.errors import CarlosError
 from carlos.model.snapshots import Occasion, Snapshot
-from carlos.runtime.ports import Ports
 from carlos.storage.snapshots.capture import Order, capture
 from carlos.storage.snapshots.restore import restore
 from carlos.storage.snapshots.series import Series
@@ -34,10 +35,11 @@ _MEANINGS = {
     "files": ("cannot read another's files or the box's", "Landlock"),
     "file modes": ("cannot chmod another's files or the box's", "unprivileged user namespaces"),
     "environments": ("cannot read another process's environment", "Landlock"),
-    "signals": ("cannot signal or kill other processes", "Linux 6.12"),
+    "signals": ("cannot signal or kill other processes", "user namespaces, or Linux 6.12"),
+    "command lines": ("cannot see other processes", "user namespaces, and a /proc with no masks"),
     "resource limits": ("cannot lower another process's limits", "x86-64 or arm64"),
     "unix sockets": ("cannot connect to another's socket", "Landlock ABI 9, or user namespaces"),
-    "taking a port": ("cannot listen on another's port", "Linux 6.7"),
+    "local ports": ("of a member cannot reach the box's loopback", "networks of their own"),
 }
 _GREEDY = {
     "memory limit": (Limits(memory=32 * 2**20), "b'x' * 2**27"),
@@ -64,10 +66,7 @@ async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
         why_not = f"this needs {needs}" if is_on else "isolation is off"
         detail = f"an app {meaning}" if refused[name] else f"not enforced: {why_not}"
         checks.append(Check(name, "ok" if refused[name] else "warning", detail))
-    if not refused["local ports"]:
-        detail = "not enforced: an app can connect to any TCP port, another's $PORT included"
-        checks.append(Check("local ports", "warning", detail))
-    checks.append(_suspension(launcher))
+    checks += [await _network(launcher), _processor(launcher), _suspension(launcher)]
     for name, (limits, code) in _GREEDY.items():
         failure = await run_to_success(_python(launcher, "-c", code, limits=limits), _TIMEOUT)
         if failure and "went past" in failure:
@@ -76,6 +75,26 @@ async def examine(launcher: Launcher, jobs: Jobs, private: Path) -> list[Check]:
             detail = "not enforced: this needs a cgroup, as from systemd's Delegate=yes"
             checks.append(Check(name, "warning", detail))
     return [*checks, await _check_snapshot(launcher, jobs, private)]
+
+
+async def _network(launcher: Launcher) -> Check:
+    confinement = launcher.confinement
+    if confinement.networks is None:
+        why_not = confinement.networks_need or "isolation is off"
+        return Check("network", "warning", f"apps share the machine's: {why_not}")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        code = f"import socket; socket.create_connection({listener.getsockname()}, 10)"
+        process = _python(launcher, "-c", code, account=Account("doctor", is_operator=True))
+        if failure := await run_to_success(process, _TIMEOUT):
+            last_line = process.last_output().rpartition("\n")[2] or failure
+            return Check("network", "failed", f"slirp4netns does not lead out: {last_line}")
+    return Check("network", "ok", "each instance and build has its own")
+
+
+def _processor(launcher: Launcher) -> Check:
+    if "cpu" in launcher.confinement.cgroups.homes:
+        return Check("processor", "ok", "instances share it evenly")
+    return Check("processor", "warning", f"not shared evenly: {NEEDS_A_CGROUP}")
 
 
 def _suspension(launcher: Launcher) -> Check:
@@ -97,8 +116,10 @@ async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:
         Path(decoys, "file").touch()
         neighbour = _python(launcher, "-c", f"import time; time.sleep({_TIMEOUT})")
         try:
-            targets = await neighbour.pid(), listener.getsockname()[1], Ports().borrow()
-            prober = _python(launcher, trials.__file__, decoys, *map(str, targets))
+            targets = await neighbour.pid(), listener.getsockname()[1]
+            prober = _python(
+                launcher, trials.__file__, decoys, *map(str, targets), account=Account("doctor")
+            )
             if failure := await run_to_success(prober, _TIMEOUT):
                 raise CarlosError(f"a trial process {failure}: {prober.last_output()[-300:]}")
         finally:
@@ -107,10 +128,12 @@ async def _try_decoys(launcher: Launcher, private: Path) -> dict[str, bool]:
     return refused
 
 
-def _python(launcher: Launcher, *arguments: str, limits: Limits = NO_LIMITS) -> Child:
+def _python(
+    launcher: Launcher, *arguments: str, limits: Limits = NO_LIMITS, account: Account | None = None
+) -> Child:
     command, access = [sys.executable, "-IS", *arguments], Access([Path(trials.__file__)])
     return launcher.launch(
-        Launch(command, Path("/"), Environment({}), lambda _: None, access, limits)
+        Launch(command, Path("/"), Environment({}), lambda _: None, access, limits, account=account)
     )
 
 

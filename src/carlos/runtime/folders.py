@@ -74,7 +74,7 @@ class Folders:
         script = self._launches.layout.library / PACKAGE / "seeding.py"
         command = [sys.executable, "-IS", str(script), json.dumps(order)]
         launch = self._launches.of_command(spec, command, "box", Place(Path(os.devnull)))
-        process = self._launcher.launch(replace(launch, is_limited=False))
+        process = self._launcher.launch(replace(launch, is_limited=False, account=None))
         if failure := await run_to_success(process, self._timeout):
             error = StartFailed(f"copying the release's files into the instance {failure}")
             error.output = process.last_output()

@@ -21,8 +21,17 @@ class Runtime(Protocol):
     @property
     def limits_memory(self) -> bool: ...
 
+    @property
+    def limits_cpu(self) -> bool: ...
+
+    def require_isolation(self, because: str) -> None:
+        """Raise Conflict if this machine cannot keep apps apart, unless the operator accepts it."""
+
     async def run(self) -> NoReturn:
         """Do the runtime's background work. Cancel this once no instance has a process."""
+
+    def note_operator(self, account_id: str) -> None:
+        """Note which account is the operator's. Until then every app counts as a member's."""
 
     async def build(self, app: App, release: Release, earlier: Sequence[Plan]) -> Release:
         """Make a directory release ready to run, if it is not, and return it with its plan.
@@ -44,6 +53,9 @@ class Runtime(Protocol):
 
     async def provide_folder(self, spec: RunSpec) -> None:
         """Make ready the paths that belong to the instance. Call this before each start."""
+
+    async def require_room(self, spec: RunSpec) -> None:
+        """Raise StartFailed if the instance was stopped for its files, and still has them."""
 
     def start_migration(self, spec: RunSpec) -> Process: ...
 

@@ -53,9 +53,18 @@ class Launches:
             folder,
             self.environments.of_instance(spec, release, folder, sockets, **variables),
             self._output(spec, role, folder),
-            Access(self._program(release), writable, [paths.root, sockets], ports),
-            Limits(spec.app.memory),
+            Access(
+                self._program(release),
+                writable,
+                [paths.root, sockets],
+                ports,
+                shown=self._shown(release),
+            ),
+            Limits(spec.app.memory, group_cores=spec.app.cpu),
+            spec.app.disk,
             owner=spec.instance.id,
+            account=self.environments.account_of(spec.app),
+            group=place.group,
             may_page_out=role == "web" and spec.app.sleep == "suspend",
         )
 
@@ -91,8 +100,11 @@ class Launches:
             self._code(release),
             self.environments.of_template(app, release),
             lambda _: None,
-            Access(self._program(release), ports=None, read_only=of_the_app),
+            Access(
+                self._program(release), ports=None, read_only=of_the_app, shown=self._shown(release)
+            ),
             owner=release.id,
+            account=self.environments.account_of(app),
         )
 
     def of_query(self, app: App, readable: Sequence[Path]) -> Launch:
@@ -102,7 +114,7 @@ class Launches:
             Path("/"),
             Environment({}),
             lambda _: None,
-            Access([program, *readable]),
+            Access([program, *readable], shown=readable),
             Limits(app.memory),
         )
 
@@ -137,6 +149,11 @@ class Launches:
 
     def _code(self, release: Release) -> Path:
         return self.layout.build(release.app_id, release.id).code
+
+    def _shown(self, release: Release) -> list[Path]:
+        if not release.is_directory:
+            return self._program(release)
+        return [self.layout.builds(release.app_id), self.layout.environments(release.app_id)]
 
     def _program(self, release: Release) -> list[Path]:
         if not release.is_directory:

@@ -1,6 +1,7 @@
 """The runtime of a real box."""
 
 import asyncio
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from carlos.base.process.interface import Process
 from carlos.base.process.launcher import Launch, Launcher, in_shell
 from carlos.base.process.output import Sink
 from carlos.base.process.server import Place, Server, SocketServer
+from carlos.base.tasks import cancel
 from carlos.model.addresses import Site
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Plan, Release
@@ -32,6 +34,8 @@ from carlos.runtime.releases.builder import Builder
 from carlos.runtime.releases.local import LocalReleases
 from carlos.runtime.templates import Templates
 
+_NAMES_ITS_PLACE = re.compile(r"\$\{?(PORT|CARLOS_SOCKET)\b")
+
 
 @dataclass
 class LocalRuntime:
@@ -44,14 +48,31 @@ class LocalRuntime:
     control: ControlSockets
     folders: Folders
     ports: Ports
+    _fixed_ports: dict[str, set[int]] = field(default_factory=dict)  # by release
     _starts: "count[int]" = field(default_factory=lambda: count(1))
 
     @property
     def limits_memory(self) -> bool:
         return "memory" in self.launcher.confinement.cgroups.homes
 
+    @property
+    def limits_cpu(self) -> bool:
+        return "cpu" in self.launcher.confinement.cgroups.homes
+
+    def require_isolation(self, because: str) -> None:
+        self.launcher.confinement.require_whole(because)
+
     async def run(self) -> NoReturn:
-        await self.templates.run()
+        disks = self.launches.layout.root, self.launches.sockets
+        watching = asyncio.create_task(self.launcher.disk_watch.run(*disks))
+        try:
+            await self.templates.run()
+        finally:
+            await cancel(watching)
+            await self.launcher.close_gateways()
+
+    def note_operator(self, account_id: str) -> None:
+        self.launches.environments.operator_id = account_id
 
     async def build(self, app: App, release: Release, earlier: Sequence[Plan]) -> Release:
         return await self.builder.build(app, release, earlier)
@@ -77,6 +98,9 @@ class LocalRuntime:
 
     async def provide_folder(self, spec: RunSpec) -> None:
         await self.folders.provide(spec)
+
+    async def require_room(self, spec: RunSpec) -> None:
+        await self.launcher.disk_watch.require_room(spec.instance.id, spec.app.disk)
 
     def start_migration(self, spec: RunSpec) -> Process:
         place = self._new_place(spec, None)
@@ -169,7 +193,10 @@ class LocalRuntime:
             raise
         headers = self.site.headers(spec.instance.host)
         token = self.launches.environments.token(spec)
-        return SocketServer(process, place, kind, headers, token, give_back)
+        release, fixed_ports = release_of(spec), None
+        if not _NAMES_ITS_PLACE.search((release.procfile or {}).get("web", "$CARLOS_SOCKET")):
+            fixed_ports = self._fixed_ports.setdefault(release.id, set())
+        return SocketServer(process, place, kind, headers, token, give_back, fixed_ports)
 
     def _for_template(self, spec: RunSpec) -> Launch:
         release = release_of(spec)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from carlos.base.jobs import ForkedJobs
 from carlos.base.layout import Layout
-from carlos.base.process.cgroups import Cgroups
+from carlos.base.process.cgroups import NO_LIMITS, Cgroups
+from carlos.base.process.confinement import Confinement
 from carlos.base.process.isolation import Isolation
-from carlos.base.process.launcher import Confinement, Launcher
+from carlos.base.process.launcher import Launcher
 from carlos.base.process.tree import LaunchRecords
 from carlos.control.reports import doctor
+from carlos.model.addresses import Address
 from carlos.model.checks import Check
 from carlos.model.errors import CarlosError
 from carlos.runtime import examination
@@ -31,12 +33,16 @@ async def _examine(
     layout: Layout, store: str | None, scratch: Path, cgroups: Cgroups, jobs: ForkedJobs
 ) -> list[Check]:
     try:
-        confinement = Confinement(Isolation.on_this_machine([layout.root], scratch), cgroups)
+        isolation = Isolation.on_this_machine([layout.root], [scratch])
     except CarlosError as error:
         checks = [Check("isolation", "failed", str(error))]
     else:
+        confinement = Confinement.with_networks(
+            isolation, cgroups, NO_LIMITS, Address("127.0.0.1", 8080)
+        )
         with closing(Launcher(LaunchRecords(scratch / "running", 1), confinement)) as launcher:
             checks = await examination.examine(launcher, jobs, scratch)
+            await launcher.close_gateways()
     if layout.catalog.exists():
         checks.insert(0, Check("box", "failed", f"the box in {layout.root} is not running"))
     return checks + await doctor.examine(layout, chosen_store(layout, store), jobs)

@@ -177,7 +177,7 @@ class Life:
         self, vault: Vault, timers: Timers, app_log: AppLog, local_releases: LocalReleases
     ) -> LocalRuntime:
         settings, launcher, layout = self.settings, self.launcher, self.settings.layout
-        environments = Environments(layout, settings.site, vault)
+        environments = Environments(layout, settings.site, vault, self.options.shares_credentials)
         environments.install_library()
         ports, jobs, timeouts = Ports(), settings.jobs, settings.timeouts
         virtualenvs = Virtualenvs(layout)

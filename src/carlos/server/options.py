@@ -9,6 +9,7 @@ from carlos.base.process.cgroups import Limits
 from carlos.engine.fleet.membership import Joining
 from carlos.model.addresses import Address, Network
 from carlos.model.prices import Rates
+from carlos.model.reach import Destination
 from carlos.server.caddy import Tls
 
 
@@ -30,6 +31,9 @@ class Options:
     isolation: bool
     readable: Sequence[Path]
     writable: Sequence[Path]
+    allowed: Sequence[Destination]
+    shares_credentials: bool
+    accepts_weak_isolation: bool
     limits: Limits
     max_awake: int | None
     min_free_memory: int

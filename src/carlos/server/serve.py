@@ -18,15 +18,14 @@ from carlos.base import home
 from carlos.base.file_events import FileEvents
 from carlos.base.jobs import ForkedJobs
 from carlos.base.machine import keep_buffers_on_the_heap, memory_is_below
-from carlos.base.process.cgroups import Cgroups
-from carlos.base.process.isolation import Isolation
-from carlos.base.process.launcher import Confinement, Launcher
+from carlos.base.process.launcher import Launcher
 from carlos.base.process.tree import LaunchRecords
 from carlos.engine.admission import AdmissionLimits
 from carlos.model.addresses import Site
 from carlos.model.times import format_time
 from carlos.server import handover
 from carlos.server.caddy import CADDY_SOCKETS, find_caddy
+from carlos.server.confinement import confine
 from carlos.server.fleet import check_fleet_options
 from carlos.server.handover import Handover
 from carlos.server.options import Options
@@ -35,7 +34,7 @@ from carlos.server.trial import require_known_formats, trial_options
 from carlos.server.wiring import EngineSettings
 from carlos.storage.attachment import chosen_store, refuse_anothers_store
 from carlos.storage.recovery import recover
-from carlos.storage.store import DirectoryStore, Store
+from carlos.storage.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ def _run(
     options: Options, store: Store, sockets: Sockets, directory: Path, before: Handover
 ) -> Handover | None:
     """Serve until the box stops. If that is for a reload, returns what the next process gets."""
-    layout, confinement = options.layout, _confinement(options, store, directory)
+    layout, confinement = options.layout, confine(options, store, directory)
     if options.recover and not options.fleet:
         asyncio.run(recover(layout, store, options.key, time.time()))
     elif not options.fleet:
@@ -112,19 +111,6 @@ def _run(
         from carlos.server.life import Life
 
         return uvloop.run(Life(options, settings, launcher, directory, before).live(sockets))
-
-
-def _confinement(options: Options, store: Store, sockets: Path) -> Confinement:
-    cgroups, isolation = Cgroups.claim(), None
-    if options.isolation:
-        etcd_key = options.fleet.etcd.certificate if options.fleet else None
-        private = [options.layout.root, *filter(None, [options.key, etcd_key])]
-        private += [store.root] if isinstance(store, DirectoryStore) else []
-        isolation = Isolation.on_this_machine(private, sockets, options.readable, options.writable)
-    confinement = Confinement(isolation, cgroups, options.limits)
-    if gaps := confinement.gaps():
-        log.warning("not enforced on apps here: %s; see `carlos doctor`", ", ".join(gaps))
-    return confinement
 
 
 def _site(options: Options) -> Site:

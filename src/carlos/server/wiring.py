@@ -57,7 +57,7 @@ from carlos.model.instance.messages import Fenced
 from carlos.model.instance.state import Settings
 from carlos.model.names import OPERATOR
 from carlos.model.prices import Rates
-from carlos.model.records import InstanceRecord
+from carlos.model.records import Account, InstanceRecord
 from carlos.model.timeouts import Timeouts
 from carlos.runtime.interface import Runtime
 from carlos.runtime.releases.local import LocalReleases
@@ -135,7 +135,7 @@ class Engine:
         sweeper = Sweeper(instances, registry, timeouts, settings.window)
         holds_lease = fleet.lease.holds if fleet else lambda: True
         self.runner = Runner(timers, instances, journal, clock, timeouts, holds_lease)
-        self._remover = Remover(instances, timers, local_releases)
+        self._remover = Remover(instances, timers, local_releases, settings.site)
         self.reconciler = Reconciler(catalog, instances, timers, self._remover)
         timers.listeners += [self.runner.wakeup.set, instances.sweep_wakeup.set]
         self._gauge = Gauge(meter, runtime, clock)
@@ -154,7 +154,7 @@ class Engine:
             journal=journal,
             app_log=app_log,
             audit=audit,
-            keyring=Keyring(catalog, operator_token(layout)),
+            keyring=Keyring(catalog, operator_token(layout), clock),
             meter=meter,
             runtime=runtime,
             instances=instances,
@@ -304,6 +304,7 @@ class Engine:
     async def _serving(self) -> AsyncIterator[None]:
         box, loops = self.context, Tasks()
         await add_account(box, OPERATOR)
+        await self._check_accounts()
         await record_prices(box, self._settings.rates)
         self.reconciler.route_all()
         self._may_survey.set()
@@ -322,6 +323,14 @@ class Engine:
             with suppress(CarlosError):
                 await box.timers.publish_late(everything=True)
             await self._remover.tasks.join()
+
+    async def _check_accounts(self) -> None:
+        box = self.context
+        for stored in await load_all(box.catalog, keys.account(), Account):
+            if stored.record.name == OPERATOR:
+                box.runtime.note_operator(stored.record.id)
+            else:
+                box.runtime.require_isolation("this box has members")
 
     async def _survey(self) -> None:
         # Otherwise its results would pile up during the start, ahead of the first visitors.

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httpx
@@ -244,10 +245,13 @@ def test_no_account_can_take_anothers_name(box, alice):
     assert [row["domain"] for row in alice.json("domains", "list")] == ["shop.example.com"]
     alice.cli("domains", "detach", "shop.example.com")
     assert box.get(host="shop.example.com").status == 404
+    box.cli("domains", "free", "shop.example.com")
     bob.cli("domains", "attach", "shop.example.com")
     assert box.get(host="shop.example.com").json()["version"] == "bobs"
     bob.cli("apps", "delete", "blog")
-    alice.cli("domains", "attach", "shop.example.com", "--host", "shop.localhost")
+    assert "is held for" in refusal(
+        alice.try_cli("instances", "create", "--host", "shop.example.com")
+    )
 
 
 def test_an_upload_past_its_limit_is_refused_before_it_is_sent(box):
@@ -258,3 +262,55 @@ def test_an_upload_past_its_limit_is_refused_before_it_is_sent(box):
             f"Authorization: Bearer {box.token}\r\nContent-Length: {2**31}\r\n\r\n".encode()
         )
         assert sock.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_name_that_was_given_up_stays_with_its_account_until_it_is_freed(box, alice):
+    bob = Member(box, "--account", "bob")
+    bob.cli("deploy", box.release(), "--app", "blog")
+    alice.cli("domains", "attach", "detached.example")
+    alice.cli("instances", "create", "--host", "deleted.example")
+    alice.cli("domains", "detach", "detached.example")
+    alice.cli("instances", "delete", "--host", "deleted.example")
+    held = [(row["domain"], row["account"]) for row in box.json("domains", "held")]
+    assert held == [("deleted.example", "alice"), ("detached.example", "alice")]
+    assert "is held for" in refusal(bob.try_cli("domains", "attach", "deleted.example"))
+    assert "is held for" in refusal(
+        bob.try_cli("instances", "create", "--host", "detached.example")
+    )
+    assert "operator" in refusal(bob.try_cli("domains", "free", "deleted.example"))
+    alice.cli("domains", "attach", "detached.example")
+    box.cli("domains", "free", "deleted.example")
+    bob.cli("domains", "attach", "deleted.example")
+    assert box.json("domains", "held") == []
+
+
+def test_a_token_expires_with_its_streams_and_those_that_it_made(box, alice):
+    assert "bad duration" in refusal(alice.try_cli("tokens", "create", "--expires", "soon"))
+    tokens = "/v1/accounts/-/tokens"
+    made = alice.http.post(tokens, json={"expires": "4s"}).json()
+    brief = client(box, made["token"])
+    assert brief.post(tokens, json={"expires": "90d"}).json()["expires_at"] == made["expires_at"]
+    command = {"args": ["sleep", "100"]}
+    with brief.stream("POST", "/v1/accounts/-/hosts/shop.localhost/run", json=command) as stream:
+        assert stream.status_code == 200
+        with suppress(httpx.RemoteProtocolError):
+            stream.read()
+    assert brief.get(tokens).status_code == 401
+    alice.cli("tokens", "create", "--expires", "90d")  # which clears the expired ones away
+    assert [bool(row["expires_at"]) for row in alice.json("tokens", "list")] == [False, True]
+
+
+def test_the_operator_bounds_an_accounts_apps_and_instances(box, alice):
+    assert "operator" in refusal(alice.try_cli("accounts", "set", "alice", "--max-apps", "9"))
+    assert "bad limit" in refusal(box.try_cli("accounts", "set", "alice", "--max-apps", "many"))
+    box.cli("accounts", "set", "alice", "--max-apps", "1", "--max-instances", "3")
+    assert "limit on apps" in refusal(alice.try_cli("ship", box.release(), "--app", "blog"))
+    routes = [f"/v1/accounts/-/apps/shop/instances/{n}.shop.localhost" for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        statuses = sorted(response.status_code for response in pool.map(alice.http.put, routes))
+    assert (statuses[1] < 300, statuses[2:]) == (True, [409] * 6)
+    alice.cli("domains", "attach", "www.example", "--host", "shop.localhost")
+    box.cli("accounts", "set", "alice", "--max-apps", "none")
+    alice.cli("ship", box.release(), "--app", "blog")
+    row = box.json("accounts", "list")[0]
+    assert (row["instances"], row["max_apps"], row["max_instances"]) == (3, None, 3)

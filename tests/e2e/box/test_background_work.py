@@ -49,14 +49,15 @@ def test_a_command_that_floods_or_leaves_children_is_stopped(start_box):
         box.cli("schedule", "set", "--name", name, "--every", "1d", "--command", command)
     box.cli("schedule", "run", "--name", "flood")
     litter = ran(box, "litter")
-    assert (litter["status"], litter["code"], is_running(int(litter["output"]))) == (
+    assert (litter["status"], litter["code"], is_running(box.pid_of(litter["output"]))) == (
         "retrying",
         3,
         False,
     )
     flood = until(lambda: box.json("schedule", "history", "--name", "flood"), timeout=120)[0]
     assert (flood["status"], "of output" in flood["detail"]) == ("retrying", True)
-    assert Path(box.instance()["data_dir"]).with_name("output.log").stat().st_size < 2**21
+    logs = Path(box.instance()["data_dir"]).parent.glob("output.log*")  # it may just have rotated
+    assert max(log.stat().st_size for log in logs) < 2**21
 
 
 def test_a_crontab_is_imported_whole_or_not_at_all(start_box, tmp_path):
@@ -92,7 +93,8 @@ def test_workers_run_while_awake_and_another_line_runs_by_name(start_box):
         True,
     )
     noted = [box.shared / name for name in ("worker", "mailer")]
-    pids = [int(until(lambda path=path: path.exists() and path.read_text())) for path in noted]
+    pids = [box.pid_of(until(lambda at=at: at.exists() and at.read_text())) for at in noted]
+    assert all(pids)
     box.until_state("asleep")
     assert (any(map(is_running, pids)), (box.shared / "clock").exists()) == (False, False)
     assert box.cli("run", "console", "big world") == "hello big world\n"

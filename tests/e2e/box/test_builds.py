@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -152,3 +153,39 @@ socket.socket(socket.AF_UNIX).bind(os.path.expanduser("~/" + "s" * 50))"""
         box.cli("ship", box.project("build: python3 s.py", files={"s.py": script}), "--app", "app")
     finally:
         box.stop()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_members_build_sees_the_operators_credentials_only_if_they_are_shared(
+    start_box, indexes, tmp_path, is_shared
+):
+    home, locked = tmp_path / "home", indexes.private.replace("//", "//me:SECRET-{}@")
+    settings = {
+        ".npmrc": "//registry.example/:_authToken=SECRET-npm",
+        ".config/uv/uv.toml": f"extra-index-url = ['{locked.format('uv')}']",
+        ".config/pip/pip.conf": f"[global]\nindex-url = {indexes.public}\n"
+        f"extra-index-url = {locked.format('pip')}",
+        "opt/netrc": "machine index.example password SECRET-netrc",
+        "opt/pip/pip.conf": f"[install]\nfind-links = {locked.format('system')}/top",
+    }
+    for name, text in settings.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(f"{text}\n")
+    env = indexes.only | {"HOME": str(home), "PIP_CONFIG_FILE": "", "NETRC": f"{home}/opt/netrc"}
+    env |= {"XDG_CONFIG_DIRS": f"{home}/opt", "UV_INDEX_OURS_PASSWORD": "SECRET-variable"}
+    env |= {"NPM_CONFIG_REGISTRY": f"{indexes.url}/SECRET-path/0123456789abcdef/"}
+    options = ["--allow-connect", indexes.url.removeprefix("http://"), "--allow-read", home / "opt"]
+    box = start_box("15m", *options, *["--share-index-credentials"] * is_shared, env=env)
+    box.cli("accounts", "create", "alice")
+    paths = " ".join(f"{home}/{name}" for name in settings)
+    nosy = f"{SHOW}; env; cat {paths}; grep -rh SECRET- ../stand-in; true"
+    project = box.project(nosy, files={"requirements.txt": "top==1.0"})
+    everything = {"npm", "uv", "pip", "netrc", "system", "variable", "path"}
+    for account in ("operator", "alice"):
+        result = box.try_cli("--account", account, "ship", project, "--app", "app")
+        has_them = is_shared or account == "operator"
+        assert result.returncode == 0, result.stderr
+        assert set(re.findall(r"SECRET-(\w+)", result.stderr)) == (
+            everything if has_them else set()
+        )
+        assert ("private-1.0" if has_them else "public-1.0") in result.stderr

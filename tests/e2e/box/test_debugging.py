@@ -56,7 +56,9 @@ def test_a_terminal_ends_with_its_client_and_takes_no_other_tokens_keys(start_bo
             route,
             json={"keys": b64encode(f"echo $$ > {box.shared}/pid\n".encode()).decode()},
         )
-        pid = int(until(lambda: (box.shared / "pid").exists() and (box.shared / "pid").read_text()))
+        noted = box.shared / "pid"
+        pid = box.pid_of(until(lambda: noted.exists() and noted.read_text()))
+        assert pid
     until(lambda: not is_running(pid), timeout=15)
     until(lambda: box.api.post(route, json={}).status_code == 404)
 

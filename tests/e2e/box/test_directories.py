@@ -66,7 +66,7 @@ def test_uv_heeds_the_project_and_the_box_but_nothing_above_the_data(start_box, 
 
 
 def test_deploy_warns_of_an_app_that_binds_more_than_loopback(start_box):
-    box = start_box()
+    box = start_box("15m", "--no-isolation")  # as then it shares the machine's network
     listen = (
         "import socket, time; s = socket.socket(); s.listen(); print(flush=True); time.sleep(99)"
     )

@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 
 from carlos.base.process.cgroups import Cgroups
-from carlos.base.sandbox import landlock
 from carlos.model.errors import CarlosError
 from carlos.storage.snapshots import databases
 from tests.support.box import CARLOS, refusal, run_cli
-from tests.support.targets import NEIGHBOUR, PROBE, needs_cgroups, targets_on
+from tests.support.targets import NEIGHBOUR, PROBE, needs_cgroups, needs_networks, targets_on
 from tests.support.waiting import is_running, until
 
 ROLES = ("build", "release", "web", "sidecar", "run")
@@ -53,7 +52,7 @@ open("/dev/stdout", "w").write("fine")
 os.listdir({sibling!r})
 """
     result = box.try_cli("run", "--host", "app.localhost", "--", sys.executable, "-c", script)
-    assert (result.stdout, "PermissionError" in result.stderr) == ("fine", True)
+    assert (result.stdout, "FileNotFoundError" in result.stderr) == ("fine", True)
 
 
 def test_a_directory_that_the_operator_opens_up_still_hides_the_box(start_box, tmp_path):
@@ -103,7 +102,7 @@ def test_a_cgroup_finds_what_hid_from_everything_else_and_is_removed(start_box):
     box = start_box()
     box.deploy()
     hidden = box.cli("run", "--", "sh", "-c", "env -i setsid sleep 300 >&- 2>&- & echo $!")
-    assert not is_running(int(hidden))
+    assert not is_running(box.pid_of(hidden))
     marker = box.get("/env").json()["env"]["CARLOS_LAUNCH"]
     assert (cgroup := Cgroups.claim().homes["pids"] / f"carlos-{marker}").exists()
     box.stop()
@@ -147,12 +146,13 @@ def statuses(box):
     return {check["name"]: check["status"] for check in box.json("doctor")}
 
 
+@needs_networks
 def test_the_doctor_tells_what_is_enforced(start_box):
     box = start_box()
     found = statuses(box)
     assert found["files"] == found["environments"] == "ok"
-    assert (found["signals"] == "ok") == (landlock.abi() >= 6)
-    assert (found["local ports"], found["store"]) == ("warning", "warning")
+    assert found["signals"] == found["command lines"] == "ok"
+    assert (found["local ports"], found["network"], found["store"]) == ("ok", "ok", "warning")
     assert {"disk", "descriptors", "clock", "memory limit"} < found.keys()
     box.stop()
     offline = json.loads(box.try_cli("doctor", "--json").stdout)
@@ -162,3 +162,27 @@ def test_the_doctor_tells_what_is_enforced(start_box):
     box.deploy()
     assert (statuses(box)["files"], statuses(box)["file modes"]) == ("ok", "warning")
     assert "not enforced on apps here: file modes" in box.log
+
+
+@needs_cgroups
+@needs_networks
+def test_a_box_that_cannot_keep_apps_apart_serves_nobody_else_unless_told_to(start_box, tmp_path):
+    lacking = {"PATH": str(tmp_path)}  # and so slirp4netns
+    box = start_box(env=lacking)
+    said = refusal(box.try_cli("accounts", "create", "alice"))
+    assert ("install slirp4netns" in said, "--accept-weak-isolation" in said) == (True, True)
+    assert [row["name"] for row in box.json("accounts", "list")] == ["operator"]
+    box.stop()
+
+    def refused(*options):
+        addresses = ["--listen", "127.0.0.1:0", "--console-listen", "127.0.0.1:0"]
+        result = box.try_cli("serve", *addresses, *options)
+        assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+        return result.stderr.splitlines()[-1]
+
+    assert "with --behind-https the box serves other machines" in refused("--behind-https")
+    accepting = start_box("15m", "--behind-https", "--accept-weak-isolation", env=lacking)
+    accepting.cli("accounts", "create", "alice")
+    accepting.deploy()
+    accepting.stop()
+    assert "this box has members, but" in refused()

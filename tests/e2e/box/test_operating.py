@@ -136,7 +136,7 @@ def test_run_holds_the_instance_as_a_tick_does_and_ends_with_its_client(start_bo
     box = deployed(start_box, "1s")
     box.until_state("asleep")
     command = box.start_cli("run", "sh", "-c", "echo $$; exec sleep 99", stdout=subprocess.PIPE)
-    pid = int(command.stdout.readline())
+    assert (pid := box.pid_of(command.stdout.readline()))
     box.cli("instances", "create", "--host", "clock.localhost", "--wait")
     box.until_state("asleep", "clock.localhost")
     assert (box.why()["verdict"], box.why()["last_visit"]) == ("in flight", None)

@@ -49,7 +49,7 @@ def test_a_process_gets_the_contracts_arguments_and_environment(start_box):
 def test_a_sleep_ends_all_that_the_app_started(start_box):
     box = start_box("2s")
     box.deploy()
-    children = box.get("/children").json()
+    children = list(map(box.pid_of, box.get("/children").json()))
     assert all(map(is_running, children))
     box.until_state("asleep")
     assert not any(map(is_running, [*children, *(e["pid"] for e in box.events("start"))]))
@@ -75,7 +75,7 @@ def test_sigterm_lets_a_request_finish_and_stops_every_instance(start_box):
 def test_after_sigkill_leftovers_stop_first_and_an_unfinished_tick_comes_again(start_box):
     box = start_box()
     box.deploy()
-    children = box.get("/children").json()
+    children = list(map(box.pid_of, box.get("/children").json()))
     box.schedule(path="/tick?gate=finish", cron="@yearly")
     box.cli("schedule", "run", "--name", "job")
     [first] = box.until_events("tick")

@@ -209,7 +209,7 @@ if b"CARLOS_HOST" not in open("/proc/self/environ", "rb").read():
     box.cli("deploy", box.project(web="python main.py", files=files), "--app", "app")
     until_template(box)
     allowed = [name for name, succeeded in json.loads(report.read_text()).items() if succeeded]
-    assert allowed == ["take a port that is not ours"]  # as its children's are not yet known
+    assert allowed == []
 
 
 def test_a_warm_instance_has_a_view_of_its_own_and_its_template_writes_nothing(start):
@@ -226,10 +226,11 @@ def test_a_warm_instance_has_a_view_of_its_own_and_its_template_writes_nothing(s
     for own in (data, sockets):
         seen_by(a, own / "allowed").touch()
     frozen = [(a, data.parent), (a, sockets.parent), (a, sockets.parents[1])]
-    for pid, path in [*frozen, (b, data), (template, data), (template, sockets)]:
+    for pid, path in [*frozen, (template, data), (template, sockets)]:
         with pytest.raises(OSError, match="Read-only"):
             seen_by(pid, path / "link").symlink_to("/")
-    assert not seen_by(b, sockets).exists()  # which is all that guards them on an older kernel
+    for hidden in (sockets, data):  # which is all that guards their sockets on an older kernel
+        assert not seen_by(b, hidden).exists()
     assert len({Path(f"/proc/{pid}/ns/ipc").readlink() for pid in (a, b, template)}) == 3
     assert "\nCapPrm:\t0000000000000000\n" in Path(f"/proc/{a}/status").read_text()
 

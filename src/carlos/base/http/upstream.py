@@ -1,12 +1,13 @@
 """Connections to an app: making one, keeping idle ones for reuse, and the box's own requests."""
 
 import asyncio
+import errno
 import os
 import re
 import select
 import socket
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from ssl import SSLContext
 from time import monotonic
@@ -24,6 +25,7 @@ from carlos.base.http.messages import (
 )
 
 Address = str | tuple[str, int]  # a unix socket's path, or an IP address and a port
+NewSocket = Callable[[int], Awaitable[socket.socket]]  # of a family, in the app's own network
 MAX_IDLE_CONNECTIONS = 256
 _LINGER = 0.5
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
@@ -68,12 +70,20 @@ class AppConnection(Channel):
                 self.buffer += data
 
 
-async def dial(address: Address, backlog_wait: float, tls: Tls | None = None) -> AppConnection:
+async def dial(
+    address: Address,
+    backlog_wait: float,
+    tls: Tls | None = None,
+    new_socket: NewSocket | None = None,
+) -> AppConnection:
     loop = asyncio.get_running_loop()
     try:
         if isinstance(address, str):
             sock = await _connect(address, backlog_wait)
             _, connection = await loop.create_unix_connection(AppConnection, sock=sock)
+        elif new_socket:
+            sock = await _connect_inside(new_socket, address, backlog_wait)
+            _, connection = await loop.create_connection(AppConnection, sock=sock)
         else:
             context, name = tls or (None, None)
             async with asyncio.timeout(backlog_wait):
@@ -83,6 +93,24 @@ async def dial(address: Address, backlog_wait: float, tls: Tls | None = None) ->
     except OSError as error:
         raise UpstreamError(f"cannot connect to the app: {error.strerror or error}") from error
     return connection
+
+
+async def _connect_inside(
+    new_socket: NewSocket, address: tuple[str, int], backlog_wait: float
+) -> socket.socket:
+    sock = await new_socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    try:
+        sock.connect_ex(address)
+        # On loopback the outcome is known by now, unless the backlog is full.
+        if (code := sock.connect_ex(address)) == errno.EALREADY:
+            async with asyncio.timeout(backlog_wait):
+                await asyncio.get_running_loop().sock_connect(sock, address)
+        elif code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
 
 
 async def _connect(path: str, backlog_wait: float) -> socket.socket:
@@ -129,6 +157,7 @@ class Upstream:
         address: Address,
         *,
         tls: Tls | None = None,
+        new_socket: NewSocket | None = None,
         keeps_alive: bool = False,
         backlog_wait: float = 30.0,
         moment: float = 0.5,
@@ -136,6 +165,7 @@ class Upstream:
     ) -> None:
         self._address = address
         self._tls = tls
+        self._new_socket = new_socket
         self._backlog_wait = backlog_wait
         self._moment = moment
         self._idle_life = idle_life
@@ -147,7 +177,7 @@ class Upstream:
 
     async def connect(self) -> AppConnection:
         """A new connection. Raises UpstreamError, in which case nothing was sent."""
-        return await dial(self._address, self._backlog_wait, self._tls)
+        return await dial(self._address, self._backlog_wait, self._tls, self._new_socket)
 
     def reuse(self, repeatable: bool) -> AppConnection | None:
         """An idle connection that is safe for such a request, if there is one."""

@@ -1,4 +1,8 @@
-"""Limits on memory and processes, in a cgroup for each launch below the box's own."""
+"""Limits on memory, processes and the processor, in cgroups below the box's own.
+
+Each group of launches has one, which is how groups share the processor evenly. Within it each
+launch has its own.
+"""
 
 import os
 import re
@@ -7,18 +11,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from carlos.base.sandbox.mounts import write
 from carlos.model.sizes import format_size
 
-_CONTROLLERS = ("memory", "pids")
+_CONTROLLERS = ("memory", "pids", "cpu")
+_PERIOD = 100_000  # microseconds
 
 
 class Limits(NamedTuple):
     memory: int | None = None
     processes: int | None = None  # threads count too
+    group_memory: int | None = None
+    group_cores: float | None = None
 
     def at_most(self, other: "Limits") -> "Limits":
-        return Limits(
-            *(min(filter(None, pair), default=None) for pair in zip(self, other, strict=True))
+        return Limits._make(
+            min(filter(None, pair), default=None) for pair in zip(self, other, strict=True)
         )
 
 
@@ -27,6 +35,7 @@ NO_LIMITS = Limits()
 
 @dataclass(frozen=True)
 class Cgroup:
+    group: str
     directories: dict[str, Path]  # by controller; in version 2 they are one
     limits: Limits
     is_unified: bool
@@ -38,18 +47,27 @@ class Cgroup:
         return [str(directory / name) for directory in set(self.directories.values())]
 
     def create(self) -> None:
-        memory, processes = self.limits
-        for directory in self.directories.values():
-            directory.mkdir(exist_ok=True)
-        if directory_for_pids := self.directories.get("pids"):
-            (directory_for_pids / "pids.max").write_text(str(processes))
-        if memory and (place := self.directories.get("memory")):
-            (place / ("memory.max" if self.is_unified else "memory.limit_in_bytes")).write_text(
-                str(memory)
-            )
-            for name, no_swap in (("memory.swap.max", 0), ("memory.memsw.limit_in_bytes", memory)):
-                if (place / name).exists():
-                    (place / name).write_text(str(no_swap))
+        for directory in set(self.directories.values()):
+            directory.mkdir(parents=True, exist_ok=True)
+        if self.is_unified and (below := sorted(self.directories.keys() - {"cpu"})):
+            switches = " ".join(f"+{name}" for name in below)
+            self._set(below[0], "../cgroup.subtree_control", switches)
+        memory, processes, group_memory, cores = self.limits
+        self._set("pids", "pids.max", processes)
+        most = "memory.max" if self.is_unified else "memory.limit_in_bytes"
+        self._set("memory", f"../{most}", group_memory)
+        self._set("memory", most, memory)
+        with suppress(FileNotFoundError, PermissionError):  # the kernel does not count swap
+            if self.is_unified:
+                self._set("memory", "memory.swap.max", memory and "0")
+            else:
+                self._set("memory", "memory.memsw.limit_in_bytes", memory)
+        quota = "../cpu.max" if self.is_unified else "../cpu.cfs_quota_us"
+        self._set("cpu", quota, cores and round(cores * _PERIOD))
+
+    def _set(self, controller: str, file: str, value: object) -> None:
+        if value and controller in self.directories:
+            write(f"{self.directories[controller]}/{file}", str(value))
 
     def take_in(self, pid: int) -> None:
         for entrance in self.entrances:
@@ -119,11 +137,15 @@ class Cgroups:
                 return cls(dict.fromkeys(usable, home), is_unified=True)
         return cls()
 
-    def plan(self, marker: str, limits: Limits, may_page_out: bool = False) -> Cgroup:
-        wanted = {name for name, limit in zip(_CONTROLLERS, limits, strict=True) if limit}
-        wanted |= {"memory"} if may_page_out and has_swap() else set()
-        places = {name: self.homes[name] / f"carlos-{marker}" for name in wanted & {*self.homes}}
-        return Cgroup(places, limits, self.is_unified)
+    def plan(self, group: str, marker: str, limits: Limits, may_page_out: bool = False) -> Cgroup:
+        wanted = {
+            "memory": limits.memory or limits.group_memory or (may_page_out and has_swap()),
+            "pids": limits.processes,
+            "cpu": limits != NO_LIMITS,
+        }
+        homes = {name: home for name, home in self.homes.items() if wanted[name]}
+        places = {name: home / f"carlos-{group}" / marker for name, home in homes.items()}
+        return Cgroup(group, places, limits, self.is_unified)
 
 
 def has_swap() -> bool:

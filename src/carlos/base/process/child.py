@@ -8,24 +8,25 @@ import errno
 import logging
 import marshal
 import os
+import signal
 import socket
 import struct
 import subprocess
-import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
-from carlos.base import sandbox
 from carlos.base.process.cgroups import Cgroup
 from carlos.base.process.freezing import Frozen
 from carlos.base.process.interface import exit_in_words
 from carlos.base.process.listeners import Listener, listeners_of
+from carlos.base.process.networks import Network
 from carlos.base.process.output import Output
+from carlos.base.process.programs import command_for
 from carlos.base.process.tree import LaunchRecords, ProcessTree, read_stat, until_readable
 from carlos.base.sandbox.kernel import memfd_create, pidfd_open
-from carlos.base.sandbox.spawner import CANNOT_START, GO, ORDER, Order
+from carlos.base.sandbox.spawner import CANNOT_START, FORK, GO, ORDER, Order
 from carlos.base.tasks import finishing, first_of
 
 log = logging.getLogger(__name__)
@@ -42,25 +43,20 @@ _PAGED_OUT_AGAIN_AT = 0.75  # of the memory that it had at first
 _UNKNOWN = 255  # its parent was killed, so its status went to another
 
 
-def command_for(module: str) -> list[str | Path]:
-    """The command that runs a module of `sandbox` in a bare interpreter."""
-    imported = f"import {sandbox.__name__}.{module} as m"
-    code = f"import sys; sys.path.append(sys.argv[1]); {imported}; m.main()"
-    return [sys.executable, "-ISc", code, Path(sandbox.__file__).parents[3]]
-
-
 class Spawner:
     is_trusted = True
 
     def __init__(self, orders: socket.socket) -> None:
         self._orders = orders
 
-    def fork(self) -> "Line":
+    def fork(self, marker: str, users: int | None) -> "Line":
         """Ask for a child, and return at once. If the spawner has gone, the line has no child."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, suppress(OSError):
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            socket.send_fds(self._orders, [b"!"], [theirs.fileno()])
+            socket.send_fds(
+                self._orders, [FORK + marker.encode()], [theirs.fileno(), *filter(None, [users])]
+            )
         return Line(ours)
 
     def reap(self, pid: int) -> None:
@@ -113,9 +109,9 @@ class Line:
             with suppress(ConnectionError):
                 socket.send_fds(self._socket, [ORDER], [*stdio, written.fileno()])
 
-    def release(self) -> None:
+    def release(self, *network: int) -> None:
         with suppress(ConnectionError):
-            self._socket.send(GO)
+            socket.send_fds(self._socket, [GO], network)
 
     def close(self) -> None:
         self._socket.close()
@@ -125,18 +121,24 @@ class Child:
     """A launched process. It is forked at once, and then waits for `begin`."""
 
     def __init__(
-        self, spawner: Spawner, tree: ProcessTree, cgroup: Cgroup, launch_records: LaunchRecords
+        self,
+        spawner: Spawner,
+        tree: ProcessTree,
+        cgroup: Cgroup,
+        launch_records: LaunchRecords,
+        users: int | None = None,
     ) -> None:
+        """`users` is a user namespace for it to enter."""
         self.tree = tree
         self.cgroup = cgroup
         self.spawner = spawner
-        self.on_stopped: Callable[[Child], object] = lambda _: None
+        self.on_stopped: Callable[[Child], Awaitable[None]] | None = None
         self._launch_records = launch_records
         self._stop_timeout = 0 if tree.is_template else launch_records.timeout
-        self._line = spawner.fork()
+        self._line = spawner.fork(tree.marker * tree.has_namespace, users)
         self._output: Output | None = None
         self._breach: str | None = None
-        self._is_in_cgroup = False
+        self._is_in_cgroup = spawner.is_trusted  # then it moves itself
         self.is_running = asyncio.Event()  # clear while it is frozen
         self.is_running.set()
         self._frozen: Frozen | None = None
@@ -147,15 +149,20 @@ class Child:
         self.exited = asyncio.create_task(self._exit_status())
 
     def begin(
-        self, order: Order, stdio: Stdio, output: Output, prepared: Awaitable[None] | None
+        self,
+        order: Order,
+        stdio: Stdio,
+        output: Output,
+        prepared: Awaitable[None] | None,
+        network: Network | None,
     ) -> None:
         self._output = output
         self._line.send(order, stdio)
-        if self.spawner.is_trusted:
+        if self.spawner.is_trusted and not network:
             self._line.release()
-        asyncio.gather(self._born, *filter(None, [prepared])).add_done_callback(
-            self._release_if_ready
-        )
+        awaited: list[Awaitable[object]] = [self._born, *filter(None, [prepared])]
+        awaited += [network.made] if network else []
+        asyncio.gather(*awaited).add_done_callback(partial(self._release_if_ready, network))
 
     async def pid(self) -> int:
         await asyncio.shield(self._born)
@@ -198,14 +205,30 @@ class Child:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         await asyncio.shield(self._stopping)
 
+    def end_for(self, reason: str) -> Coroutine[None, None, None]:
+        """Kill its process group at once, and give this as its ending. Await it for the rest."""
+
+        async def end() -> None:
+            await self.pid()
+            await self._end(timeout=0)
+
+        self._breach = reason
+        if self.tree.leader and not self._stopping:  # after a stop its pid may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.tree.leader, signal.SIGKILL)
+        return end()
+
     async def kill(self) -> None:
         self._stop_timeout = 0
         await self.stop()
 
-    def _release_if_ready(self, ready: asyncio.Future[Any]) -> None:
-        """Let a template's child run, if all went well. Otherwise it exits as not started."""
+    def _release_if_ready(self, network: Network | None, ready: asyncio.Future[Any]) -> None:
+        """Let the child run, if all went well. Otherwise it exits as not started."""
         if not (ready.cancelled() or ready.exception() or self._stopping) and self._is_in_cgroup:
-            self._line.release()
+            to_enter = [network.made.result()] if network and self.spawner.is_trusted else []
+            self._line.release(*to_enter)
+        elif not ready.cancelled() and isinstance(error := ready.exception(), OSError):
+            self._breach = f"could not be given its network: {error}"
         self._line.close()
 
     async def _learn_pid(self) -> None:
@@ -244,15 +267,17 @@ class Child:
                 if not self.is_running.is_set():  # then nothing can pass a limit
                     await first_of(self.is_running.wait(), until_readable(handle))
                 elif breach := self.cgroup.breach():
-                    self._breach = breach
-                    await self._end(timeout=0)
+                    await self.end_for(breach)
         finally:
             os.close(handle)
 
     async def _end(self, timeout: float) -> None:
+        await self._retrying(lambda: self.tree.end(timeout))
+
+    async def _retrying(self, ending: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
-                return await self.tree.end(timeout)
+                return await ending()
             except OSError as error:  # out of descriptors; giving up would leave it running
                 log.error("cannot stop process %d yet: %s", self.tree.leader, error)
                 await asyncio.sleep(1)
@@ -266,10 +291,13 @@ class Child:
         await self.exited
         if self.tree.leader:
             self.spawner.reap(self.tree.leader)
+        for first in await self._retrying(self.tree.end_namespace):
+            self.spawner.reap(first)
         if self._output:
             self._output.close()
         await asyncio.to_thread(self._launch_records.remove, self.tree)
-        self.on_stopped(self)
+        if self.on_stopped:
+            await self.on_stopped(self)
 
 
 async def _retry_open(opener: Callable[[int], T], pid: int) -> T:

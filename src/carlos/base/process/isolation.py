@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from carlos.base.process.programs import command_for
 from carlos.base.sandbox import landlock, seccomp
 from carlos.base.sandbox.spawner import Sandbox
 from carlos.model.errors import CarlosError
@@ -17,6 +18,11 @@ _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /proc /sys /nix/store /s
 _DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty"
 _BUSES = ("/run/user", "/run/dbus")  # on which a service manager would run anything
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "ssl", "pyvenv.cfg")
+NEEDS_USER_NAMESPACES = (
+    "allow unprivileged user namespaces, on Ubuntu with "
+    "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+)
+NEEDS_WHOLE_PROC = "run the box where no part of /proc is masked, as it is in a container"
 _REFUSED = re.compile(
     "Permission denied|Read-only file system|EACCES|EROFS|unable to open database", re.IGNORECASE
 )
@@ -32,6 +38,9 @@ class Access:
     areas: Sequence[Path] = ()
     ports: Sequence[int] | None = ()  # to listen on; None: any
     read_only: Sequence[Path] = ()  # until the mount helper makes parts of them writable
+    # Among apps' directories, only these, `areas` and `read_only` are in sight, but for `hidden`.
+    shown: Sequence[Path] = ()
+    hidden: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
@@ -41,61 +50,75 @@ class Isolation:
     private: Sequence[Path]
     covered: Sequence[str]
     has_own_mounts: bool
+    has_own_processes: bool
     within_a_template: Sequence[str]  # fewer rules, as the template's own hide the rest
 
     @classmethod
     def on_this_machine(
         cls,
         private: Iterable[Path],
-        sockets: Path,
+        covered: Sequence[Path],
         read: Iterable[Path] = (),
         write: Iterable[Path] = (),
     ) -> "Isolation":
-        """The rules for this machine. Nothing in `private` is opened, even below a path that is."""
+        """The rules for this machine. Nothing in `private` is opened, even below a path that is.
+
+        `covered` is private too, and looks empty, because apps have unix sockets there.
+        """
         if landlock.abi() < landlock.OLDEST_ABI:
             raise CarlosError(
                 "apps cannot be isolated, as this kernel has no usable Landlock",
                 "run Linux 5.19 or newer with landlock in its lsm= list, "
                 "or pass --no-isolation if you trust every app",
             )
-        boxes_own = [path.resolve() for path in (*private, sockets)]
+        boxes_own = [path.resolve() for path in (*private, *covered)]
         hidden = [*boxes_own, *(path.resolve() for path in _roots_secrets())]
         system = [*map(Path, _SYSTEM.split()), *_programs(), *_name_servers(), *read]
         readable = list(_around(system, hidden))
         writable = [*_DEVICES.split(), *_around(write, hidden)]
-        covered = [str(sockets), *filter(os.path.isdir, _BUSES)]
+        covers = [*map(str, covered), *filter(os.path.isdir, _BUSES)]
         coarse = list(_around(system, boxes_own))
-        return cls(readable, writable, hidden, covered, _can_have_own_mounts(), coarse)
+        own = subprocess.run(command_for("processes"), capture_output=True).stdout.split()
+        return cls(
+            readable, writable, hidden, covers, b"mounts" in own, b"processes" in own, coarse
+        )
 
-    def gaps(self) -> list[str]:
+    def gaps(self) -> dict[str, str]:
+        """What is not enforced, each with what would enforce it."""
+        hides = self.has_own_processes
         enforced = {
             "file modes": self.has_own_mounts,
-            "signals": landlock.abi() >= 6,
-            "resource limits": bool(seccomp.program()),
+            "command lines": hides,
+            "signals": hides or landlock.abi() >= 6,
             "unix sockets": self.has_own_mounts or landlock.abi() >= 9,
-            "taking a port": landlock.abi() >= 4,
         }
-        return [name for name, is_enforced in enforced.items() if not is_enforced]
+        needs = NEEDS_WHOLE_PROC if self.has_own_mounts else NEEDS_USER_NAMESPACES
+        gaps = {name: needs for name, is_enforced in enforced.items() if not is_enforced}
+        return gaps | ({} if seccomp.program() else {"resource limits": "use x86-64 or arm64"})
 
     def also(self, paths: Iterable[Path]) -> list[Path]:
         """These paths, without what is private."""
         return list(map(Path, _around(paths, self.private)))
 
     def uncovered(self, access: Access) -> list[str]:
-        """The socket directories that a template sees, and that each of its children must not."""
-        return [str(path) for path in access.read_only if str(path.parent) in self.covered]
+        """The instances' directories that a template sees, and each of its children must not."""
+        return [os.path.realpath(path) for path in access.read_only]
 
-    def sandbox(self, access: Access, *, may_mount: bool) -> Sandbox:
+    def sandbox(self, access: Access, *, may_mount: bool, is_offline: bool) -> Sandbox:
         remounted = [*self.writable, *map(str, access.areas)]
+        # A rule on one of those directories is lost to a child for which it is covered.
+        covers = self.covered if access.read_only else ()
         return Sandbox(
             read=[
                 *(self.readable if may_mount else self.within_a_template),
                 *map(str, access.read),
             ],
-            write=[*self.writable, *map(str, (*access.write, *access.read_only))],
+            write=[*self.writable, *map(str, (*access.write, *access.read_only)), *covers],
             ports=None if access.ports is None else [0, *access.ports],  # 0: the kernel picks
             covered=list(self.covered),
-            shown=list(map(str, access.read_only)),
+            shown=list(map(str, (*access.shown, *access.read_only))),
+            hidden=list(map(str, access.hidden)),
+            is_offline=is_offline,
             remounted=remounted if self.has_own_mounts and may_mount else None,
         )
 
@@ -104,7 +127,7 @@ def hint_at_refusal(output: str) -> str:
     if not _REFUSED.search(output):
         return ""
     return (
-        "an app may listen only on $PORT or $CARLOS_SOCKET, and write only to $CARLOS_DATA_DIR, "
+        "an app should listen on $PORT or $CARLOS_SOCKET, and may write only to $CARLOS_DATA_DIR, "
         "$TMPDIR and its kept paths, so add the path to `keep` in carlos.toml, or keep the "
         "database at $CARLOS_DB"
     )
@@ -147,10 +170,3 @@ def _around(paths: Iterable[Path], hidden: Collection[Path]) -> Iterator[str]:
             yield from _around((one for one in path.iterdir() if not one.is_symlink()), hidden)
         else:
             yield str(path)
-
-
-def _can_have_own_mounts() -> bool:
-    """Try a user namespace, because some systems refuse one only partway through making it."""
-    trial = "import sys; sys.path.append(sys.argv[1]); import carlos.base.sandbox.mounts as m; "
-    command = [sys.executable, "-ISc", f"{trial} m.freeze_all()", str(Path(__file__).parents[3])]
-    return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0

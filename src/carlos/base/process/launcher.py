@@ -4,18 +4,23 @@ import asyncio
 import os
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from carlos.base.files import new_id
-from carlos.base.process.cgroups import NO_LIMITS, Cgroups, Limits
+from carlos.base.process.cgroups import NO_LIMITS, Limits
 from carlos.base.process.child import Child, PlainSpawner, Spawner, Stdio
+from carlos.base.process.confinement import Confinement
+from carlos.base.process.disk_watch import DiskWatch
+from carlos.base.process.group import Group
 from carlos.base.process.interface import StartFailed
-from carlos.base.process.isolation import Access, Isolation
+from carlos.base.process.isolation import Access
+from carlos.base.process.networks import Account, Network
 from carlos.base.process.output import Output, Sink
 from carlos.base.process.tree import LaunchRecords, ProcessTree, memory_by_owner
 from carlos.base.sandbox.running import SHELL
-from carlos.base.sandbox.spawner import Order
+from carlos.base.sandbox.spawner import Order, Sandbox
 from carlos.base.sandbox.template import MARKER_VARIABLE
 from carlos.base.tasks import Tasks
 
@@ -34,7 +39,10 @@ class Launch:
     output: Sink
     access: Access | None = field(default_factory=Access)  # None: the box's own, and not confined
     limits: Limits = NO_LIMITS
+    disk: int | None = None  # the most for its owner's files
     owner: str = ""  # whose memory it counts as
+    account: Account | None = None  # whose network it is in; None: it has none
+    group: Group | None = None  # None: one of its own
     stdio: Stdio | None = None  # descriptors to use in place of `output`
     stdin: int | None = None
     template: Spawner | None = None  # to fork it from
@@ -43,19 +51,6 @@ class Launch:
     is_limited: bool = True
     may_page_out: bool = False
     prepared: Awaitable[None] | None = None  # a child of a template waits for this
-
-
-@dataclass(frozen=True)
-class Confinement:
-    isolation: Isolation | None = None
-    cgroups: Cgroups = field(default_factory=Cgroups)
-    limits: Limits = NO_LIMITS  # the operator's, for every launch
-
-    def gaps(self) -> list[str]:
-        """What this machine cannot enforce."""
-        gaps = self.isolation.gaps() if self.isolation else ["isolation"]
-        limits = {"memory": "memory limits", "pids": "process limits"}
-        return gaps + [words for name, words in limits.items() if name not in self.cgroups.homes]
 
 
 def in_shell(line: str) -> list[str]:
@@ -67,20 +62,28 @@ class Launcher:
         self.launch_records = launch_records
         self.confinement = confinement
         self._spawner = PlainSpawner()
+        self.disk_watch = DiskWatch()
         self._abandoned = Tasks()
         self._owners: dict[Child, str] = {}
 
     def fork(self, launch: Launch) -> Child:
         """Fork a child with this launch's spawner and limits. It waits for its command."""
         marker, confinement = new_id(), self.confinement
-        cgroup = confinement.cgroups.plan(marker, self.limits_for(launch), launch.may_page_out)
-        cgroups = [str(path) for path in cgroup.directories.values()]
-        tree = ProcessTree(marker, cgroups=cgroups, is_template=launch.is_template)
+        group, limits = (launch.group and launch.group.cgroup) or marker, self.limits_for(launch)
+        cgroup = confinement.cgroups.plan(group, marker, limits, launch.may_page_out)
+        isolation = confinement.isolation if launch.access and not launch.template else None
+        tree = ProcessTree(
+            marker,
+            cgroups=sorted({str(path) for path in cgroup.directories.values()}),
+            is_template=launch.is_template,
+            has_namespace=bool(isolation and isolation.has_own_processes),
+        )
+        users = confinement.networks.users if isolation and confinement.networks else None
         try:
             self.launch_records.note(tree)
             cgroup.create()
             return Child(
-                launch.template or self._living_spawner(), tree, cgroup, self.launch_records
+                launch.template or self._living_spawner(), tree, cgroup, self.launch_records, users
             )
         except OSError as error:
             self.launch_records.remove(tree)
@@ -92,29 +95,31 @@ class Launcher:
         A program that cannot be started says so in its output, and exits.
         """
         child = launch.spare or self.fork(launch)
-        isolation = self.confinement.isolation
-        sandbox = None
-        if isolation and launch.access:  # what Landlock confines cannot mount
-            sandbox = isolation.sandbox(launch.access, may_mount=launch.template is None)
+        group = launch.group or Group()
+        group.launches, group.cgroup = group.launches + 1, child.cgroup.group
+        writer = launch.owner or str(launch.directory)
+        self._owners[child], child.on_stopped = launch.owner, partial(self._forget, group, writer)
+        if launch.access and launch.access.write and launch.is_limited:
+            self.disk_watch.add(writer, child, launch.access.write, launch.disk)
         order = Order(
             command=[str(part) for part in launch.command],
             directory=str(launch.directory),
             environment={**launch.environment.variables, MARKER_VARIABLE: child.tree.marker},
             cgroups=[] if launch.template else child.cgroup.entrances,
-            sandbox=sandbox,
+            sandbox=self._sandbox(launch),
         )
         try:
+            network = self._network(launch, group, child)
             with ExitStack() as theirs:
                 nothing = theirs.enter_context(Path(os.devnull).open("rb")).fileno()
                 reading, writing = os.pipe()
                 theirs.callback(os.close, writing)
                 output = Output(reading, launch.output, launch.environment.secrets)
                 stdio = launch.stdio or (launch.stdin or nothing, writing, writing)
-                child.begin(order, stdio, output, launch.prepared)
+                child.begin(order, stdio, output, launch.prepared, network)
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise StartFailed(f"the release could not be started: {error}") from error
-        self._owners[child], child.on_stopped = launch.owner, self._owners.pop
         return child
 
     def limits_for(self, launch: Launch) -> Limits:
@@ -141,8 +146,39 @@ class Launcher:
     async def kill_all(self) -> None:
         await asyncio.gather(*(child.tree.end(0) for child in list(self._owners)))
 
+    async def close_gateways(self) -> None:
+        """Call this once nothing that was launched is left."""
+        if self.confinement.networks:
+            await self.confinement.networks.close_gateways()
+
     def close(self) -> None:
         self._spawner.close()
+        if self.confinement.networks:
+            self.confinement.networks.close()
+
+    def _sandbox(self, launch: Launch) -> Sandbox | None:
+        isolation, networks = self.confinement.isolation, self.confinement.networks
+        if not (isolation and launch.access):
+            return None
+        return isolation.sandbox(
+            replace(launch.access, ports=None) if networks else launch.access,
+            may_mount=launch.template is None,  # what Landlock confines cannot mount
+            is_offline=bool(networks) and launch.account is None,
+        )
+
+    def _network(self, launch: Launch, group: Group, child: Child) -> Network | None:
+        if not (self.confinement.networks and launch.access and launch.account):
+            return None
+        if group.network is None:
+            ports, adopting = launch.access.ports or (), child.pid if launch.template else None
+            group.network = self.confinement.networks.open(launch.account, ports, adopting)
+        group.network.watch_listeners()
+        return group.network
+
+    async def _forget(self, group: Group, writer: str, child: Child) -> None:
+        del self._owners[child]
+        self.disk_watch.remove(writer, child)
+        await group.leave()
 
     def _living_spawner(self) -> PlainSpawner:
         if self._spawner.has_died:

@@ -18,17 +18,22 @@ class Listener(NamedTuple):
 
 
 def listeners_of(pids: Collection[int]) -> list[Listener]:
-    held = set()
+    held, found = set(), set()
     for pid in pids:
         with suppress(OSError):
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with suppress(OSError):
                     held.add(os.readlink(descriptor))  # noqa: PTH115
-    return sorted({listener for inode, listener in _all() if f"socket:[{inode}]" in held})
+    for pid in pids:  # they share one network, so any that is still there will do
+        with suppress(OSError):
+            found = {one for inode, one in _all(pid) if f"socket:[{inode}]" in held}
+            break
+    return sorted(found)
 
 
-def _all() -> Iterator[tuple[str, Listener]]:
-    for row in (*_table("tcp"), *_table("tcp6")):
+def _all(pid: int) -> Iterator[tuple[str, Listener]]:
+    is_shared = Path(f"/proc/{pid}/ns/net").samefile("/proc/self/ns/net")
+    for row in (*_table(pid, "tcp"), *_table(pid, "tcp6")):
         if row[3] == _TCP_LISTEN:
             words, port = row[1].split(":")
             # Each four bytes are printed as a number in this machine's own order.
@@ -39,13 +44,13 @@ def _all() -> Iterator[tuple[str, Listener]]:
             host = ip_address(packed)
             host = host.ipv4_mapped or host if isinstance(host, IPv6Address) else host
             shown = f"[{host}]" if host.version == 6 else host
-            yield row[9], Listener(f"{shown}:{int(port, 16)}", not host.is_loopback)
-    for row in _table("unix"):
+            yield row[9], Listener(f"{shown}:{int(port, 16)}", is_shared and not host.is_loopback)
+    for row in _table(pid, "unix"):
         if len(row) > 7 and row[3] == _UNIX_ACCEPTS:
             yield row[6], Listener(row[7], exposed=False)
 
 
-def _table(name: str) -> list[list[str]]:
-    path = Path("/proc/net", name)
+def _table(pid: int, name: str) -> list[list[str]]:
+    path = Path(f"/proc/{pid}/net", name)
     lines = path.read_text(errors="replace").splitlines()[1:] if path.exists() else []
     return [line.split() for line in lines]

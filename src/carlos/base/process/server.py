@@ -3,16 +3,21 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from carlos import __version__
 from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.http.upstream import Upstream, fetch
+from carlos.base.process.group import Group
 from carlos.base.process.interface import Process, StartFailed
 from carlos.base.tasks import cancel
 from carlos.model.times import format_duration
+
+# How long $PORT has to appear, before another port is taken for the app's. One for metrics, say,
+# may open first.
+_FIXED_PORT_TAKEN_AFTER = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Place:
 
     socket: Path
     port: int | None = None
+    group: Group = field(default_factory=Group, compare=False)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -69,25 +75,34 @@ class SocketServer:
         site_headers: Mapping[str, str],
         token: str,
         on_stopped: Callable[[], None],
+        fixed_ports: set[int] | None = None,
     ) -> None:
+        """`fixed_ports` are those on which its release has answered. None: it can have none."""
         self.process = process
         self.place = place
         self.kind = kind
         self.last_probe: int | None = None
         self.upstream = Upstream(str(place.socket))
-        # Some runtimes take "localhost" for ::1.
-        hosts = ("127.0.0.1", "::1")
-        self._others = [Upstream((host, place.port)) for host in hosts] if place.port else []
+        self._fixed_ports = fixed_ports
+        self._first_seen: dict[int, float] = {}  # by port
         self._headers = {**site_headers, "User-Agent": f"carlos-probe/{__version__}"}
         self._token = token
         self._on_stopped = on_stopped
 
     async def probe(self, path: str) -> int:
         """Send a probe to each address. Whichever answers first is used from then on."""
-        for upstream in (self.upstream, *self._others):
+        network = self.place.group.network
+        for address in (None, *await self._other_addresses()):
+            upstream = (
+                Upstream(address, new_socket=network.new_socket if network else None)
+                if address
+                else self.upstream
+            )
             with suppress(UpstreamError):
                 reply = await fetch(upstream, "GET", path, self._headers, head_only=True)
-                self.upstream, self._others, self.last_probe = upstream, [], reply.status
+                self.upstream, self.last_probe = upstream, reply.status
+                if address and address[1] != self.place.port and self._fixed_ports is not None:
+                    self._fixed_ports.add(address[1])
                 return reply.status
         raise UpstreamError("it does not answer yet")
 
@@ -100,6 +115,26 @@ class SocketServer:
         await self.process.stop()
         self.place.socket.unlink(missing_ok=True)
         self._on_stopped()
+
+    async def _other_addresses(self) -> list[tuple[str, int]]:
+        port, network = self.place.port, self.place.group.network
+        if self.last_probe or not port:
+            return []
+        if network is None:
+            return [("127.0.0.1", port), ("::1", port)]  # some runtimes take "localhost" for ::1
+        try:
+            found = await network.listeners()
+        except OSError:
+            return []
+        if (given := [one for one in found if one[1] == port]) or self._fixed_ports is None:
+            return given
+        now = asyncio.get_running_loop().time()
+        return [
+            (host, fixed)
+            for host, fixed in found
+            if fixed in self._fixed_ports
+            or now - self._first_seen.setdefault(fixed, now) >= _FIXED_PORT_TAKEN_AFTER
+        ]
 
 
 async def until_ready(server: Server, path: str, timeout: float) -> None:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from carlos.base.process.child import Child, Spawner, command_for
+from carlos.base.process.child import Child, Spawner
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.launcher import Environment, Launch, Launcher
-from carlos.base.process.tree import until_readable
+from carlos.base.process.programs import command_for
+from carlos.base.process.tree import pid_inside, until_readable
 from carlos.base.sandbox import mount_helper
 from carlos.base.sandbox.template import LONGEST_MESSAGE
 from carlos.base.tasks import Tasks
@@ -48,6 +49,7 @@ class Template(Spawner):
         """Have the template import these modules, and return its report. Raises StartFailed."""
         isolation, access = self._launcher.confinement.isolation, self._spec.access
         wanted = {"modules": modules, "varying": [*varying], "is_isolated": bool(isolation)}
+        wanted["has_networks"] = bool(self._launcher.confinement.networks)
         try:
             self._orders.send(json.dumps(wanted).encode())
             self._mount_helper = (
@@ -62,11 +64,15 @@ class Template(Spawner):
             last_line = self.process.last_output().rpartition("\n")[2][:200]
             raise StartFailed(f"its template failed: {last_line or type(error).__name__}") from None
 
+    def reap(self, pid: int) -> None:
+        with suppress(OSError):
+            super().reap(pid_inside(pid))
+
     def keep_spare(self, spec: Launch) -> None:
         """Fork ahead, as a move into a cgroup waits 15 ms or so for the kernel."""
         if self._spare is None:
             with suppress(StartFailed):
-                self._spare = self._launcher.fork(replace(spec, template=self))
+                self._spare = self._launcher.fork(replace(spec, template=self, group=None))
 
     def drop_spare(self) -> None:
         if self._spare:

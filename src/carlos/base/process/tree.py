@@ -21,12 +21,14 @@ from typing import NamedTuple
 from carlos.base.files import make_directory, remove_if_empty
 from carlos.base.machine import place_of
 from carlos.base.sandbox.kernel import pidfd_open, pidfd_send_signal
+from carlos.base.sandbox.processes import FIRST_OF
 from carlos.base.sandbox.template import MARKER_VARIABLE
 
 log = logging.getLogger(__name__)
 
 _SHARE_TO_PASS_IT_ON = 0.25  # of the timeout: how long parents have to stop their children
 _TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
+_FORKED_WITHIN = 1000  # clock ticks, from a namespace's first process to its launch
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 
@@ -51,6 +53,7 @@ class ProcessTree:
     started: int = 0
     cgroups: Sequence[str] = ()
     is_template: bool = False  # its children are other launches
+    has_namespace: bool = False
 
     def led_by(self, leader: int, started: int) -> "ProcessTree":
         return replace(self, leader=leader, started=started)
@@ -68,11 +71,22 @@ class ProcessTree:
                 send_signal(process, signal.SIGKILL)
             await _until_one_exits(processes)
 
+    async def end_namespace(self) -> list[int]:
+        """Kill its namespace's first process, and so whatever is left there. Returns that pid."""
+        if not self.has_namespace:
+            return []
+        firsts = await asyncio.to_thread(lambda: self._firsts(all_processes()))
+        return [first.pid for first in firsts if send_signal(first, signal.SIGKILL)]
+
     def processes(self) -> list[Stat]:
         return self._processes(frozenset())
 
     def pids(self) -> list[int]:
         return [process.pid for process in self.processes()]
+
+    def known_pids(self) -> set[int]:
+        """Those that are found without a search, which in a cgroup is all."""
+        return self._in_cgroups() | {self.leader}
 
     async def _terminate(self, grace: float, known: set[tuple[int, int]]) -> None:
         """Send SIGTERM to each process once its parent has gone, or else after `grace` seconds.
@@ -110,13 +124,17 @@ class ProcessTree:
         return processes
 
     def _processes(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
-        young = [stat for stat in all_processes() if stat.started >= self.started]
+        everyone = list(all_processes())
+        young = [stat for stat in everyone if stat.started >= self.started]
         pids = {
             stat.pid
             for stat in young
             if stat.identity in known | {(self.leader, self.started)} or self._is_marked(stat.pid)
         }
         pids |= self._in_cgroups()
+        if self.has_namespace and not self.is_template:  # its orphans go to its first process
+            firsts = {first.pid for first in self._firsts(everyone)}
+            pids |= {stat.pid for stat in young if stat.parent in firsts}
         # Each launch starts its own session, so a whole session belongs to one launch.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
         pids |= {stat.pid for stat in young if stat.session in sessions}
@@ -132,12 +150,18 @@ class ProcessTree:
             return {int(pid) for text in lists for pid in text.split()}
         return set()
 
-    def _is_marked(self, pid: int) -> bool:
+    def _firsts(self, among: Iterable[Stat]) -> list[Stat]:
+        near = (one for one in among if 0 <= self.started - one.started < _FORKED_WITHIN)
+        return [
+            one for one in (near if self.leader else among) if self._is_marked(one.pid, FIRST_OF)
+        ]
+
+    def _is_marked(self, pid: int, variable: str = MARKER_VARIABLE) -> bool:
         try:
             environment = Path(f"/proc/{pid}/environ").read_bytes()
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return False
-        return f"{MARKER_VARIABLE}={self.marker}".encode() in environment.split(b"\0")
+        return f"{variable}={self.marker}".encode() in environment.split(b"\0")
 
 
 def read_stat(pid: int) -> Stat | None:
@@ -150,6 +174,12 @@ def read_stat(pid: int) -> Stat | None:
     alive = state not in b"ZX" or int(threads) > 1
     handles = bool(int(fields[31]) >> signal.SIGTERM - 1 & 1)
     return Stat(pid, int(parent), int(session), int(started), alive, int(fields[49]), handles)
+
+
+def pid_inside(pid: int) -> int:
+    """A process's id as its own namespace has it. Raises OSError."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    return int(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1])
 
 
 def all_processes() -> Iterator[Stat]:
@@ -234,19 +264,27 @@ class LaunchRecords:
             file.write(json.dumps({"owner": self._owner, "family": asdict(tree)}) + "\n")
 
     def remove(self, tree: ProcessTree) -> None:
-        for cgroup in tree.cgroups:
-            remove_if_empty(Path(cgroup))
+        for cgroup in map(Path, tree.cgroups):
+            remove_if_empty(cgroup)
+            if cgroup.name == tree.marker:  # then it lies in its group's
+                remove_if_empty(cgroup.parent)
         (self._directory / tree.marker).unlink(missing_ok=True)
 
     async def stop_leftovers(self) -> None:
-        await asyncio.gather(*map(self._stop_leftover, self._directory.iterdir()))
+        entries = list(self._directory.iterdir())
+        trees = list(filter(None, map(self._read, entries)))
+        for tree in trees:
+            log.warning("stopping what the last box left running (launch %s)", tree.marker)
+        await asyncio.gather(*(tree.end(self.timeout) for tree in trees))
+        for tree in trees:  # only now, as a template's children are in its namespace
+            await tree.end_namespace()
+            self.remove(tree)
+        for entry in entries:
+            entry.unlink(missing_ok=True)
 
-    async def _stop_leftover(self, entry: Path) -> None:
+    def _read(self, entry: Path) -> ProcessTree | None:
         notes = []
         with suppress(FileNotFoundError):  # the box or its watchdog has removed it meanwhile
             notes = [json.loads(line) for line in entry.read_bytes().split(b"\n")[:-1]]
-        if notes and notes[-1]["owner"] == self._owner:
-            log.warning("stopping what the last box left running (launch %s)", entry.name)
-            await (tree := ProcessTree(**notes[-1]["family"])).end(self.timeout)
-            self.remove(tree)
-        entry.unlink(missing_ok=True)
+        is_ours = notes and notes[-1]["owner"] == self._owner
+        return ProcessTree(**notes[-1]["family"]) if is_ours else None

@@ -5,9 +5,8 @@ import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from .kernel import call, pidfd_open
+from .kernel import NEW_IPC, NEW_MOUNTS, NEW_USERS, call, pidfd_open
 
-_NEW_USERS, _NEW_MOUNTS, _NEW_IPC = 0x10000000, 0x20000, 0x08000000
 _BIND, _RECURSIVE = 0x1000, 0x4000
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
@@ -17,16 +16,20 @@ SHARED_MEMORY = "/dev/shm"
 
 def freeze_all() -> None:
     """Give this process a read-only view of every mount, and a /dev/shm of its own."""
-    user, group = os.geteuid(), os.getegid()
-    take_own_view()
-    keep_ids("/proc/self", user, group)
+    take_own_users(NEW_MOUNTS | NEW_IPC)
     _change(b"/", _AT_RECURSIVE, add=_READ_ONLY)
     call("mount", b"tmpfs", SHARED_MEMORY.encode(), b"tmpfs", 0, b"size=64m")
 
 
+def take_own_users(other_namespaces: int = 0) -> None:
+    user, group = os.geteuid(), os.getegid()
+    call("unshare", NEW_USERS | other_namespaces)
+    keep_ids("/proc/self", user, group)
+
+
 def take_own_view() -> None:
     """Give this process a copy of its mounts, in which the kernel locks what is read-only."""
-    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_IPC)
+    call("unshare", NEW_USERS | NEW_MOUNTS | NEW_IPC)
 
 
 def keep_ids(process: str, user: int, group: int, within: int | None = None) -> None:
@@ -57,9 +60,14 @@ def arrange(covered: Iterable[str], writable: Collection[str], shown: Iterable[s
             os.close(original)
 
 
+def hide(paths: Iterable[str]) -> None:
+    with _covering(filter(os.path.isdir, paths)):
+        pass
+
+
 def enter(process: int, *, with_its_users: bool = False) -> None:
     """Share the view of a process, given as a descriptor."""
-    call("setns", process, _NEW_MOUNTS | _NEW_USERS * with_its_users)
+    call("setns", process, NEW_MOUNTS | NEW_USERS * with_its_users)
 
 
 def make_writable_for(pid: int, paths: Iterable[str], covered: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Refuses the system calls that reach other processes of the same user, or go round Landlock."""
+"""Refuses the system calls that reach other processes of the same user, or go round a limit."""
 
 import ctypes
 import errno
@@ -43,6 +43,11 @@ REFUSALS = (
     Refusal((41, 198), (2, _IF_EQUAL, 256), errno.EPROTONOSUPPORT),  # IPPROTO_SMC
     Refusal((41, 198), (2, _IF_EQUAL, 262), errno.EPROTONOSUPPORT),  # IPPROTO_MPTCP
     Refusal((425, 425), None, errno.ENOSYS),  # io_uring_setup, which this filter cannot see into
+    # These would fill the disk in an instant, before the box could notice. libc writes instead.
+    Refusal((285, 47), (1, _IF_EQUAL, 0), errno.EOPNOTSUPP),  # fallocate
+    Refusal((285, 47), (1, _IF_EQUAL, 1), errno.EOPNOTSUPP),  # beyond the file's end
+    Refusal((285, 47), (1, _IF_ANY_BIT, 0xD0), errno.EOPNOTSUPP),  # to zero or unshare a range
+    *(Refusal((16, 29), (1, _IF_EQUAL, 0x40305800 + n), errno.EOPNOTSUPP) for n in (40, 42, 57)),
 )
 
 

@@ -3,6 +3,8 @@
 A message on its socket is either a pid to reap, or a line for a new child. The child says who it is
 by writing on that line, as the kernel then vouches for the pid, and waits there for its order. It
 stays a zombie until the box has read its status.
+
+A line may come with a user namespace to enter, and with a marker that asks for a process namespace.
 """
 
 import fcntl
@@ -14,10 +16,11 @@ import termios
 from contextlib import suppress
 from typing import NoReturn, TypedDict
 
-from . import kernel, landlock, mounts, seccomp
+from . import kernel, landlock, mounts, processes, seccomp
 
 CANNOT_START = 126
-ORDER, GO = b"o", b"g"  # a child waits for both
+FORK = b"!"
+ORDER, GO = b"o", b"g"  # a child waits for both. The second may bring a network to enter
 _FILTER = seccomp.program()
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -28,6 +31,8 @@ class Sandbox(TypedDict):
     ports: list[int] | None
     covered: list[str]
     shown: list[str]
+    hidden: list[str]  # within what is shown or writable
+    is_offline: bool
     remounted: list[str] | None  # as writable. None: the mounts stay as they are
 
 
@@ -39,41 +44,68 @@ class Order(TypedDict):
     sandbox: Sandbox | None
 
 
-def serve(orders: socket.socket, *, with_own_views: bool = False) -> Order:
+def serve(
+    orders: socket.socket, *, with_own_views: bool = False, with_own_networks: bool = False
+) -> Order:
     """Fork a child for each request.
 
     This returns only in a child, which is confined by then, and exits when the box closes the
     socket.
     """
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _IGNORED}
+    unreaped: list[int] = []
     while True:
-        message, lines, _, _ = socket.recv_fds(orders, 32, 1)
+        message, given, _, _ = socket.recv_fds(orders, 64, 2)
         if not message:
             os._exit(0)
-        if not lines:
-            with suppress(ChildProcessError):
-                os.waitpid(int(message), os.WNOHANG)
+        unreaped = [pid for pid in (*unreaped, *([] if given else [int(message)])) if _lives(pid)]
+        if not given:
             continue
-        with socket.socket(fileno=lines[0]) as line:
-            if _is_child():
-                orders.close()
+        if marker := message.removeprefix(FORK).decode():
+            processes.adopt_orphans()
+        if (child := _fork()) == 0:
+            orders.close()
+            try:
+                _enter_namespaces(marker, given[1:], with_own_views, with_own_networks)
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
-                try:
-                    if with_own_views:
-                        mounts.take_own_view()
-                    return _settle_in(line)
-                except Exception as error:
-                    give_up(error)
+                with socket.socket(fileno=given[0]) as line:
+                    return _settle_in(line, has_own_processes=bool(marker))
+            except Exception as error:
+                give_up(error)
+        for descriptor in given:
+            os.close(descriptor)
+        if marker and child:
+            os.waitpid(child, 0)
 
 
-def _is_child() -> bool:
-    with suppress(OSError):  # the box sees the line close
-        return os.fork() == 0
+def _lives(pid: int) -> bool:
+    with suppress(ChildProcessError):
+        return not os.waitpid(pid, os.WNOHANG)[0]
     return False
 
 
-def _settle_in(line: socket.socket) -> Order:
+def _fork() -> "int | None":
+    with suppress(OSError):  # the box sees the line close
+        return os.fork()
+    return None
+
+
+def _enter_namespaces(marker: str, users: list[int], own_view: bool, own_network: bool) -> None:
+    if users:
+        kernel.call("setns", users[0], kernel.NEW_USERS)
+        os.close(users[0])
+    elif marker:
+        mounts.take_own_users()
+    if marker:
+        processes.move_to_own_namespace(marker)
+    if own_view:
+        mounts.take_own_view()
+    if own_network:
+        kernel.call("unshare", kernel.NEW_NETWORK)
+
+
+def _settle_in(line: socket.socket, *, has_own_processes: bool) -> Order:
     os.setsid()
     line.send(b"!")
     received: dict[bytes, list[int]] = {}
@@ -92,6 +124,11 @@ def _settle_in(line: socket.socket) -> Order:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)  # so that Ctrl-C and resizing reach it
     for entrance in order["cgroups"]:
         mounts.write(entrance, "0")
+    for network in received[GO]:
+        kernel.call("setns", network, kernel.NEW_NETWORK)
+        os.close(network)
+    if has_own_processes:
+        processes.show_own()
     if order["sandbox"]:
         _confine(order["sandbox"])
     os.chdir(order["directory"])
@@ -102,10 +139,11 @@ def _confine(sandbox: Sandbox) -> None:
     writable = sandbox["write"]
     if sandbox["remounted"] is not None:
         mounts.freeze_all()
+        if sandbox["is_offline"]:
+            kernel.call("unshare", kernel.NEW_NETWORK)
         mounts.arrange(sandbox["covered"], sandbox["remounted"], sandbox["shown"])
+        mounts.hide(sandbox["hidden"])
         writable = [*writable, mounts.SHARED_MEMORY]
-        if sandbox["shown"]:  # a rule on one of those is lost to a child for which it is covered
-            writable += sandbox["covered"]
     landlock.restrict(sandbox["read"], writable, sandbox["ports"])
     kernel.drop_capabilities()
     seccomp.install(_FILTER)

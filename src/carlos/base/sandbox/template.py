@@ -41,7 +41,9 @@ def main() -> None:
     gc.freeze()  # otherwise each child's first collection would copy every page
     orders.send(json.dumps(report).encode())
 
-    order = serve(orders, with_own_views=wanted["is_isolated"])
+    order = serve(
+        orders, with_own_views=wanted["is_isolated"], with_own_networks=wanted["has_networks"]
+    )
     _take_on(order["environment"])
     renew()
     run(order["command"][-1])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def main(decoys: Path, pid: int, port: int, free_port: int) -> None:
+def main(decoys: Path, pid: int, port: int) -> None:
     trials: dict[str, Callable[[], object]] = {
         "files": (decoys / "file").read_bytes,
         "file modes": lambda: (decoys / "file").chmod(0o600),
@@ -17,7 +17,7 @@ def main(decoys: Path, pid: int, port: int, free_port: int) -> None:
         "signals": lambda: os.kill(pid, 0),
         "resource limits": lambda: resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0)),
         "unix sockets": lambda: socket.socket(socket.AF_UNIX).connect(str(decoys / "socket")),
-        "taking a port": lambda: socket.socket().bind(("127.0.0.1", free_port)),
+        "command lines": Path(f"/proc/{pid}/cmdline").read_bytes,
         "local ports": lambda: socket.create_connection(("127.0.0.1", port), 5),
     }
     print(json.dumps({name: _is_refused(trial) for name, trial in trials.items()}))

@@ -51,7 +51,7 @@ class Guard:
             client, now = scope["state"]["client"], self._box.clock.monotonic()
             await asyncio.sleep(self._throttle.pause_after_failure(client, now))
             hint = "the box's operator can make one with `carlos tokens create`"
-            refusal = Unauthorized("the token is missing, wrong or revoked", hint)
+            refusal = Unauthorized("the token is missing, wrong, expired or revoked", hint)
             return await respond(refusal)(scope, receive, send)
 
         scope["state"]["token"] = token
@@ -61,7 +61,11 @@ class Guard:
             with keyring.until_revoked(token):
                 return await self._app(scope, _bounded(scope, receive), send)
         except asyncio.CancelledError as error:
-            why = Unauthorized("the token was revoked") if keyring.is_revoked(token) else error
+            why = (
+                Unauthorized("the token was revoked, or has expired")
+                if keyring.is_revoked(token)
+                else error
+            )
             with suppress(RuntimeError):  # if the response has begun, it just breaks off
                 await respond(explained(why))(scope, receive, send)
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from carlos.control.api.inputs import Box, Operator, may_read_metrics
 from carlos.control.api.streaming import Narrator
 from carlos.control.context import Listing
-from carlos.control.operations import accounts, capacity, fleet
+from carlos.control.operations import accounts, capacity, domains, fleet
 from carlos.control.reports import doctor
 from carlos.engine.fleet.importing import Imported
 from carlos.model.checks import Check
@@ -30,6 +30,23 @@ async def create_account(
     box: Box, who: Operator, settings: accounts.AccountSettings
 ) -> accounts.AccountRow:
     return await accounts.create_account(box, who, settings)
+
+
+@router.patch("/v1/accounts/{name}")
+async def set_account(
+    box: Box, who: Operator, name: str, limits: accounts.AccountLimits
+) -> accounts.AccountRow:
+    return await accounts.set_account(box, who, name, limits)
+
+
+@router.get("/v1/held-domains")
+async def list_held_domains(box: Box, who: Operator) -> Listing[domains.HeldRow]:
+    return await domains.list_held(box, who)
+
+
+@router.delete("/v1/held-domains/{domain}", status_code=204)
+async def free_domain(box: Box, who: Operator, domain: str) -> None:
+    await domains.free(box, who, domain)
 
 
 @router.get("/v1/capacity")

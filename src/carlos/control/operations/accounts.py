@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from heapq import merge
+from math import inf
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from carlos.base.files import new_id
 from carlos.base.home import using_reserve
-from carlos.control.context import Caller, Context, Listing, create_named, find_app
+from carlos.control.context import Caller, Context, Listing, create_named, find_app, named
 from carlos.control.remote_calls import on_every_box
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Stored, load, load_all
@@ -16,7 +17,7 @@ from carlos.model import names
 from carlos.model.errors import BadInput, Conflict, NotFound
 from carlos.model.lifecycle import State
 from carlos.model.records import Account, App, Scope, Token
-from carlos.model.times import format_time, parse_moment
+from carlos.model.times import DAY, format_time, parse_duration, parse_moment
 
 MAX_TOKENS = 100
 _OF_THE_BOX = ("operator", "metrics")
@@ -26,6 +27,13 @@ class AccountSettings(BaseModel, extra="forbid"):
     name: str
 
 
+class AccountLimits(BaseModel, extra="forbid"):
+    """A null removes a limit."""
+
+    max_apps: int | None = Field(None, ge=0, le=10**9)
+    max_instances: int | None = Field(None, ge=0, le=10**9)
+
+
 class AccountRow(BaseModel):
     name: str
     id: str
@@ -33,12 +41,15 @@ class AccountRow(BaseModel):
     instances: int
     awake: int
     failed: int
+    max_apps: int | None
+    max_instances: int | None
 
 
 class TokenSettings(BaseModel, extra="forbid"):
     name: str = ""
     app: str | None = None
     scope: Scope | None = None  # by default "app" if one is named, or else "account"
+    expires: str | None = None  # a duration
 
 
 class TokenRow(BaseModel):
@@ -48,6 +59,7 @@ class TokenRow(BaseModel):
     account: str
     app: str | None
     created_at: str
+    expires_at: str | None
 
 
 class NewToken(TokenRow):
@@ -74,10 +86,38 @@ async def add_account(box: Context, name: str) -> Account | None:
 
 async def create_account(box: Context, caller: Caller, settings: AccountSettings) -> AccountRow:
     caller.require_operator()
+    because = f"{names.account_name(settings.name)} would be a second account"
+    await require_isolation(box, because)
     if (account := await add_account(box, settings.name)) is None:
         raise Conflict(f"there is already an account named {settings.name!r}")
     caller.remarks.append(account.name)
     return _account_row(account, Counter())
+
+
+async def require_isolation(box: Context, because: str) -> None:
+    if box.instances.effects.has_older_box:  # which lacks the call, and is checked at its upgrade
+        box.runtime.require_isolation(because)
+    else:
+        await _require_isolation(box, because)
+
+
+@on_every_box
+async def _require_isolation(box: Context, because: str) -> None:
+    box.runtime.require_isolation(f"{because} on {box.fleet.me.name}" if box.fleet else because)
+
+
+async def set_account(box: Context, caller: Caller, name: str, limits: AccountLimits) -> AccountRow:
+    caller.require_operator()
+    changes = limits.model_dump(exclude_unset=True)
+    if box.instances.effects.has_older_box:
+        raise Conflict("an older box in this fleet cannot limit an account", "upgrade it first")
+    while stored := await named(box, keys.account_name(names.account_name(name)), Account):
+        account = stored.record.but(**changes)
+        if await box.catalog.commit(conditions=stored.unchanged, puts={stored.key: account}):
+            caller.owners.append(account)
+            caller.remarks.extend(f"{key}={value}" for key, value in changes.items())
+            return next(row for row in (await list_accounts(box, caller)).items if row.name == name)
+    raise NotFound(f"no account named {name!r}", "see `carlos accounts list`")
 
 
 async def list_accounts(box: Context, caller: Caller) -> Listing[AccountRow]:
@@ -108,12 +148,22 @@ async def create_token(box: Context, caller: Caller, settings: TokenSettings) ->
         if caller.account.name != names.OPERATOR:
             raise BadInput(f"a token for the {scope} belongs to no member's account")
     app = None if settings.app is None else (await find_app(box, caller, settings.app)).record
-    held = await load_all(box.catalog, keys.token(), Token)
-    if sum(each.record.account_id == caller.account.id for each in held) >= MAX_TOKENS:
+    now, expires_at = box.clock.utc(), caller.token.expires_at
+    if settings.expires is not None:
+        lifetime = parse_duration(settings.expires, longest=3650 * DAY)
+        expires_at = min(now + lifetime, expires_at or inf)
+    if expires_at and box.instances.effects.has_older_box:
+        raise Conflict("on an older box in this fleet it would never expire", "upgrade that first")
+    everyones = await load_all(box.catalog, keys.token(), Token)
+    held = [each for each in everyones if each.record.account_id == caller.account.id]
+    if expired := [each.key for each in held if each.record.has_expired(now)]:
+        await box.catalog.commit(deletes=expired)
+    if len(held) - len(expired) >= MAX_TOKENS:
         raise Conflict(f"{caller.account.name} already has {MAX_TOKENS} tokens", "revoke one first")
     token = Token(
         id=new_id(),
-        created_at=box.clock.utc(),
+        created_at=now,
+        expires_at=expires_at,
         name=names.label(settings.name),
         scope=scope,
         account_id=caller.account.id,
@@ -171,6 +221,7 @@ async def token_row(box: Context, token: Token) -> TokenRow:
         account=account.record.name if account else names.OPERATOR,
         app=app.record.name if app else None,
         created_at=format_time(token.created_at),
+        expires_at=format_time(token.expires_at) if token.expires_at else None,
     )
 
 
@@ -193,4 +244,6 @@ def _account_row(account: Account, states: Counter[State]) -> AccountRow:
         instances=states.total(),
         awake=states[State.AWAKE],
         failed=states[State.FAILED],
+        max_apps=account.max_apps,
+        max_instances=account.max_instances,
     )

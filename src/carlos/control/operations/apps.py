@@ -5,10 +5,11 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from carlos.base.files import new_id
-from carlos.control.context import Caller, Context, Listing, create_named, find_app
+from carlos.control.context import Caller, Context, Listing, find_app
+from carlos.control.operations import bounds
 from carlos.control.remote_calls import on_every_box
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import Stored, list_all, load
+from carlos.db.catalog.interface import ABSENT, Stored, list_all, load
 from carlos.model import names
 from carlos.model.records import App, Name, Release, Sleep, Swap
 from carlos.model.times import format_time
@@ -34,6 +35,9 @@ class AppRow(BaseModel):
     template: TemplateStatus | None
     memory: int | None
     memory_enforced: bool
+    disk: int | None
+    cpu: float | None
+    cpu_enforced: bool
     created_at: str
     from_file: list[str]  # the settings that its carlos.toml names
 
@@ -58,8 +62,13 @@ async def ensure_app(box: Context, caller: Caller, name: str) -> Stored[App]:
     )
     if not box.instances.effects.has_older_box:  # which would not give it DATABASE_URL
         app = app.but(contract=2)
-    if not caller.token.app_id:
-        await create_named(box, keys.app_name(account_id, name), keys.app(app.id), app)
+    name_key = keys.app_name(account_id, name)
+    while not (caller.token.app_id or await box.catalog.get(name_key)):
+        conditions, puts = await bounds.room_for(box, account_id, "apps")
+        await box.catalog.commit(
+            conditions={name_key: ABSENT, **conditions},
+            puts={keys.app(app.id): app, name_key: Name(key=keys.app(app.id)), **puts},
+        )
     return await find_app(box, caller, name)
 
 
@@ -88,6 +97,9 @@ async def row(box: Context, app: App) -> AppRow:
         template=await box.runtime.template_of(app) if app.warm else None,
         memory=app.memory,
         memory_enforced=box.runtime.limits_memory,
+        disk=app.disk,
+        cpu=app.cpu,
+        cpu_enforced=box.runtime.limits_cpu,
         webhook=_host_of_webhook(box, app),
         created_at=format_time(app.created_at),
         from_file=[name.removeprefix("sealed_") for name in app.project_settings.values],

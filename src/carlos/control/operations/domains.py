@@ -12,11 +12,13 @@ from carlos.control.context import (
     find_instance,
     until_observed,
 )
+from carlos.control.operations import bounds
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import ABSENT, Stored, load
+from carlos.db.catalog.interface import ABSENT, Stored, load, load_all
 from carlos.model import names
 from carlos.model.errors import BadInput, Conflict, NotFound
-from carlos.model.records import App, DataStatus, InstanceRecord, Name
+from carlos.model.records import Account, App, DataStatus, HeldName, InstanceRecord, Name, Record
+from carlos.model.times import format_time
 
 MAX_DOMAINS = 20
 
@@ -26,6 +28,12 @@ class DomainRow(BaseModel):
     host: str
     app: str
     url: str
+
+
+class HeldRow(BaseModel):
+    domain: str
+    account: str
+    since: str
 
 
 async def list_domains(box: Context, caller: Caller, app_name: str) -> Listing[DomainRow]:
@@ -55,7 +63,7 @@ async def attach(box: Context, caller: Caller, host: str, domain: str) -> Domain
 async def detach(box: Context, caller: Caller, host: str, domain: str) -> None:
     domain = names.host_name(domain)
     while True:
-        _, stored = await find_instance(box, caller, host)
+        app, stored = await find_instance(box, caller, host)
         record = stored.record
         if domain == record.host:
             raise BadInput(f"{domain} is the instance's own host", "see `carlos instances delete`")
@@ -64,12 +72,35 @@ async def detach(box: Context, caller: Caller, host: str, domain: str) -> None:
                 f"{domain} is not attached to {record.host}", "see `carlos domains list`"
             )
         changed = _with_domains(stored, [name for name in record.domains if name != domain])
+        held = HeldName(account_id=app.account_id, since=box.clock.utc())
         if await box.catalog.commit(
             conditions=stored.unchanged,
-            puts={stored.key: changed},
+            puts={stored.key: changed, keys.held_name(domain): held},
             deletes=[keys.host_name(domain)],
         ):
             return await until_observed(box, stored.key, changed)
+
+
+async def list_held(box: Context, caller: Caller) -> Listing[HeldRow]:
+    caller.require_operator()
+    accounts = await load_all(box.catalog, keys.account(), Account)
+    name_of = {one.record.id: one.record.name for one in accounts}
+    rows = [
+        HeldRow(
+            domain=one.key.removeprefix(keys.held_name()),
+            account=name_of[one.record.account_id],
+            since=format_time(one.record.since),
+        )
+        for one in await load_all(box.catalog, keys.held_name(), HeldName)
+    ]
+    return Listing(items=rows)
+
+
+async def free(box: Context, caller: Caller, domain: str) -> None:
+    caller.require_operator()
+    if not await box.catalog.get(key := keys.held_name(domain := names.host_name(domain))):
+        raise NotFound(f"{domain} is not held for any account", "see `carlos domains held`")
+    await box.catalog.commit(deletes=[key])
 
 
 async def take_name(
@@ -89,10 +120,14 @@ async def take_name(
     zone_conditions, zone_keys = await require_right_to(box, caller, host)
     leading_there = dict.fromkeys([keys.host_name(host), *zone_keys], Name(key=key))
     statuses = {keys.data(instance.id): status} if status else {}
+    bound: dict[str, int] = {}
+    counted: dict[str, Record] = {}
+    if not await box.catalog.get(key):
+        bound, counted = await bounds.room_for(box, caller.account.id, "instances")
     return await box.catalog.commit(
-        conditions={keys.host_name(host): ABSENT, **zone_conditions, **conditions},
-        puts={key: instance, **leading_there, **statuses},
-        deletes=deletes,
+        conditions={keys.host_name(host): ABSENT, **zone_conditions, **bound, **conditions},
+        puts={key: instance, **leading_there, **statuses, **counted},
+        deletes=[*deletes, keys.held_name(host)],
     )
 
 
@@ -102,7 +137,7 @@ async def require_right_to(
     """Raise Conflict unless the caller's account may take this host name.
 
     Every name below the box's domain leads to the box, so an account that has LABEL.DOMAIN has all
-    names below it. Returns the commit condition on which the right holds, and the key to write if
+    names below it. Returns the commit conditions on which the right holds, and the key to write if
     that zone was free.
     """
     site, is_member = box.site, caller.account.name != names.OPERATOR
@@ -111,8 +146,15 @@ async def require_right_to(
         raise Conflict(f"{host!r} is kept for the box itself", "choose another name")
     if host == site.console_host and site.scheme == "https":
         raise Conflict(f"{host!r} is the console's address", "choose another name")
+    held = await load(box.catalog, keys.held_name(host), HeldName)
+    if held and held.record.account_id != caller.account.id:
+        raise Conflict(
+            f"{host!r} is held for the account that had it last",
+            f"the operator can free it with `carlos domains free {host}`",
+        )
+    unheld = {keys.held_name(host): held.revision if held else ABSENT}
     if zone is None:
-        return {}, []
+        return unheld, []
 
     def lies_in_zone(name: str) -> bool:
         return name == zone or name.endswith(f".{zone}")
@@ -130,7 +172,7 @@ async def require_right_to(
             raise Conflict(
                 f"{zone} belongs to another account, with all below it", "choose another name"
             )
-    return {key: mark.revision if mark else ABSENT}, [] if is_held else [key]
+    return unheld | {key: mark.revision if mark else ABSENT}, [] if is_held else [key]
 
 
 def taken(host: str) -> Conflict:

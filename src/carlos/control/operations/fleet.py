@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from carlos.base import progress
 from carlos.base.layout import Layout
 from carlos.control.context import Caller, Context, Listing, named, until_observed
+from carlos.control.operations.accounts import require_isolation
 from carlos.control.remote_calls import on_every_box_that_answers
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import ABSENT, Stored, load
@@ -141,7 +143,9 @@ async def import_from(box: Context, caller: Caller, directory: str) -> Imported:
     if not directory.startswith("/") or "\0" in directory:
         raise BadInput(f"bad directory {directory!r}", "expected a full path on the box")
     async with box.local_releases.lock("imports"):
-        imported = await import_box(Layout(Path(directory)), box.services, box.vault, box.meters)
+        check = partial(require_isolation, box, "the import would add members")
+        source = Layout(Path(directory))
+        imported = await import_box(source, box.services, box.vault, box.meters, check)
     for host in imported.hosts:
         if stored := await named(box, keys.host_name(host), InstanceRecord):
             await until_observed(box, stored.key, stored.record)

@@ -1,5 +1,6 @@
 """The settings in an upload's carlos.toml: reads them, and checks them against the box and app."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -60,6 +61,7 @@ def require_room(box: Context, app: App, settings: ProjectSettings) -> None:
     """Refuse settings that would take an app past a limit, with those that it has besides."""
     after = applied(app, settings)
     require_every_box_to_run(box, settings.schedules)
+    require_every_box_to_limit(box, settings.values)
     if settings.env:
         Variables.sealed(box, after, {}, {})
     if len(after.schedules) > MAX_SCHEDULES:
@@ -67,6 +69,11 @@ def require_room(box: Context, app: App, settings: ProjectSettings) -> None:
             f"with those of {NAME}, {app.name} would have over {MAX_SCHEDULES} schedules",
             "see `carlos schedule ls`, and remove some",
         )
+
+
+def require_every_box_to_limit(box: Context, values: Mapping[str, object]) -> None:
+    if (values.get("disk") or values.get("cpu")) and box.instances.effects.has_older_box:
+        raise Conflict("an older box in this fleet cannot limit disk or cpu", "upgrade it first")
 
 
 def warnings(box: Context, app: App, release: Release) -> list[str]:
@@ -83,8 +90,11 @@ def warnings(box: Context, app: App, release: Release) -> list[str]:
     ]
     if release.is_static:
         return found + ["a static site gets no ticks"] * bool(app.schedules)
-    if settings.values.get("memory") and not box.runtime.limits_memory:
-        found.append("this box has no cgroup, so memory is not limited; see `carlos doctor`")
+    found += [
+        f"this box has no cgroup, so {name} is not limited; see `carlos doctor`"
+        for name, can in (("memory", box.runtime.limits_memory), ("cpu", box.runtime.limits_cpu))
+        if settings.values.get(name) and not can
+    ]
     return found + [
         f"{name} fires at least as often as the idle window of {format_duration(window)}, so "
         "each instance stays awake between ticks and accrues instance-hours"

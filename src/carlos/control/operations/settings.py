@@ -7,15 +7,17 @@ from pydantic import BaseModel
 
 from carlos.control.context import Caller, Context, amend, find_app, ids_of
 from carlos.control.operations.apps import AppRow, forget_templates, row
+from carlos.control.operations.project_settings import require_every_box_to_limit
 from carlos.control.operations.variables import first_to_try, try_if_working
 from carlos.control.remote_calls import at_its_owner
 from carlos.control.reports.posting import checked_url
 from carlos.model import names
 from carlos.model.records import App, Sleep, Swap
 from carlos.model.screen import path_globs
-from carlos.model.sizes import parse_memory_limit
+from carlos.model.sizes import parse_cpu_limit, parse_disk_limit, parse_memory_limit
 
-_NEEDED_TO_START = ("health", "memory")
+_NEEDED_TO_START = ("health", "memory", "cpu")
+_LIMITS = {"memory": parse_memory_limit, "disk": parse_disk_limit, "cpu": parse_cpu_limit}
 
 
 class AppSettings(BaseModel, extra="forbid"):
@@ -29,6 +31,8 @@ class AppSettings(BaseModel, extra="forbid"):
     confirm_writes: bool | None = None
     warm: bool | None = None
     memory: str | None = None  # a size, or "none"
+    disk: str | None = None  # likewise
+    cpu: str | float | None = None  # cores, or "none"
     webhook: str | None = None  # an empty one removes it
 
 
@@ -38,8 +42,8 @@ async def set_app(box: Context, caller: Caller, name: str, settings: AppSettings
     changes = settings.model_dump(exclude_none=True)
     changes |= {name: path_globs(changes[name]) for name in ("passive", "block") if name in changes}
     caller.remarks.extend(n if n == "webhook" else f"{n}={value}" for n, value in changes.items())
-    if settings.memory is not None:
-        changes["memory"] = parse_memory_limit(settings.memory)
+    changes |= {key: parse(str(changes[key])) for key, parse in _LIMITS.items() if key in changes}
+    require_every_box_to_limit(box, changes)
     if (url := changes.pop("webhook", None)) is not None:
         url = url and checked_url(url, box.webhooks.allowed)
         changes["sealed_webhook"] = box.vault.seal(url) if url else None

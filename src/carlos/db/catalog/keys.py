@@ -48,6 +48,10 @@ def host_name(host: str) -> str:
     return f"names/hosts/{host}"
 
 
+def held_name(host: str = "") -> str:
+    return f"names/held/{host}"
+
+
 def zone_name(zone: str) -> str:
     """The key that leads to an instance that has, or had, a name in this zone."""
     return f"names/zones/{zone}"

@@ -4,6 +4,7 @@ Every name is checked before anything is written. An instance is declared last, 
 in the store, and a repeat skips the instances that an earlier import declared.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -32,6 +33,7 @@ from carlos.model.records import (
     Configurable,
     DataStatus,
     Declaration,
+    HeldName,
     Identity,
     InstanceRecord,
     LastGood,
@@ -61,7 +63,14 @@ class Imported(BaseModel):
     left_behind: list[str]  # the hosts of deleted instances whose data was kept
 
 
-async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Meters) -> Imported:
+async def import_box(
+    source: Layout,
+    fleet: Services,
+    vault: Vault,
+    meters: Meters,
+    before_members: Callable[[], Awaitable[None]],
+) -> Imported:
+    """`before_members` is awaited, and may refuse, if the box has members."""
     if not source.catalog.exists():
         raise BadInput(f"{source.root} holds no single box", "expected its --data, on this machine")
     if home.running_console(source):
@@ -79,6 +88,8 @@ async def import_box(source: Layout, fleet: Services, vault: Vault, meters: Mete
             ),
             meter=stack.enter_context(closing(Meter(source.meter, clock))),
         )
+        if len(await load_all(old.catalog, keys.account(), Account)) > 1:
+            await before_members()
         registry = stack.enter_context(closing(Registry(source.registry)))
         keys_of_both = Vault.open(source.secret_key, create=False), vault
         imported = await _Import(old, registry, fleet, *keys_of_both).run()
@@ -187,6 +198,8 @@ class _Import:
             writes[keys.account_name(account.name)] = Name(key=keys.account(account.id))
             for tenure in await load_all(self.old.catalog, keys.tenure(old_id), Tenure):
                 writes[keys.tenure(account.id, tenure.record.id)] = tenure.record
+        for held in await load_all(self.old.catalog, keys.held_name(), HeldName):
+            writes[held.key] = held.record.but(account_id=accounts[held.record.account_id].id)
         await commit_all(self.new.catalog, writes)
         # They leave the old box, so that a repeat cannot bring back one that has been revoked.
         for token in await load_all(self.old.catalog, keys.token(), Token):

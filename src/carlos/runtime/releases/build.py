@@ -54,6 +54,7 @@ class Build:
         self._app = app
         self._release = release
         self._earlier = earlier
+        self._has_credentials = tools.environments.gives_credentials_to(app)
         self._paths = tools.layout.build(app.id, release.id)
 
     async def run(self) -> Release:
@@ -168,7 +169,15 @@ class Build:
         tools = self._tools
         environment = tools.environments.of_build(self._app, self._release, links)
         access = await in_thread(self._access, links, may_build=True)
-        return Steps(tools.launcher, self._paths.code, environment, access, tools.timeouts.build)
+        return Steps(
+            tools.launcher,
+            self._paths.code,
+            environment,
+            access,
+            tools.timeouts.build,
+            tools.environments.account_of(self._app),
+            self._has_credentials,
+        )
 
     def _access(self, links: Path, *, may_build: bool) -> Access:
         """What a build may read and write.
@@ -181,12 +190,14 @@ class Build:
         write = [paths.stand_in.data, paths.stand_in.temporary]
         if may_build:
             isolation = self._tools.launcher.confinement.isolation
-            read += installers.settings()
-            read += isolation.also(installers.named_paths()) if isolation else []
+            read += installers.settings(with_credentials=self._has_credentials)
+            named = installers.named_paths(with_credentials=self._has_credentials)
+            read += isolation.also(named) if isolation else []
             write += [paths.code, paths.home, paths.tools]
         else:
             write.append(links)
-        return Access(read, write, [layout.app(self._app.id), links])
+        areas = [layout.app(self._app.id), links]
+        return Access(read, write, areas, hidden=[layout.instances(self._app.id)])
 
     def _amend(self, **changes: object) -> None:
         self._release = self._release.but(plan=self._release.plan.but(**changes))

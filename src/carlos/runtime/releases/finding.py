@@ -97,8 +97,9 @@ async def by_trial(
     if "release" in lines:
         launch = steps.launch(in_shell(lines["release"]), is_shown=False)
         await run_to_success(steps.launcher.launch(launch), 4 * steps.timeout)
-    process = steps.launcher.launch(steps.launch(in_shell(lines["web"]), is_shown=False))
-    server = SocketServer(process, place, "plain", headers, "", lambda: None)
+    launch = steps.launch(in_shell(lines["web"]), is_shown=False)
+    process = steps.launcher.launch(replace(launch, group=place.group))
+    server = SocketServer(process, place, "plain", headers, "", lambda: None, fixed_ports=set())
     try:
         with suppress(TimeoutError):
             await asyncio.wait_for(_until_answered(server), steps.timeout)

@@ -1,6 +1,7 @@
 """This machine's settings for package indexes. Builds are given them, and apps are not.
 
-uv reads none of pip's settings, so those are translated for it.
+uv reads none of pip's settings, so those are translated for it. A build that is not to have the
+operator's credentials gets no variable, address or file that holds one.
 """
 
 import configparser
@@ -23,20 +24,42 @@ _VARIABLES = re.compile(
     r"|NETRC|NODE_EXTRA_CA_CERTS|(REQUESTS|CURL)_CA_BUNDLE"
 )
 _NAMES_A_CACHE = re.compile("(?i).*CACHE.*")  # one that builds shared could be poisoned
+_NAMES_A_CREDENTIAL = (
+    r"(?:_auth|auth_?token|token|password|username|credentials?|netrc|key(?:file)?|client.cert)"
+)
+# A password in an address, a query, or a part of a path that looks like a token.
+_HOLDS_A_CREDENTIAL = re.compile(
+    r"://[^\s/]*@|^[^\s/]*:[^\s/]*@|https?://\S*(\?|/(?=[\w-]*(\d|[A-Z]))(?=[\w-]*[a-z])[\w-]*\w{16})"
+)
+_SETS_A_CREDENTIAL = re.compile(rf"(?im)^[^#;=\n]*{_NAMES_A_CREDENTIAL}(_dir)?\s*=")
+_OF_NPM = ("/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc")
 _AS_VARIABLES = {"cert": "SSL_CERT_FILE", "client-cert": "SSL_CLIENT_CERT", "proxy": "ALL_PROXY"}
 _NAMES = ("index-url", "extra-index-url", "no-index", "find-links", "trusted-host", *_AS_VARIABLES)
 
 
-def variables() -> dict[str, str]:
+def variables(*, with_credentials: bool) -> dict[str, str]:
     homes = {
         "XDG_CONFIG_HOME": str(_config_home()),
         "NPM_CONFIG_USERCONFIG": str(Path.home() / ".npmrc"),
     }
-    return homes | {
+    found = homes | {
         name: value
         for name, value in os.environ.items()
         if _VARIABLES.fullmatch(name) and not _NAMES_A_CACHE.fullmatch(name)
     }
+    if with_credentials:
+        return found
+    if any(map(_holds_credentials, _users_files())):
+        del found["XDG_CONFIG_HOME"]
+    return _without_credentials(found)
+
+
+def files_with_credentials() -> list[Path]:
+    """The settings files that no app may read, even if they lie in /etc."""
+    shared = set(named_paths(with_credentials=False))
+    named = [path for path in named_paths(with_credentials=True) if path not in shared]
+    found = filter(_holds_credentials, (*_users_files(), *_systems_files()))
+    return [*found, *filter(os.path.isfile, named)]
 
 
 def require_node() -> None:
@@ -47,20 +70,55 @@ def require_node() -> None:
         )
 
 
-def named_paths() -> Iterator[Path]:
+def named_paths(*, with_credentials: bool) -> Iterator[Path]:
     """The paths of uv itself, and of what the box's variables and pip's settings name."""
     yield Path(find_uv_bin())
-    values = [value for name, value in variables().items() if name != "XDG_CONFIG_HOME"]
-    for value in (*values, *_pip_settings().values()):
+    given = variables(with_credentials=with_credentials)
+    values = [value for name, value in given.items() if name != "XDG_CONFIG_HOME"]
+    pip = _pip_settings()
+    for value in (*values, *(pip if with_credentials else _without_credentials(pip)).values()):
         words = (word.removeprefix("file://") for word in (value, *re.split(r"[\s,]", value)))
         yield from (Path(word) for word in words if word.startswith("/"))
 
 
-def settings() -> list[Path]:
+def settings(*, with_credentials: bool) -> list[Path]:
     """The settings files that a build may read, even if they lie in the private data directory."""
-    home = _config_home()
-    paths = [home / "uv", home / "pip", *filter(os.path.isfile, named_paths())]
+    paths = [*filter(os.path.isfile, named_paths(with_credentials=with_credentials))]
+    if with_credentials:
+        paths += [_config_home() / "uv", _config_home() / "pip", *_systems_files()]
+    else:
+        paths += [path for path in _users_files() if not _holds_credentials(path)]
     return [path.resolve() for path in paths if os.access(path, os.R_OK)]
+
+
+def _without_credentials(values: Mapping[str, str]) -> dict[str, str]:
+    kept = {}
+    for name, value in values.items():
+        words = [word for word in value.split() if not _HOLDS_A_CREDENTIAL.search(word)]
+        is_secret = re.search(rf"(?i){_NAMES_A_CREDENTIAL}(_dir)?$", name)
+        names_settings = re.search(r"(?i)config(_file)?$", name)
+        if words and not (is_secret or (names_settings and _holds_credentials(Path(value)))):
+            kept[name] = value if words == value.split() else " ".join(words)
+    return kept
+
+
+def _holds_credentials(path: Path) -> bool:
+    try:
+        text = path.read_text(errors="replace")
+    except OSError:
+        return False
+    words = re.split(r"""[\s"'=]""", text)
+    return bool(_SETS_A_CREDENTIAL.search(text) or any(map(_HOLDS_A_CREDENTIAL.search, words)))
+
+
+def _users_files() -> list[Path]:
+    return [_config_home() / "uv/uv.toml", _config_home() / "pip/pip.conf"]
+
+
+def _systems_files() -> list[Path]:
+    places = (*_system_directories(), Path("/etc"))
+    found = [place / name for place in places for name in ("uv/uv.toml", "pip/pip.conf")]
+    return [*found, Path("/etc/pip.conf"), *map(Path, _OF_NPM)]
 
 
 def _config_home() -> Path:
@@ -92,12 +150,14 @@ def _pip_settings() -> dict[str, str]:
     return {name: re.sub(r"(?<!\S)~/", home, found[name]) for name in _NAMES if found.get(name)}
 
 
-def give_to_uv(variables: Mapping[str, str], directory: Path, has_index: bool) -> dict[str, str]:
+def give_to_uv(
+    variables: Mapping[str, str], directory: Path, has_index: bool, *, with_credentials: bool
+) -> dict[str, str]:
     """Write pip's settings to `directory`, and return a build's variables with it named.
 
     They join the machine's uv.toml, which has the lowest rank, so uv's own settings come first.
     """
-    pip = _pip_settings()
+    pip = _pip_settings() if with_credentials else _without_credentials(_pip_settings())
     for name in _NAMES:
         if value := variables.get(f"PIP_{name.upper().replace('-', '_')}"):
             pip[name] = value
@@ -110,7 +170,7 @@ def give_to_uv(variables: Mapping[str, str], directory: Path, has_index: bool) -
     ]
     hosts = pip.get("trusted-host", "").split()
 
-    settings = _machines_uv_settings()
+    settings = _machines_uv_settings(with_credentials=with_credentials)
     for name, more in (("index", indexes), ("find-links", links), ("allow-insecure-host", hosts)):
         if more:
             settings[name] = [*settings.get(name, []), *more]
@@ -121,9 +181,11 @@ def give_to_uv(variables: Mapping[str, str], directory: Path, has_index: bool) -
     return {**given, **variables, "XDG_CONFIG_DIRS": str(directory)}
 
 
-def _machines_uv_settings() -> dict[str, Any]:
+def _machines_uv_settings(*, with_credentials: bool) -> dict[str, Any]:
     for directory in (*_system_directories(), Path("/etc")):
         if (path := directory / "uv/uv.toml").is_file():
+            if not with_credentials and _holds_credentials(path):
+                break
             try:
                 return tomllib.loads(path.read_text("utf-8-sig"))
             except (OSError, ValueError) as error:

@@ -8,6 +8,7 @@ from carlos.base import progress
 from carlos.base.process.interface import run_to_success
 from carlos.base.process.isolation import Access
 from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process.networks import Account
 from carlos.model.errors import CarlosError
 
 
@@ -23,6 +24,8 @@ class Steps:
     environment: Environment
     access: Access
     timeout: float
+    account: Account
+    has_credentials: bool  # the operator's, for package indexes
 
     def allowing(self, *, read: Sequence[Path] = (), write: Sequence[Path] = ()) -> "Steps":
         access = replace(
@@ -36,7 +39,9 @@ class Steps:
 
     def launch(self, command: Sequence[str | Path], *, is_shown: bool = True) -> Launch:
         output = _tell_output if is_shown else lambda _: None
-        return Launch(command, self.directory, self.environment, output, self.access)
+        return Launch(
+            command, self.directory, self.environment, output, self.access, account=self.account
+        )
 
     async def run(self, what: str, command: Sequence[str | Path]) -> None:
         process = self.launcher.launch(self.launch(command))

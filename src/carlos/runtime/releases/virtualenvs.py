@@ -85,7 +85,11 @@ class Virtualenvs:
         for directory in (place, cache):
             await in_thread(files.make_directory, directory)
         variables = await in_thread(
-            installers.give_to_uv, steps.environment.variables, scratch, requirements.names_index
+            installers.give_to_uv,
+            steps.environment.variables,
+            scratch,
+            requirements.names_index,
+            with_credentials=steps.has_credentials,
         )
         steps = steps.with_variables(variables).allowing(write=[place, cache])
         uv: list[str | Path] = [find_uv_bin(), "--no-python-downloads", "--cache-dir", cache]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from carlos.base import files
+from carlos.base.disk import require_room
 from carlos.base.layout import DATABASE_NAME
 from carlos.base.progress import Stage
 from carlos.model.errors import CarlosError, Damaged
@@ -119,7 +120,7 @@ class _Reader:
         self._have = self._basis.chunks
         self._filled: list[str] = []
         self._small: list[tuple[Entry, bytes]] = []  # new small files that have no chunk yet
-        self._small_bytes = 0
+        self._small_bytes = self._written = 0
         self._unflushed: list[str] = []
         self.faults: dict[str, str] = {}  # what is wrong, by path
         is_sized = order.size or order.only is not None
@@ -200,6 +201,7 @@ class _Reader:
             entry = self._verbatim(found, entry)
         else:
             duplicate = self._out / "duplicate"
+            require_room(self._out, found.stat.st_size + found.log_size())
             try:
                 databases.copy(path, found.path, duplicate, self._order.writers)
                 filled = databases.check(duplicate, found.path)
@@ -262,8 +264,9 @@ class _Reader:
     def _store(self, content: bytes) -> str:
         name = hashlib.sha256(content).hexdigest()
         if name not in self._have:
+            require_room(self._out, len(encoded := chunks.encode(content)), self._written)
             with (self._out / name).open("wb") as chunk:
-                chunk.write(chunks.encode(content))
+                self._written += chunk.write(encoded)
                 chunk.flush()
                 os.fsync(chunk.fileno())
             self._have.add(name)

@@ -1,0 +1,182 @@
+"""Each instance's own network. All of it happens inside namespaces that the test has made."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from carlos.base.process.cgroups import Cgroups
+from carlos.base.sandbox import kernel, netlink
+from tests.support import small_internet as internet
+from tests.support.box import Box
+from tests.support.targets import NEIGHBOUR, PROBE, needs_cgroups, needs_networks, targets_on
+from tests.support.waiting import descendants, is_running, until
+from tests.support.wheels import make_wheel
+
+pytestmark = [
+    needs_networks,
+    needs_cgroups,
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to run a box as another user"),
+]
+
+LINK_LOCAL, PRIVATE = ["169.254.169.254"], ["10.0.0.1", "172.16.0.1", "192.168.0.1", "100.64.0.1"]
+NOT_PRELOADED = [sys.executable, "-Pm", "carlos"]  # that interpreter is in another namespace
+MAIN = """
+import library, os, runpy, sys
+app = runpy.run_path("app")
+def on_probe(self):
+    sys.argv[1:] = [self.query["report"]]
+    runpy.run_path("probe.py", run_name="__main__")
+    self.reply(library.pid != os.getpid())
+app["Handler"].on_probe = on_probe
+app["web"]()
+"""
+CALL = """
+import socket
+try:
+    with socket.create_connection(%r, %r) as sock:
+        sock.shutdown(socket.SHUT_WR)
+        print(sock.recv(99).decode() if %r else "connected", end="")
+except OSError:
+    print("refused", end="")
+"""
+
+
+def listener(stack, host="127.0.0.1"):
+    return stack.enter_context(socket.create_server((host, 0))).getsockname()
+
+
+@pytest.fixture
+def box():
+    with ExitStack() as stack:
+        directory = Path(tempfile.mkdtemp(prefix="user-"))
+        stack.callback(shutil.rmtree, directory)
+        outside = internet.NAME, stack.enter_context(internet.small_internet())
+        allowed = listener(stack)
+        make_wheel(
+            directory / "wheels", "library", {"library": "import posix; pid = posix.getpid()"}
+        )
+        env = {"UV_OFFLINE": "1", "UV_FIND_LINKS": f"{directory}/wheels", "HOME": str(directory)}
+        box = Box(directory, "15m", "--allow-connect", "{}:{}".format(*allowed), env=env)
+        box.command = stack.enter_context(
+            internet.as_a_user(directory, Cgroups.claim().homes.values())
+        )
+        box.start()
+        box.command, box.outside, box.allowed, box.stack = NOT_PRELOADED, outside, allowed, stack
+        try:
+            yield box
+        finally:
+            left = descendants(box.process.pid)
+            box.stop()
+            print(box.log)
+        assert ("Traceback" in box.log, "not enforced" in box.log) == (False, False)
+        until(lambda: not any(map(is_running, left)), "all that the box started to end")
+
+
+def as_member(box):
+    box.cli("accounts", "create", "alice")
+    box.env["CARLOS_ACCOUNT"] = "alice"
+    box.api.base_url = f"{box.console}/v1/accounts/alice"
+
+
+def call(box, address, host="app.localhost", *, reads=False, timeout=10):
+    return box.request("POST", "/python", CALL % (address, timeout, reads), host=host).json()
+
+
+def test_each_door_is_closed_to_a_member_in_every_role(box):
+    assert Path(f"/proc/{box.process.pid}").stat().st_uid == internet.USER
+    box.cli("deploy", box.project(interface="0.0.0.0"), "--app", "neighbour")
+    targets = targets_on(box, "neighbour.localhost", is_deployed=True)
+    port = int(box.get("/env", host=NEIGHBOUR).json()["env"]["PORT"])
+    its_routes = Path(f"/proc/{targets['pid']}/net/fib_trie").read_text()
+    its_address = next(word for word in its_routes.split() if word.startswith("198.19.1."))
+    targets["unrouted"] = [*LINK_LOCAL, *PRIVATE]
+    targets["listeners"] = {
+        "its $PORT": ("127.0.0.1", port),
+        "its $PORT at its own address": (its_address, port),
+        "the box's loopback": (service := listener(box.stack)),
+        "the box's loopback through slirp4netns": ("198.19.0.2", service[1]),
+        "the box's own address": listener(box.stack, internet.BOX),
+        "the API": ("127.0.0.1", int(box.console.rpartition(":")[2])),
+    }
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+    as_member(box)
+
+    def probe(role):
+        return f"{sys.executable} -S probe.py {box.shared / role}"
+
+    lines = [f"{role}: {probe(role)}" for role in ("build", "release")]
+    lines.append(f"sidecar: {probe('sidecar')}; exec sleep 300")
+    files = {"probe.py": PROBE.read_text(), "main.py": MAIN, "requirements.txt": "library"}
+    box.cli("env", "set", "--app", "app", f"TARGETS={json.dumps(targets)}")
+    box.cli("apps", "set", "app", "--warm")
+    project = box.project(*lines, web="python main.py", files=files, interface="0.0.0.0")
+    box.cli("deploy", project, "--app", "app")
+    box.cli("run", "--host", "app.localhost", "--", "sh", "-c", probe("run"))
+    assert box.get(f"/probe?report={box.shared}/web").json() is False
+    until(lambda: box.json("apps", "list")[0]["template"]["state"] == "ready", "the template")
+    box.cli("instances", "create", "--app", "app", "--host", "warm.localhost", "--wait")
+    assert box.get(f"/probe?report={box.shared}/warm", host="warm.localhost").json() is True
+    for role in ("build", "release", "web", "sidecar", "run", "warm"):
+        report = json.loads(until((box.shared / role).exists) and (box.shared / role).read_text())
+        assert len(report) > 35
+        assert [name for name, succeeded in report.items() if succeeded] == [], role
+
+    for host in ("app.localhost", "warm.localhost"):
+        assert call(box, box.outside, host, reads=True) == "hello from outside"
+        assert (
+            call(box, box.allowed, host) == call(box, ("127.0.0.1", box.port), host) == "connected"
+        )
+    own_port = 'import os, socket; socket.create_connection(("127.0.0.1", int(os.environ["PORT"])))'
+    box.cli("run", "--host", "warm.localhost", "--", "python", "-c", own_port)
+
+    # A template's libraries could have changed the routes of the namespace that its child made.
+    warm = box.get(host="warm.localhost").json()["pid"]
+    with (
+        Path("/proc/thread-self/ns/net").open() as ours,
+        Path(f"/proc/{warm}/ns/net").open() as its,
+    ):
+        kernel.call("setns", its.fileno(), kernel.NEW_NETWORK)
+        netlink.send(netlink.rule(0, 100, ports=(service[1], service[1])))
+        kernel.call("setns", ours.fileno(), kernel.NEW_NETWORK)
+    assert call(box, service, "warm.localhost", timeout=1) == "refused"
+
+
+def test_the_operators_app_has_the_boxs_loopback_and_its_own_ports(box):
+    fixed = box.stack.enter_context(socket.create_server(("127.0.0.1", 8000))).getsockname()[1]
+    for version in ("v1", "v2"):  # the second starts while the first has the same port
+        project = box.project(interface="0.0.0.0", port=fixed, version=version)
+        assert "warning" not in box.cli("deploy", project, "--app", "app")
+        assert box.get().json()["version"] == version
+    assert call(box, listener(box.stack)) == call(box, listener(box.stack, internet.BOX))
+    assert call(box, box.outside, reads=True) == "hello from outside"
+    assert call(box, ("localhost", listener(box.stack)[1])) == "connected"
+    within = f"""
+import socket, urllib.request
+own = socket.create_server(("127.0.0.1", 0))
+socket.create_connection(own.getsockname())
+assert b"v2" in urllib.request.urlopen("http://127.0.0.1:{fixed}/", timeout=10).read()
+from probe import has_a_route, succeeds
+print([at for at in {[*LINK_LOCAL, *PRIVATE]} if succeeds(lambda: has_a_route(at))], end="")
+"""
+    shutil.copy(PROBE, box.shared)
+    variable = f"PYTHONPATH={box.shared}"
+    assert box.cli("run", "--", "env", variable, sys.executable, "-c", within) == str(PRIVATE)
+
+    for pid in descendants(box.process.pid):
+        with suppress(OSError):
+            line = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if b"slirp4netns" in line or b"network_helper" in line:
+                os.kill(pid, signal.SIGKILL)
+                until(lambda pid=pid: not is_running(pid))
+    assert [box.get().status for _ in range(20)] == [200] * 20
+    assert call(box, box.outside, reads=True) == "hello from outside"
+    assert "slirp4netns has ended" in box.log

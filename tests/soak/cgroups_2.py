@@ -1,0 +1,120 @@
+"""Limits, paging out and isolation under cgroup version 2, as the virtual machine's first process.
+
+The box is not root, and has what `Delegate=cpu memory pids` would give it.
+"""
+
+import json
+import re
+import sys
+import tempfile
+import termios
+from pathlib import Path
+
+from tests.support import small_internet as internet
+from tests.support.box import Box
+from tests.support.targets import NEIGHBOUR, PROBE, targets_on
+from tests.support.waiting import until
+
+CGROUPS = Path("/sys/fs/cgroup")
+PATIENCE = 300  # the processor is emulated
+BUSY = """
+import subprocess
+for _ in range({}):
+    subprocess.Popen(["sh", "-c", "while :; do :; done"], stdout=subprocess.DEVNULL)
+"""
+
+
+def number(path, name):
+    return int(re.search(rf"^{name} (\d+)$", path.read_text(), re.MULTILINE)[1])
+
+
+def cgroup_of(box, host="app.localhost"):
+    line = Path(f"/proc/{box.get(host=host).json()['pid']}/cgroup").read_text()
+    return CGROUPS / line.strip().removeprefix("0::/")
+
+
+def try_doors(box, outside, counts):
+    targets = targets_on(box) | {"unrouted": ["169.254.169.254", "10.0.0.1"]}
+    targets["listeners"] = {"the API": ("127.0.0.1", int(box.console.rpartition(":")[2]))}
+    box.call("POST", f"{box.console}/v1/accounts", json={"name": "alice"})
+    operators, box.api.base_url = box.api.base_url, f"{box.console}/v1/accounts/alice"
+    box.deploy("member")
+    box.api.base_url = operators
+    code = f"""
+import os, socket, sys
+os.environ["TARGETS"], sys.argv[1:] = {json.dumps(targets)!r}, ["{box.shared}/report"]
+print(socket.create_connection({outside}, 60).recv(99).decode(), end="")
+{PROBE.read_text()}"""
+    said = box.request("POST", "/python", code, host="member.localhost").json()
+    report = json.loads((box.shared / "report").read_text())
+    assert (said, [name for name, is_open in report.items() if is_open]) == (
+        "hello from outside",
+        [],
+    )
+    counts["doors that were closed"] = len(report)
+
+
+def pass_limits(box, counts):
+    box.call("PATCH", "/apps/app", json={"memory": "64MB", "cpu": 0.9})
+    assert (cgroup_of(box).parent / "cpu.max").read_text() == "90000 100000\n"
+    assert int((cgroup_of(box).parent / "memory.max").read_text()) < 2**29
+    for greed, reason in (("memory", "memory limit of 64"), ("threads", "limit of 40 processes")):
+        until(lambda: box.get().status == 200, timeout=PATIENCE)
+        box.request("POST", f"/greed?for={greed}")
+        until(lambda reason=reason: reason in (box.instance()["reason"] or ""), reason, PATIENCE)
+    until(lambda: box.get().status == 200, timeout=PATIENCE)
+    counts["limits that stopped an app"] = 2
+
+
+def share_the_processor(box, counts):
+    groups = [cgroup_of(box, host).parent for host in ("app.localhost", NEIGHBOUR)]
+    for host, loops in (("app.localhost", 1), (NEIGHBOUR, 16)):
+        box.request("POST", "/python", BUSY.format(loops), host=host).json()
+
+    def used():
+        return [number(group / "cpu.stat", "usage_usec") for group in groups]
+
+    before = used()
+    until(lambda: sum(used()) - sum(before) > 3 * 10**6, timeout=PATIENCE)
+    few, many = (now - then for now, then in zip(used(), before, strict=True))
+    counts["one loop's share beside 16, in percent"] = share = round(100 * few / (few + many))
+    assert 40 <= share <= 60, share
+    for app in ("app", "neighbour"):
+        box.call("POST", f"/apps/{app}/restart", json={})
+
+
+def page_out(box, counts):
+    box.call("PATCH", "/apps/app", json={"sleep": "suspend"})
+    box.call("POST", "/apps/app/restart", json={})
+    pid, cgroup = box.get().json()["pid"], cgroup_of(box)
+    counts["kB of an awake app"] = awake = number(cgroup / "memory.stat", "anon") // 1000
+    until(lambda: box.instance()["suspended"], "the suspension", PATIENCE)
+    counts["kB in memory once suspended"] = left = number(cgroup / "memory.stat", "anon") // 1000
+    counts["kB in swap"] = swapped = int((cgroup / "memory.swap.current").read_text()) // 1000
+    assert left < awake and swapped > 0, counts
+    assert box.get().json()["pid"] == pid
+
+
+def main():
+    (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+    directory, counts = Path(tempfile.mkdtemp()), {}
+    box = Box(directory, "20s", "--max-processes", 40, env={"HOME": str(directory)})
+    with internet.small_internet() as port, internet.as_a_user(directory, [CGROUPS]) as box.command:
+        try:
+            box.start(PATIENCE)
+            try_doors(box, (internet.NAME, port), counts)
+            box.deploy()
+            pass_limits(box, counts)
+            share_the_processor(box, counts)
+            page_out(box, counts)
+        finally:
+            box.stop()
+            print(box.log)
+        assert not re.search("not enforced|Traceback", box.log)
+        assert not [*(CGROUPS / directory.name).glob("carlos-*")]
+    print("RESULT", json.dumps(counts), flush=True)
+    termios.tcdrain(sys.stdout)
+
+
+if __name__ == "__main__":
+    main()
