@@ -11,12 +11,12 @@ import typer
 
 from carlos.base.layout import Layout, default_data_directory
 from carlos.cli import login
-from carlos.cli.client import Client
+from carlos.cli.client import Client, Refused
 from carlos.cli.options import Json, RateSheet, read_rates, was_typed
 from carlos.cli.output import say, say_json, say_table
 from carlos.model import names
 from carlos.model.addresses import LETS_ENCRYPT, Address, parse_network
-from carlos.model.errors import BadInput, CarlosError
+from carlos.model.errors import BadInput, CarlosError, NotFound
 from carlos.model.reach import Destination
 from carlos.model.sizes import parse_size
 from carlos.model.times import parse_duration
@@ -199,16 +199,24 @@ def serve(
 def reload() -> None:
     """Replace the box's process with the installed version, and refuse no visitor."""
     client = Client()
-    old = new = client.send("POST", "/v1/reload")
+    try:
+        old = new = client.send("POST", "/v1/reload")
+    except Refused as error:
+        if error.code != NotFound.code:
+            raise
+        raise CarlosError(
+            "the running version is too old to reload", "restart the box this once"
+        ) from None
     failures = 0
-    while new["started"] == old["started"]:
+    while new["started"] == old["started"] or new["box"] != old["box"]:  # as behind a balancer
         time.sleep(0.2)
         try:
             new, failures = client.send("GET", "/v1/process"), 0
         except CarlosError:  # the old process closes its idle connections as it ends
             if (failures := failures + 1) == 3:
                 raise
-    say(f"Reloaded. The box runs carlos {new['version']}.")
+    box = f"Box {new['box']}" if new["box"] else "The box"
+    say(f"Reloaded. {box} runs carlos {new['version']}.")
 
 
 def doctor(json: Json = False) -> None:

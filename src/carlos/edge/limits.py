@@ -17,6 +17,7 @@ class EdgeLimits:
     linger_timeout: float = 10.0  # discarding input, so that a last reply is not lost to a reset
     flush_timeout: float = 2.0  # for finished responses, when the edge closes
     stream_after: float = 3.0  # a response without a length counts as a stream from then on
+    crossing_time: float = 0.3  # in a pause, for a request that another box has just sent
     keepalive_idle: int = 60  # TCP keepalive: the silence before the first probe,
     keepalive_interval: int = 15  # the time between probes,
     keepalive_probes: int = 4  # and how many may go unanswered

@@ -9,7 +9,7 @@ from functools import partial
 from ssl import SSLContext
 from time import monotonic
 
-from carlos.base.http.messages import ProtocolError, UpstreamError
+from carlos.base.http.messages import CONTINUE, ProtocolError, UpstreamError
 from carlos.edge import tcp
 from carlos.edge.client import Batch, Client, FencedClient
 from carlos.edge.doors import Doors
@@ -54,6 +54,7 @@ class Edge:
         self._servers: dict[asyncio.AbstractServer, _Listener] = {}
         self._paused: list[_Listener] = []
         self._held: asyncio.Event | None = None
+        self._expects_until = 0.0  # requests of other boxes, which a pause does not hold
         self._clients: dict[Client, Watch] = {}
         self._next_check: asyncio.TimerHandle | None = None
         self._stopping = False
@@ -74,6 +75,8 @@ class Edge:
         """Begin no request. New connections wait in the kernel, and open ones here."""
         self._held = asyncio.Event()
         self._paused += [(sock.dup(), tls) for sock, tls in self._servers.values()]
+        if any(tls for _, tls in self._paused):  # a handshake may be under way
+            self._expects_until = monotonic() + self._limits.crossing_time
         self._close_listeners()
         for client in self._clients:
             self._hold(client)
@@ -92,7 +95,8 @@ class Edge:
         now = monotonic()
         for client in self._clients:
             self._hold(client)
-        return {
+        expected: set[object] = {self} if now < self._expects_until else set()
+        return expected | {
             client.request or client
             for client in self._clients
             if not (client.lost or client.is_stream(now))
@@ -105,12 +109,12 @@ class Edge:
         for client in self._clients:
             if client.lost or client.closing:
                 continue
+            client.flush()
             if client.request:
                 client.cut()
-            elif client.is_encrypted:
+            elif client.is_encrypted or client.transport.get_write_buffer_size():
                 client.hang_up()
             else:
-                client.flush()
                 connections.append((socket.socket(fileno=os.dup(client.fileno())), client.buffer))
                 client.closing = True
                 client.transport.abort()
@@ -156,8 +160,12 @@ class Edge:
     def _hold(self, client: Client) -> None:
         if not client.is_encrypted:
             client.held = self._held
-        elif self._held and client.received and not client.responding:
-            client.last_request = True  # TLS cannot be handed over, so its next response ends it
+        elif self._held and not (client.responding or client.last_request or client.closing):
+            self._expects_until = monotonic() + self._limits.crossing_time
+            client.last_request = bool(client.received)  # because TLS cannot be handed over
+            if client.last_request and not client.request:
+                # The other box then sends no more here, yet a request on its way is not harmed.
+                client.write(CONTINUE)
 
     def _client(self) -> Client:
         return self._new_client(self._limits, self._batch, self._welcome)

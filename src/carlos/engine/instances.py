@@ -206,10 +206,14 @@ class Instances:
             instance.post(event)
 
     def background_work(self) -> set[object]:
-        """The ticks, commands and holds that are open."""
+        """The ticks, commands, holds and migrations that are open."""
         apps = (app for instance in self.awake.values() for app in instance.processes.values())
         requests = (request for app in apps for request in app.open_requests)
-        return {one for one in requests if one.door.counts and one.door is not VISITOR}
+        work: set[object] = {one for one in requests if one.door.counts and one.door is not VISITOR}
+        for instance in self.owned.values():
+            if (start := instance.state.start) and start.stage is Stage.MIGRATING:
+                work.add(instance)
+        return work
 
     def cut_all(self) -> None:
         for instance in self.owned.values():

@@ -64,15 +64,14 @@ class Caddy:
         home: Path,
         sockets: Path,
         console_url: str,
-        of_systemd: Mapping[int, int],
+        of_systemd: Mapping[Address, int],
     ) -> None:
         self._tls = tls
         self._site = site
         self._home = home
         self._sockets = sockets
         self._console_url = console_url
-        ports = tls.https.port, tls.http.port
-        self._of_systemd = {port: of_systemd[port] for port in ports if port in of_systemd}
+        self._of_systemd = {at: of_systemd[at] for at in (tls.https, tls.http) if at in of_systemd}
         self._records = LaunchRecords(home / "running", _STOPS_WITHIN)
         self.question_path = f"/certificates/{secrets.token_urlsafe(16)}"
 
@@ -148,7 +147,7 @@ class Caddy:
         return json.dumps(self._config(modules), indent=2).encode()
 
     def _listening_on(self, address: Address) -> list[str]:
-        descriptor = self._of_systemd.get(address.port)
+        descriptor = self._of_systemd.get(address)
         return [f"fd/{descriptor}" if descriptor else _for_caddy(address)]
 
     async def _until_listening(self, process: LastingProcess) -> None:

@@ -51,6 +51,8 @@ class Front:
         self._api = create_api(box)
         self._api.state.reloads = reloads
         self._api.add_middleware(_WithConsole, box)
+        self._changes: set[object] = set()
+        self._api.add_middleware(_NotingChanges, self._changes)
         self._api.add_middleware(NamingClients, options.trusted_proxies)
         self._caddy: Caddy | None = None
         self._edges = [self._edge]
@@ -108,7 +110,7 @@ class Front:
     def busy(self) -> set[object]:
         """All that a reload would cut short, but for streams."""
         of_members = self._box.instances.background_work() | {*self._api.state.operations}
-        return of_members.union(*(edge.busy() for edge in self._edges))
+        return of_members.union(self._changes, *(edge.busy() for edge in self._edges))
 
     async def hand_over(self) -> Handover:
         """Give up the listeners, the idle connections and Caddy. Call `pause` first."""
@@ -127,7 +129,8 @@ class Front:
             sockets[name] = sockets.get(name) or listen_at(directory / name)
         self._of_edges.append((self._edge, sockets[CADDY_EDGE], None))
         self._of_api.append(sockets[CADDY_CONSOLE])
-        caddy = Caddy(tls, box.site, box.layout.caddy, directory, self.console_url, from_systemd())
+        of_systemd = from_systemd(self._options)
+        caddy = Caddy(tls, box.site, box.layout.caddy, directory, self.console_url, of_systemd)
         self._caddy, console_host = caddy, box.site.console_host
         box.more_checks.append(caddy.check)
         async with caddy.running(before):
@@ -139,6 +142,23 @@ class Front:
 
     async def _close_edges(self) -> None:
         await asyncio.gather(*(edge.close() for edge in self._edges))
+
+
+class _NotingChanges:
+    """Keeps a set of the open requests that may change something, such as an upload."""
+
+    def __init__(self, app: ASGIApp, changes: set[object]) -> None:
+        self._app = app
+        self._changes = changes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = object()
+        if scope["method"] != "GET":
+            self._changes.add(request)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._changes.discard(request)
 
 
 class _WithConsole:

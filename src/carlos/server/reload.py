@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _TRIAL_TIMEOUT = 120
 _OPEN_WORK_GETS = 30  # while the box serves on
 _PAUSED_FOR = 1  # at most, while open requests end
+_LAST_PAUSE = 3  # on a box that is never quiet, some requests have only just begun
 _LOOK_EVERY = 0.02
 
 
@@ -46,15 +47,16 @@ class Reloads:
         A slow request holds nobody up, because the box serves on until that has ended.
         """
         await self._has_passed.wait()
-        deadline = time.monotonic() + _OPEN_WORK_GETS
+        deadline, oldest = time.monotonic() + _OPEN_WORK_GETS, front.busy()
         while True:
             await _until_ended(front.busy(), front.busy, deadline)
+            is_last, is_done = time.monotonic() >= deadline, False
             front.pause()
-            is_done = False
             try:
                 await asyncio.sleep(_LOOK_EVERY)  # for connections that have just been accepted
-                await _while(front.busy, time.monotonic() + _PAUSED_FOR)
-                if is_done := not front.busy() or time.monotonic() >= deadline:
+                pause = _LAST_PAUSE if is_last else _PAUSED_FOR
+                await _while(lambda: front.busy() - oldest, time.monotonic() + pause)
+                if is_done := is_last or not front.busy():
                     return
             finally:
                 if not is_done:

@@ -15,40 +15,57 @@ Sockets = dict[str, socket.socket]
 
 _BACKLOG = 4096
 _FIRST_OF_SYSTEMD = 3
+_EVERY_HOST = ("0.0.0.0", "::")
 
 
 def open_sockets(options: Options, stack: ExitStack, handed_over: dict[str, int]) -> Sockets:
-    wanted = {
-        EDGE: (options.listen, "--listen"),
-        CONSOLE: (options.console_listen, "--console-listen"),
-        **({LINK: (options.fleet.listen, "--advertise")} if options.fleet else {}),
-    }
-    of_systemd = from_systemd()
-    addresses = [address for address, _ in wanted.values()]
-    addresses += [options.tls.https, options.tls.http] if options.tls else []
-    if unused := of_systemd.keys() - {address.port for address in addresses}:
-        raise BadInput(
-            f"the socket unit listens on port {min(unused)}, which no option names",
-            "make its ListenStream lines match --listen and the like",
-        )
+    of_systemd = from_systemd(options)
     sockets = {name: socket.socket(fileno=number) for name, number in handed_over.items()}
-    for name, (address, option) in wanted.items():
-        if name not in sockets and address.port in of_systemd:
-            sockets[name] = socket.socket(fileno=os.dup(of_systemd[address.port]))
+    for name, (address, option) in _wanted(options).items():
+        if name not in sockets and address in of_systemd:
+            sockets[name] = socket.socket(fileno=os.dup(of_systemd[address]))
         sockets[name] = stack.enter_context(sockets.get(name) or _listen(address, option))
     return sockets
 
 
-def from_systemd() -> dict[int, int]:
-    """The descriptors of a socket unit, by port. They stay open through a reload."""
+def from_systemd(options: Options) -> dict[Address, int]:
+    """The descriptors of a socket unit, by the options' addresses. A reload leaves them open."""
+    addresses = [address for address, _ in _wanted(options).values()]
+    addresses += [options.tls.https, options.tls.http] if options.tls else []
     is_ours = os.environ.get("LISTEN_PID") == str(os.getpid())
-    found = {}
+    found: dict[Address, int] = {}
     for number in range(int(os.environ["LISTEN_FDS"]) if is_ours else 0):
         with socket.socket(fileno=os.dup(_FIRST_OF_SYSTEMD + number)) as sock:
             if sock.family == socket.AF_UNIX:
                 raise BadInput("the socket unit has a unix socket", "a box listens on TCP ports")
-            found[bound_address(sock).port] = _FIRST_OF_SYSTEMD + number
+            bound = bound_address(sock)
+        address = next((one for one in addresses if one not in found and _names(one, bound)), None)
+        if address is None:
+            raise BadInput(
+                f"the socket unit listens on {bound}, which no option names",
+                "its ListenStream lines must match --listen and the like, one line for each",
+            )
+        found[address] = _FIRST_OF_SYSTEMD + number
     return found
+
+
+def _wanted(options: Options) -> dict[str, tuple[Address, str]]:
+    return {
+        EDGE: (options.listen, "--listen"),
+        CONSOLE: (options.console_listen, "--console-listen"),
+        **({LINK: (options.fleet.listen, "--advertise")} if options.fleet else {}),
+    }
+
+
+def _names(address: Address, bound: Address) -> bool:
+    if address.port != bound.port:
+        return False
+    if address.host in _EVERY_HOST:
+        return bound.host in _EVERY_HOST
+    try:
+        return any(found[4][0] == bound.host for found in socket.getaddrinfo(*address))
+    except socket.gaierror:
+        return False
 
 
 def _listen(address: Address, option: str) -> socket.socket:

@@ -1,7 +1,11 @@
 import asyncio
+import socket
 
 import pytest
 
+from carlos.base.http.upstream import Tls, Upstream
+from carlos.base.vault import Vault
+from carlos.engine.fleet.link import LinkKeys, link_name
 from tests.contract.edge.rig import NEVER, STREAM, a_rig, request
 from tests.contract.http.peers import ok, on_uvloop, until
 
@@ -64,3 +68,28 @@ async def test_close_ends_whatever_is_left():
         await rig.edge.close()
         assert rig.doors.in_flight == rig.doors.held == 0
         assert (await waiting.head()).status == (await held.head()).status == 503
+
+
+@on_uvloop
+async def test_a_pause_warns_another_box_off_its_idle_connections(tmp_path):
+    keys = LinkKeys(Vault.open(tmp_path / "key", create=True), tmp_path / "link.pem", "disk")
+    async with a_rig(crossing_time=NEVER) as rig:
+        listener = socket.create_server(("127.0.0.1", 0))
+        tls = Tls(keys.client, link_name("disk"))
+        other_box = Upstream(listener.getsockname(), tls=tls, keeps_alive=True, moment=NEVER)
+        await rig.edge.start(listener, keys.server)
+        connection = await other_box.connect()
+        connection.write(request())
+        await (app := await rig.app.accept()).answer()
+        await until(lambda: connection.buffer.endswith(b"ok"))
+        connection.buffer = b""
+
+        rig.edge.pause()
+        await until(lambda: connection.buffer)  # so the other box would not use it again
+        assert rig.edge.busy()
+        connection.write(request())  # which crossed that warning
+        await app.answer()
+        await until(lambda: connection.ended)
+        assert connection.buffer.startswith(b"HTTP/1.1 100 ")
+        assert connection.buffer.endswith(b"ok")
+        connection.close()

@@ -8,7 +8,9 @@ import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tests.support.box import CARLOS, refusal, run_cli
 from tests.support.reloading import Visitors, as_systemd, installed, open_websocket, reload
@@ -55,6 +57,23 @@ def test_a_slow_request_finishes_and_holds_up_no_other(start_box, tmp_path):
     until(lambda: box.get().json()["pid"] not in pids, "the reload", timeout=90)
 
 
+def test_a_slow_call_of_the_api_holds_a_reload_back(start_box, tmp_path):
+    box = start_box(command=installed(tmp_path))
+    token = (box.data / "box/operator-token").read_text()
+    body = b'{"name": "late"}'
+    with closing(HTTPConnection(urlsplit(box.console).netloc, timeout=60)) as slow:
+        headers = {"Authorization": f"Bearer {token}", "Content-Length": str(len(body))}
+        slow.request(
+            "POST", "/v1/accounts", body[:1], headers | {"Content-Type": "application/json"}
+        )
+        old = box.call("POST", f"{box.console}/v1/reload")
+        for _ in range(200):
+            assert box.call("GET", f"{box.console}/v1/process") == old
+        slow.send(body[1:])
+        assert slow.getresponse().status == 200
+    until(lambda: box.log.count("serving apps on") == 2, "the reload", timeout=90)
+
+
 def test_the_old_version_serves_on_if_the_new_one_cannot_start(start_box, tmp_path):
     box = start_box(command=installed(tmp_path))
     box.deploy()
@@ -88,6 +107,9 @@ def test_connections_wait_in_systemds_socket_while_the_box_is_down(start_box, tm
         serve = ["serve", "--data", tmp_path / "other"]
         result = run_cli(*serve, command=command, pass_fds=[held.fileno()])
         assert "which no option names" in refusal(result)
+        serve += ["--listen", f"127.0.0.2:{held.getsockname()[1]}"]
+        result = run_cli(*serve, command=command, pass_fds=[held.fileno()])
+        assert f"listens on {listen[1]}, which no option names" in refusal(result)
 
 
 def test_a_box_ends_with_its_terminal(tmp_path):

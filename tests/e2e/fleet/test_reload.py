@@ -1,6 +1,6 @@
 """A box of a fleet keeps its instances through a reload."""
 
-from tests.support.reloading import Visitors, installed, reload
+from tests.support.reloading import Visitors, installed
 
 
 def test_no_request_fails_at_the_owner_or_through_another_box(fleet, tmp_path):
@@ -9,7 +9,7 @@ def test_no_request_fails_at_the_owner_or_through_another_box(fleet, tmp_path):
     owner.sql("CREATE TABLE visits (name)")
     other = fleet.start("b")
     with Visitors(owner.connect, how_many=2) as direct, Visitors(other.connect) as forwarded:
-        reload(owner)
+        assert "Box a runs carlos" in owner.cli("reload")
         direct.until_more()
         forwarded.until_more()
     assert direct.failures + forwarded.failures == []

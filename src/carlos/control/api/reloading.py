@@ -21,11 +21,13 @@ class Reloads(Protocol):
 class BoxProcess(BaseModel):
     version: str
     started: float
+    box: str | None  # its name, in a fleet
 
 
 @router.get("/v1/process")
 async def box_process(request: Request, who: Operator) -> BoxProcess:
-    return BoxProcess(version=__version__, started=request.app.state.reloads.started)
+    started, fleet = request.app.state.reloads.started, request.app.state.box.fleet
+    return BoxProcess(version=__version__, started=started, box=fleet.me.name if fleet else None)
 
 
 @router.post("/v1/reload", status_code=202)
