@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, closing
 
 from carlos.base import files
 from carlos.base.clock import Clock
+from carlos.base.jobs import Priority
 from carlos.base.layout import Layout
 from carlos.control.context import caller_for
 from carlos.control.operations import instances, releases, rollouts, schedules, variables, why
@@ -49,9 +50,11 @@ class InlineJobs:
     def __init__(self):
         self.takes = {}
         self.ran = []
+        self.unimportant_ones_wait = 0  # as on a busy machine
 
     async def run(self, priority, job, *arguments, **options):
-        await asyncio.sleep(self.takes.get(job.__name__, 0))
+        waits = 0 if priority is Priority.URGENT else self.unimportant_ones_wait
+        await asyncio.sleep(self.takes.get(job.__name__, 0) + waits)
         self.ran.append(job.__name__)
         return job(*arguments, **options)
 

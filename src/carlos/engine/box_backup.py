@@ -129,7 +129,8 @@ class BoxBackup(Backup):
     async def _save(self) -> None:
         """Save the box's files.
 
-        Releases are stored first and erased last, so that no stored catalog lacks one.
+        Releases are stored first and erased last, so that no stored catalog lacks one. Responses
+        may wait for the catalog, so it is saved at full priority, and the rest gives way to it.
         """
         store, run, epoch = self._services.store, self._services.jobs.run, self._identity.epoch
         await in_thread(keep_reserve, self._services.layout)
@@ -137,7 +138,7 @@ class BoxBackup(Backup):
         records.begin_save()
         await hold_claim(self._services, self._identity, self._start_over)
         if self._releases is None:
-            self._releases = await run(Priority.TRANSFER, series_below, store, RELEASES)
+            self._releases = await run(Priority.URGENT, series_below, store, RELEASES)
 
         wanted = None
         while wanted != (wanted := await self._list_releases()):  # one may come during an upload
@@ -149,10 +150,13 @@ class BoxBackup(Backup):
         databases = layout.catalog.name, layout.registry.name
         await mirror_to_store(self._services, layout.box, BOX_SERIES, epoch, databases)
         records.note_saved()
+        await first_of(self._do_the_rest(self._releases, wanted), self._until_awaited())
 
-        for release in self._releases - wanted:
-            await run(Priority.TRANSFER, Series(store, f"{RELEASES}/{release}").erase)
-            self._releases.discard(release)
+    async def _do_the_rest(self, stored: set[str], wanted: set[str]) -> None:
+        for release in stored - wanted:
+            series = Series(self._services.store, f"{RELEASES}/{release}")
+            await self._services.jobs.run(Priority.TRANSFER, series.erase)
+            stored.discard(release)
         await erase_purged(self._services)
         if self._meter_is_due:
             await self._save_meter()

@@ -79,7 +79,7 @@ async def hold_claim(
     services: Services, identity: Identity, on_empty: Callable[[], Awaitable[None]]
 ) -> None:
     store, ours = services.store, marker.Owner(identity.id, identity.epoch)
-    owner = await services.jobs.run(Priority.TRANSFER, marker.owner_of, store)
+    owner = await services.jobs.run(Priority.URGENT, marker.owner_of, store)
     if owner is None:
         if _remembered(services.layout) == str(store):
             raise StoreDown(
@@ -96,7 +96,7 @@ async def hold_claim(
             "to run this copy too, give it another --store",
         )
     if owner != ours:
-        await services.jobs.run(Priority.TRANSFER, marker.claim, store, ours)
+        await services.jobs.run(Priority.URGENT, marker.claim, store, ours)
 
 
 def _anothers(store: Store) -> NotOurs:

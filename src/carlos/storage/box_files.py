@@ -27,11 +27,18 @@ async def mirror_meter_and_audit(
     services: Services, source: Layout, name: str, epoch: int = 1
 ) -> None:
     databases = source.meter.name, source.audit.name
-    await mirror_to_store(services, source.box, f"{METERS}/{name}", epoch, databases)
+    await mirror_to_store(
+        services, source.box, f"{METERS}/{name}", epoch, databases, Priority.TRANSFER
+    )
 
 
 async def mirror_to_store(
-    services: Services, root: Path, prefix: str, epoch: int = 1, only: tuple[str, ...] | None = None
+    services: Services,
+    root: Path,
+    prefix: str,
+    epoch: int = 1,
+    only: tuple[str, ...] | None = None,
+    priority: Priority = Priority.URGENT,
 ) -> None:
     """Save `root` to the store as a snapshot, or just the databases that `only` names."""
     order = Order(
@@ -42,4 +49,4 @@ async def mirror_to_store(
         only=only,
     )
     with services.workspace() as work:
-        await services.jobs.run(Priority.TRANSFER, mirror, order, work)
+        await services.jobs.run(priority, mirror, order, work)

@@ -51,3 +51,15 @@ def stored_releases(world):
     with closing(SqliteCatalog(box / "catalog.db")) as catalog:
         entries = world.run(list_all(catalog, keys.RELEASES)).entries
     return {entry.key.removeprefix(keys.RELEASES) for entry in entries}
+
+
+def test_a_write_waits_for_no_job_that_a_busy_machine_starves(world, instance):
+    world.stop()
+    world.jobs.unimportant_ones_wait = 50
+    world.start()
+    records = world.box.instances.effects.records_in_store
+    began = world.now
+    world.run(records.until_included(instance.record))
+    world.advance(1)  # the meter's save has begun
+    world.run(records.until_included(world.add("other.localhost").record))
+    assert world.now - began < 2
