@@ -17,8 +17,8 @@ from bench.support import BROWSER, BenchError, find_tools
 from bench.support.proxies import HOST, LARGE_SIZE, SMALL_BODY, UNLOGGED, proxies
 from carlos.base.process.tree import all_processes, proportional_size
 
-ROUNDS = 5
-SECONDS = 3
+ROUNDS = 15
+SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ def report(load: Load, rates: Mapping[str, list[float]]) -> list[str]:
     print(f"  {'':8}{'median':>9}{'lowest':>9}{'highest':>9}{'carlos is':>11}")
     misses = []
     for name, samples in rates.items():
-        ratio = median(rates["carlos"]) / median(samples)
+        # Within a round, as the machine's speed drifts between them.
+        ratio = median(ours / its for ours, its in zip(rates["carlos"], samples, strict=True))
         figures = "".join(f"{pick(samples):9,.0f}" for pick in (median, min, max))
         print(f"  {name:8}{figures}" + ("" if name == "carlos" else f"{ratio:10.2f}x"), flush=True)
         if ratio < load.at_least.get(name, 0):

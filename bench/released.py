@@ -15,7 +15,6 @@ from tests.support.box import CARLOS, Box
 from tests.support.released import RELEASED, released_command
 
 SLEEPERS = 10_000
-SECONDS = 2
 WAKES = 7
 NOISE = 0.1  # a smaller difference does not count as worse
 
@@ -57,9 +56,7 @@ def edge_rates(start: Callable[[str, str, list[str]], list[Box]]) -> Figures:
     wrk = [tools["taskset"], "-c", str(cores[0]), tools["wrk"]]
     ports = {box.directory.name: box.port for box in boxes}
     return {
-        f"{load.title}, {load.unit}": [
-            *map(median, edge.measure(wrk, load, ports, SECONDS).values())
-        ]
+        f"{load.title}, {load.unit}": [*map(median, edge.measure(wrk, load, ports).values())]
         for load in edge.LOADS
     }
 

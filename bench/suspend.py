@@ -141,7 +141,10 @@ def a_box() -> Iterator[Box]:
 
 @contextmanager
 def zram() -> Iterator[Path]:
-    number = (_CONTROL / "hot_add").read_text().strip()
+    try:
+        number = (_CONTROL / "hot_add").read_text().strip()
+    except OSError as error:
+        raise BenchError(f"this machine gives no zram device: {error}") from None
     device, node = Path(f"/sys/block/zram{number}"), f"/dev/zram{number}"
     try:
         (device / "disksize").write_text("8G")
