@@ -4,14 +4,16 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
 from carlos.base.process.confinement import Confinement
 from carlos.base.process.freezing import Frozen
 from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process.pausing import resume
 from carlos.base.process.tree import LaunchRecords
-from tests.support.waiting import is_running
+from tests.support.waiting import is_running, until
 
 
 async def launched(launcher, directory, script, sink=len, secrets=()):
@@ -140,3 +142,24 @@ def test_a_stop_during_a_freeze_still_ends_it_with_sigterm(tmp_path, monkeypatch
 
     monkeypatch.setattr("carlos.base.process.child.Frozen", frozen_slowly)
     assert asyncio.run(scenario()) == 0
+
+
+def test_a_job_that_resumes_a_frozen_app_leaves_it_frozen(tmp_path):
+    async def scenario():
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        environment = Environment({"PATH": os.environ["PATH"]})
+        child = launcher.launch(Launch(["sleep", "300"], tmp_path, environment, len, owner="app"))
+        stat = Path(f"/proc/{await child.pid()}/stat")
+        try:
+            await asyncio.to_thread(until, lambda: "(sleep)" in stat.read_text(), "its start")
+            writers = launcher.groups_of("app")
+            await child.freeze()
+            resume(writers)
+            launcher.end_pauses("app")
+            until(lambda: ") T " in stat.read_text(), "the freeze")
+            child.thaw()
+            until(lambda: ") T " not in stat.read_text(), "the thaw")
+        finally:
+            await child.stop()
+
+    asyncio.run(scenario())

@@ -211,6 +211,9 @@ class FakeRuntime:
     def process_groups(self, instance_id):
         return []
 
+    def end_pauses(self, instance_id):
+        pass
+
     async def memory(self, instance_ids):
         return dict.fromkeys(instance_ids, 50 * 2**20)
 

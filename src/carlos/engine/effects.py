@@ -13,7 +13,6 @@ from carlos.base.file_events import FileEvents
 from carlos.base.jobs import Priority
 from carlos.base.process.interface import Process, StartFailed, run_to_success
 from carlos.base.process.isolation import hint_at_refusal
-from carlos.base.process.pausing import resume
 from carlos.base.process.server import Server, until_ready
 from carlos.base.process.supervisor import Supervisor
 from carlos.base.tasks import in_thread
@@ -163,7 +162,7 @@ class Effects:
         try:
             yield self.runtime.process_groups(record.id)
         finally:
-            resume(self.runtime.process_groups(record.id))
+            self.runtime.end_pauses(record.id)
 
     @property
     def has_older_box(self) -> bool:

@@ -92,6 +92,9 @@ class Runtime(Protocol):
     def process_groups(self, instance_id: str) -> list[int]:
         """The groups of all the processes that can write the instance's data."""
 
+    def end_pauses(self, instance_id: str) -> None:
+        """Leave those running after a job that could pause them, and frozen ones frozen."""
+
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         """The memory in bytes of those of these instances that have a process."""
 

@@ -172,6 +172,9 @@ class LocalRuntime:
     def process_groups(self, instance_id: str) -> list[int]:
         return self.launcher.groups_of(instance_id)
 
+    def end_pauses(self, instance_id: str) -> None:
+        self.launcher.end_pauses(instance_id)
+
     async def memory(self, instance_ids: Collection[str]) -> dict[str, int]:
         return await self.launcher.memory(instance_ids)
 

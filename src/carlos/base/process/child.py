@@ -23,6 +23,7 @@ from carlos.base.process.interface import exit_in_words
 from carlos.base.process.listeners import Listener, listeners_of
 from carlos.base.process.networks import Network
 from carlos.base.process.output import Output
+from carlos.base.process.pausing import resume
 from carlos.base.process.programs import command_for
 from carlos.base.process.tree import LaunchRecords, ProcessTree, read_stat, until_readable
 from carlos.base.sandbox.kernel import memfd_create, pidfd_open
@@ -199,7 +200,11 @@ class Child:
     def thaw(self) -> bool:
         frozen, self._frozen = self._frozen, None
         self.is_running.set()
-        return frozen is None or frozen.thaw()
+        if frozen is None:
+            return True
+        is_whole = frozen.thaw()
+        resume([self.tree.leader] if self.tree.leader else [])  # see `Launcher.end_pauses`
+        return is_whole
 
     async def stop(self) -> None:
         self._stopping = self._stopping or asyncio.create_task(self._stop())

@@ -18,6 +18,7 @@ from carlos.base.process.interface import StartFailed
 from carlos.base.process.isolation import Access
 from carlos.base.process.networks import Account, Network
 from carlos.base.process.output import Output, Sink
+from carlos.base.process.pausing import pause, resume
 from carlos.base.process.tree import LaunchRecords, ProcessTree, memory_by_owner
 from carlos.base.sandbox.running import SHELL
 from carlos.base.sandbox.spawner import Order, Sandbox
@@ -136,6 +137,12 @@ class Launcher:
         """The process groups of an owner's launches, but for frozen ones, which must stay so."""
         own = (child for child, its in self._owners.items() if its == owner)
         return [one.tree.leader for one in own if one.tree.leader and one.is_running.is_set()]
+
+    def end_pauses(self, owner: str) -> None:
+        """Undo what a job has done: it may have died in a pause, or ended one after a freeze."""
+        for child, its in self._owners.items():
+            if its == owner and child.tree.leader:
+                (resume if child.is_running.is_set() else pause)([child.tree.leader])
 
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
         leaders = {

@@ -12,10 +12,14 @@ def paused(
 ) -> Iterator[None]:
     """`to_resume` is asked at the end, so that it can leave out those frozen meanwhile."""
     try:
-        _send(signal.SIGSTOP, groups)
+        pause(groups)
         yield
     finally:
         resume(to_resume() if groups and to_resume else groups)
+
+
+def pause(groups: Collection[int]) -> None:
+    _send(signal.SIGSTOP, groups)
 
 
 def resume(groups: Collection[int]) -> None:
