@@ -172,3 +172,14 @@ def test_a_pin_brings_its_releases_settings_or_static_site(box):
     assert "follows its app again, on version v1" in box.cli("rollback", "--only", host)
     assert ("WORD" in box.get("/env", host=host).json()["env"], box.timers()) == (False, [])
     box.call("DELETE", f"/apps/app/instances/{host}?purge=true")
+
+
+def test_a_file_that_the_box_cannot_copy_fails_only_its_instance_and_a_link_tells_nothing(box):
+    result = query(box, "SELECT 1", "--all", "--database", "x" * 300)
+    assert "it failed on 3 of 3 instances" in result.stderr
+
+    (box.directory / "elsewhere.db").touch()
+    (link := Path(box.instance(C)["data_dir"], "outside")).symlink_to(box.directory)
+    for name in ("outside/elsewhere.db", "outside/missing.db"):
+        assert f"it has no {name}" in query(box, "SELECT 1", "--host", C, "--database", name).stderr
+    link.unlink()

@@ -30,6 +30,7 @@ from carlos.model.times import MINUTE, format_duration, parse_duration
 from carlos.runtime.query_reader import MOST_BYTES, NEEDS_RECOVERY
 from carlos.storage.snapshots import databases
 from carlos.storage.snapshots.restore import restore
+from carlos.storage.snapshots.tree import find
 
 LONGEST = 10 * MINUTE  # for all instances together
 _READ_AT_ONCE = 1000
@@ -186,6 +187,8 @@ async def _from_copies(
             sources.append(_Source(id, str(work), f"{id}/{DATABASE_NAME}"))
         except CarlosError as error:
             failures.extend(_failures([id], str(error)))
+        except OSError as error:
+            failures.extend(_failures([id], f"cannot read or copy {name}: {error.strerror}"))
 
     with box.services.workspace() as work:
         await all_of(prepare(instance, work) for instance in instances)
@@ -205,8 +208,9 @@ async def _copy(box: Context, instance: Instance, name: str, work: Path) -> None
         root = data.paths.data
         if instance.state.copy is Copy.ABSENT and data.stored:
             await run(Priority.URGENT, restore, data.series, data.stored, root := work / "data")
-        if not (root / name).is_file():
-            raise NotFound(f"it has no {name}")
+        with find(root, name) as found:  # a link would tell which files the box has elsewhere
+            if found is None:
+                raise NotFound(f"it has no {name}")
         with box.instances.effects.writers_of(instance.record) as writers:
             target = work / DATABASE_NAME
             await run(Priority.URGENT, databases.copy, root / name, name, target, writers)
