@@ -160,7 +160,7 @@ def say_deleted(instance: dict[str, Any], purged: bool) -> None:
 
 def _cells(row: dict[str, Any]) -> list[object]:
     state = "! failed" if row["state"] == "failed" else _state(row)
-    saved = relative(row["saved_at"])
+    saved, failed = relative(row["saved_at"]), row.get("failed_start")
     if (lag := row["upload_lag_seconds"]) is not None:
         saved = f"{'! ' if row['store_error'] else ''}upload pending for {roughly(lag)}"
     return [
@@ -173,7 +173,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
         f"behind since {relative(since)}"
         if (since := row.get("behind_since"))
         else row.get("durability"),
-        row["reason"],
+        row["reason"] or (failed and f"its last start failed: {failed['reason']}"),
     ]
 
 

@@ -238,7 +238,8 @@ class App(Configurable):
         return {name: one for name, one in self.schedules.items() if name not in self.paused}
 
     def with_schedules(self, schedules: dict[str, Schedule]) -> Self:
-        paused = [name for name in self.paused if name in schedules]
+        removed = self.schedules.keys() - schedules.keys()  # a pinned release may have the others
+        paused = [name for name in self.paused if name not in removed]
         return self.but(schedules=schedules, paused=paused)
 
     @property

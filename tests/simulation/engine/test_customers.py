@@ -2,9 +2,19 @@
 
 import pytest
 
-from carlos.control.operations import deleting, instances, pins, releases, rollouts
+from carlos.cli.instances import _cells
+from carlos.control.operations import (
+    deleting,
+    instances,
+    pins,
+    project_settings,
+    releases,
+    rollouts,
+    schedules,
+)
 from carlos.db.journal.journal import EventKind
 from carlos.model.errors import BadInput, CarlosError, Conflict, NotFound, Unavailable, WakeFailed
+from carlos.model.project_file import parse_project_file
 from carlos.model.times import DAY, HOUR
 from tests.support import data
 from tests.support.keeping import Kept
@@ -252,3 +262,51 @@ def test_only_a_copy_that_was_made_to_expire_can(kept):
     kept.world.add("copy.localhost", **{"from": kept.host})
     with pytest.raises(Conflict, match="made without --expires"):
         kept.world.add("copy.localhost", **{"from": kept.host, "expires": "1d"})
+
+
+def test_a_schedule_that_only_a_pinned_release_has_can_be_run_and_paused(world, monkeypatch):
+    async def with_a_schedule(*_):
+        return parse_project_file('[schedules.job]\npath = "/tick"\nevery = "1d"')
+
+    pinned, other = sign_up(world, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(project_settings, "read", with_a_schedule)
+        deploy_only(world, "v2", pinned)
+    assert world.do(schedules.request_run, "app", "job", None).items == [pinned]
+    with pytest.raises(Conflict, match="runs a release that lacks job"):
+        world.do(schedules.request_run, "app", "job", other)
+    with pytest.raises(Conflict, match="only some instances run"):
+        world.do(schedules.remove_schedule, "app", "job")
+    world.advance(10)
+
+    world.do(schedules.set_paused, "app", "job", paused=True)
+    world.deploy("v3")
+    world.advance(2 * DAY)
+    assert (len(world.tick_times), world.timers()["job"].paused) == (1, True)
+    world.do(schedules.set_paused, "app", "job", paused=False)
+    world.advance(DAY)
+    assert len(world.tick_times) == 2
+
+
+def test_a_failed_start_shows_in_the_list_and_in_why_after_a_restart_of_the_box(world):
+    (host,) = sign_up(world, 1)
+    world.runtime.broken = {"v1"}
+    with pytest.raises(WakeFailed):
+        world.visit(host)
+    world.advance(1)
+    world.stop()
+    world.start()
+    assert world.why(host).trouble.startswith("its last start failed: ")
+    row = world.do(instances.show_instance, host).model_dump(mode="json")
+    assert _cells(row)[-1] == world.why(host).trouble
+
+
+def test_a_migration_that_no_request_waits_for_holds_a_reload_back(world):
+    sign_up(world, 1, asleep=False)
+    migrating(world, "v2")
+    world.runtime.migration_takes = 20
+    world.release("v2")
+    world.advance(10)
+    assert world.box.instances.background_work()
+    world.advance(20)
+    assert not world.box.instances.background_work()

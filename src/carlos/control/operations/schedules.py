@@ -11,6 +11,7 @@ from carlos.control.context import (
     amend,
     find_app,
     find_instance,
+    here,
     ids_of,
     is_static,
 )
@@ -122,6 +123,11 @@ async def set_schedules(
 
 async def remove_schedule(box: Context, caller: Caller, app_name: str, name: str) -> None:
     stored = await _app_with_schedule(box, caller, app_name, name)
+    if name not in stored.record.schedules:
+        raise Conflict(
+            f"{name} is in the carlos.toml of a release that only some instances run",
+            f"deploy to them without it, or run `carlos schedule pause --name {name}`",
+        )
     await amend(
         box,
         stored,
@@ -142,7 +148,7 @@ async def set_paused(
 
     def changed(app: App) -> App:
         wanted = {*app.paused, name} if paused else {*app.paused} - {name}
-        return app.but(paused=sorted(wanted & app.schedules.keys()))
+        return app.but(paused=sorted(wanted & _names_of_schedules(box, app)))
 
     await amend(box, stored, changed)
 
@@ -168,9 +174,11 @@ async def request_run(
             f"{host or 'each instance'} is a copy that gets no ticks",
             "make another with --with-schedules",
         )
-    living = [one for one in living if not one.pin or name in box.declared.spec(one).schedules]
-    await _request_runs(box, [instance.id for instance in living], name)
-    return Listing(items=[instance.host for instance in living])
+    if not (due := set(await _request_runs(box, [instance.id for instance in living], name))):
+        raise Conflict(
+            f"{host or 'each instance'} runs a release that lacks {name}", "see `carlos releases`"
+        )
+    return Listing(items=[instance.host for instance in living if instance.id in due])
 
 
 async def list_timers(
@@ -227,9 +235,16 @@ def require_room(app: App, schedules: dict[str, Schedule]) -> None:
 async def _with_paused(box: Context, app: App, instance_ids: list[str]) -> list[TimerRow]:
     """The rows of these instances' timers, and of the schedules that are paused and have none."""
     rows = await _rows(box, instance_ids, app.name, None)
-    for record in filter(None, map(box.declared.instances.get, instance_ids if app.paused else ())):
-        for name in app.paused if record.gets_timers and not is_static(box, app) else ():
-            if schedule := app.schedules.get(name):  # an older box may have removed it
+    return rows + await _paused_rows(box, instance_ids) if app.paused else rows
+
+
+@at_their_owners
+async def _paused_rows(box: Context, instance_ids: list[str]) -> list[TimerRow]:
+    rows = []
+    for instance in here(box, instance_ids):
+        app, record = instance.declared.app, instance.record
+        for name in app.paused if record.gets_timers and not instance.declared.is_static else ():
+            if schedule := app.schedules.get(name):
                 timer = Timer(instance_id=record.id, host=record.host, name=name, schedule=schedule)
                 rows.append(_row(box, app.name, timer).model_copy(update={"paused": True}))
     return rows
@@ -249,19 +264,28 @@ async def _declare(box: Context, stored: Stored[App], schedules: dict[str, Sched
 
 async def _app_with_schedule(box: Context, caller: Caller, app_name: str, name: str) -> Stored[App]:
     stored = await find_app(box, caller, app_name)
-    if names.timer_name(name) not in stored.record.schedules:
+    if names.timer_name(name) not in _names_of_schedules(box, stored.record):
         raise NotFound(f"{app_name} has no schedule named {name!r}", "see `carlos schedule ls`")
     return stored
 
 
+def _names_of_schedules(box: Context, app: App) -> set[str]:
+    """An app's own, and those of the releases that some of its instances run in its place."""
+    pins = [record.pin for record in box.declared.living(app.id) if record.pin]
+    pins += app.rollout.stopped_releases if app.rollout and app.rollout_stop else []
+    return set(app.schedules).union(*(pin.release.settings.schedules for pin in pins))
+
+
 @at_their_owners
 async def _request_runs(box: Context, instance_ids: list[str], name: str) -> list[str]:
+    """Returns the instances that have the schedule, as one on another release may not."""
+    due = []
     for instance_id in instance_ids:
         instance = box.instances.living.get(instance_id)
-        # One that has kept the release of a stopped rollout may lack the schedule.
         if instance is None or name in instance.declared.schedules:
             await box.timers.request_run(instance_id, name)
-    return instance_ids
+            due.append(instance_id)
+    return due
 
 
 @at_their_owners

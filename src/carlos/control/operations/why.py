@@ -63,6 +63,10 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
     early = await _if_it_slept_early(box, instance)
     facts = await box.sweeper.facts(instance)
     awake, failure = instance.serving is not None, instance.state.trouble
+    trouble = failure.reason if failure else box.instances.builds.failure_of(instance)
+    output = failure.output if failure else None
+    if not trouble and (failed := instance.state.last_good.failed_start):
+        trouble, output = f"its last start failed: {failed.reason}", failed.output
     return Explanation(
         host=instance.record.host,
         state=instance.state.shown,
@@ -71,8 +75,8 @@ async def _explain(box: Context, instance_id: str) -> Explanation:
         in_flight=facts.in_flight,
         last_wake=last_wake,
         last_visit=last_visit,
-        trouble=failure.reason if failure else box.instances.builds.failure_of(instance),
-        last_output=failure.output if failure else None,
+        trouble=trouble,
+        last_output=output,
     )
 
 
