@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from getpass import getuser
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +23,7 @@ from tests.support.waiting import descendants
 ROOT = Path(__file__).parents[1]
 WAKES, ROUNDS, AWAKE = 41, 15, 40
 NGINX = """
-daemon off; master_process off; pid @TMPDIR@/pid; error_log stderr; events {}
+daemon off; master_process off; user @USER@; pid @TMPDIR@/pid; error_log stderr; events {}
 http {
     access_log off; keepalive_requests 1000000000;
     client_body_temp_path @TMPDIR@; proxy_temp_path @TMPDIR@; fastcgi_temp_path @TMPDIR@;
@@ -67,7 +68,12 @@ def deploy(box: Box, nginx: str) -> None:
     box.cli("deploy", box.project(web=web, files=flask), "--app", "flask")
     fill = '/bin/sed "s|@PORT@|$PORT|; s|@TMPDIR@|$TMPDIR|g" nginx.conf > $TMPDIR/conf'
     web = f"{fill}; exec {nginx} -e stderr -c $TMPDIR/conf"
-    box.cli("deploy", box.project(web=web, files={"nginx.conf": NGINX}), "--app", "nginx")
+    box.cli(
+        "deploy",
+        box.project(web=web, files={"nginx.conf": NGINX.replace("@USER@", getuser())}),
+        "--app",
+        "nginx",
+    )
 
 
 def wake(boxes: list[Box]) -> list[str]:

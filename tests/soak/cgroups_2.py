@@ -16,7 +16,7 @@ from tests.support.targets import NEIGHBOUR, PROBE, targets_on
 from tests.support.waiting import until
 
 CGROUPS = Path("/sys/fs/cgroup")
-PATIENCE = 300  # the processor is emulated
+PATIENCE = 600  # files are slow there
 BUSY = """
 import subprocess
 for _ in range({}):

@@ -56,6 +56,7 @@ def soak(directory, options):
     files = "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"
     command = [qemu, "-m", "1G", "-nographic", "-no-reboot", "-nic", "none", "-cpu", "max"]
     command += ["-kernel", kernels[-1], "-initrd", directory / "initrd", "-virtfs", files]
+    command += ["-icount", "shift=0"]  # its clock follows its work, so the box's timeouts hold
     command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
     with (directory / "console").open("w") as console:
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=console, timeout=1800, check=True)
