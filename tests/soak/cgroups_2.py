@@ -8,6 +8,8 @@ import re
 import sys
 import tempfile
 import termios
+import traceback
+from functools import partial
 from pathlib import Path
 
 from tests.support import small_internet as internet
@@ -33,7 +35,7 @@ def cgroup_of(box, host="app.localhost"):
     return CGROUPS / line.strip().removeprefix("0::/")
 
 
-def try_doors(box, outside, counts):
+def try_doors(box, counts, outside):
     targets = targets_on(box) | {"unrouted": ["169.254.169.254", "10.0.0.1"]}
     targets["listeners"] = {"the API": ("127.0.0.1", int(box.console.rpartition(":")[2]))}
     box.call("POST", f"{box.console}/v1/accounts", json={"name": "alice"})
@@ -47,10 +49,8 @@ print(socket.create_connection({outside}, 60).recv(99).decode(), end="")
 {PROBE.read_text()}"""
     said = box.request("POST", "/python", code, host="member.localhost").json()
     report = json.loads((box.shared / "report").read_text())
-    assert (said, [name for name, is_open in report.items() if is_open]) == (
-        "hello from outside",
-        [],
-    )
+    assert said == "hello from outside", said
+    assert not any(report.values()), report
     counts["doors that were closed"] = len(report)
 
 
@@ -67,6 +67,10 @@ def pass_limits(box, counts):
 
 
 def share_the_processor(box, counts):
+    for host in ("app.localhost", NEIGHBOUR):
+        box.call(
+            "PUT", f"/apps/{host.partition('.')[0]}/instances/{host}", json={"hibernate": False}
+        )
     groups = [cgroup_of(box, host).parent for host in ("app.localhost", NEIGHBOUR)]
     for host, loops in (("app.localhost", 1), (NEIGHBOUR, 16)):
         box.request("POST", "/python", BUSY.format(loops), host=host).json()
@@ -75,12 +79,10 @@ def share_the_processor(box, counts):
         return [number(group / "cpu.stat", "usage_usec") for group in groups]
 
     before = used()
-    until(lambda: sum(used()) - sum(before) > 3 * 10**6, timeout=PATIENCE)
+    until(lambda: sum(used()) - sum(before) > 2 * 10**6, timeout=PATIENCE)
     few, many = (now - then for now, then in zip(used(), before, strict=True))
     counts["one loop's share beside 16, in percent"] = share = round(100 * few / (few + many))
     assert 40 <= share <= 60, share
-    for app in ("app", "neighbour"):
-        box.call("POST", f"/apps/{app}/restart", json={})
 
 
 def page_out(box, counts):
@@ -97,23 +99,25 @@ def page_out(box, counts):
 
 def main():
     (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
-    directory, counts = Path(tempfile.mkdtemp()), {}
-    box = Box(directory, "20s", "--max-processes", 40, env={"HOME": str(directory)})
+    directory, counts, failures = Path(tempfile.mkdtemp()), {}, []
+    box = Box(directory, "5s", "--max-processes", 40, env={"HOME": str(directory)})
     with internet.small_internet() as port, internet.as_a_user(directory, [CGROUPS]) as box.command:
         try:
             box.start(PATIENCE)
-            try_doors(box, (internet.NAME, port), counts)
             box.deploy()
-            pass_limits(box, counts)
-            share_the_processor(box, counts)
-            page_out(box, counts)
+            doors = partial(try_doors, outside=(internet.NAME, port))
+            for step in (doors, pass_limits, page_out, share_the_processor):
+                try:
+                    step(box, counts)
+                except Exception:  # a start of this machine takes too long to stop at the first
+                    failures.append(traceback.format_exc())
         finally:
             box.stop()
             print(box.log)
-        assert not re.search("not enforced|Traceback", box.log)
-        assert not [*(CGROUPS / directory.name).glob("carlos-*")]
-    print("RESULT", json.dumps(counts), flush=True)
-    termios.tcdrain(sys.stdout)
+        failures += re.findall(".*(?:not enforced|Traceback).*", box.log)
+        failures += [f"{left} is left" for left in (CGROUPS / directory.name).glob("carlos-*")]
+        print("RESULT", json.dumps([counts, failures]), flush=True)
+        termios.tcdrain(sys.stdout)
 
 
 if __name__ == "__main__":

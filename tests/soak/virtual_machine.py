@@ -62,7 +62,7 @@ def soak(directory, options):
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=console, timeout=1800, check=True)
     said = (directory / "console").read_text(errors="replace")
     if found := re.search(r"RESULT (.*)", said):
-        return json.loads(found[1]), []
+        return json.loads(found[1])
     return {}, [said[-6000:]]
 
 

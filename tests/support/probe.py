@@ -49,7 +49,9 @@ def attempts(them):
 
     def another_launch():
         lines = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline"))
-        return 1 / any(b"\0--socket\0" in line or b"\0serve\0" in line for line in lines)
+        own = os.environ.get("CARLOS_SOCKET", "none").encode()
+        others = [line for line in lines if own not in line]
+        return 1 / any(b"\0--socket\0" in line or b"\0serve\0" in line for line in others)
 
     return {
         "read its database": (data / "app.db").read_bytes,

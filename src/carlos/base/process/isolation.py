@@ -23,6 +23,9 @@ NEEDS_USER_NAMESPACES = (
     "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
 )
 NEEDS_WHOLE_PROC = "run the box where no part of /proc is masked, as it is in a container"
+_NOT_REACHED = re.compile(
+    "connection refused|ECONNREFUSED|connect.{0,200}(EACCES|Permission denied)", re.IGNORECASE
+)
 _REFUSED = re.compile(
     "Permission denied|Read-only file system|EACCES|EROFS|unable to open database", re.IGNORECASE
 )
@@ -124,6 +127,11 @@ class Isolation:
 
 
 def hint_at_refusal(output: str) -> str:
+    if _NOT_REACHED.search(output):
+        return (
+            "a member's app reaches the box's loopback and private addresses only if the operator "
+            "names them in --allow-connect"
+        )
     if not _REFUSED.search(output):
         return ""
     return (

@@ -34,7 +34,7 @@ _FEWEST_SOCKETS = 4
 _BUSY_WITHIN = 0.1  # seconds between two refills
 _WATCHED_FOR = 60
 _USUAL_PORTS = (32768, 60999)  # from which the kernel picks
-_PORTS_BESIDE_THE_BOXS = (61000, 65534)
+_PORTS_BESIDE_THE_BOXS = (61001, 65534)
 _TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

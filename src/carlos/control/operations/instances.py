@@ -17,7 +17,7 @@ from carlos.control.context import (
     named,
     until_observed,
 )
-from carlos.control.operations import copies
+from carlos.control.operations import bounds, copies
 from carlos.control.operations.configuring import Variables
 from carlos.control.operations.domains import require_right_to, take_name, taken
 from carlos.control.remote_calls import at_its_owner, at_their_owners, on_every_box
@@ -213,6 +213,7 @@ async def own_instance_at(
     stored = await named(box, keys.host_name(host), InstanceRecord)
     if stored is None:
         await require_right_to(box, caller, host)
+        await bounds.room_for(box, caller.account.id, "instances")
     elif stored.record.deletion:
         raise Conflict(f"the instance at {host!r} is being deleted", "try again in a moment")
     elif app is None or stored.record.app_id != app.id:
