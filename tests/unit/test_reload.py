@@ -26,11 +26,11 @@ class NeverQuiet:
 
 
 def test_the_last_pause_waits_for_recent_requests_and_not_for_the_oldest(monkeypatch, tmp_path):
-    async def passes(_):
+    async def passes(*_):
         return None
 
     async def run():
-        reloads = reload.Reloads(tmp_path)
+        reloads = reload.Reloads(tmp_path, passes)
         await reloads.ask()
         await asyncio.wait_for(reloads.until_paused(front), 30)
 

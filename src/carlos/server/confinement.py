@@ -38,8 +38,8 @@ def confine(options: Options, store: Store, sockets: Path) -> Confinement:
         )
     accepts = options.accepts_weak_isolation or not options.isolation
     confinement = replace(confinement, accepts_gaps=accepts)
-    if option := _serving_others(options):
-        confinement.require_whole(f"with {option} the box serves other machines")
+    if because := options.needs_isolation or _serving_others(options):
+        confinement.require_whole(because)
     if gaps := confinement.gaps():
         log.warning("not enforced on apps here: %s; see `carlos doctor`", ", ".join(gaps))
     return confinement
@@ -69,4 +69,8 @@ def _serving_others(options: Options) -> str | None:
         "--tls": options.tls,
         "--behind-https": options.behind_https,
     }
-    return next((option for option, is_chosen in chosen.items() if is_chosen), None)
+    return next((serves_others(name) for name, is_chosen in chosen.items() if is_chosen), None)
+
+
+def serves_others(option: str) -> str:
+    return f"with {option} the box serves other machines"

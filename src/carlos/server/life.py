@@ -22,7 +22,9 @@ from carlos.base.machine import has_spare_descriptor, return_free_memory
 from carlos.base.process.launcher import Launcher
 from carlos.base.tasks import Tasks, first_of
 from carlos.base.vault import Vault
+from carlos.db.catalog import keys
 from carlos.db.catalog.gateway import until_etcd_answers
+from carlos.db.catalog.interface import list_all
 from carlos.db.journal.app_log import AppLog
 from carlos.db.timers.timers import Timers
 from carlos.engine.fleet.membership import Fleet, Joining, joined
@@ -61,11 +63,12 @@ class Life:
     before: Handover
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     after: Handover | None = None
+    is_serving: asyncio.Event = field(default_factory=asyncio.Event)
     had_terminal: bool = field(default_factory=partial(os.isatty, 2))
 
     async def live(self, sockets: Sockets) -> Handover | None:
         """Serve until the box stops. For a reload, returns what the next process gets."""
-        self._reloads = Reloads(self.settings.layout.incoming)
+        self._reloads = Reloads(self.settings.layout.incoming, self._has_members)
         loop = asyncio.get_running_loop()
         for number in SIGNALS:
             loop.add_signal_handler(number, self._hear, number)
@@ -90,6 +93,10 @@ class Life:
             self._reloads.begin()
         else:
             self.stop.set()
+
+    async def _has_members(self) -> bool:
+        await self.is_serving.wait()
+        return len((await list_all(self._catalog, keys.account())).entries) > 1
 
     async def _stay_in_fleet(self, joining: Joining, sockets: Sockets) -> None:
         await self._serve_in_fleet(joining, sockets)
@@ -148,7 +155,10 @@ class Life:
                 upkeep.spawn(_watch_descriptors(), "watching descriptors")
                 upkeep.spawn(_keep_returning_memory(engine), "returning memory")
                 endings = [self.stop.wait(), *([fleet.lost.wait()] if fleet else [])]
+                self._catalog = engine.context.catalog
+                self.is_serving.set()
                 await first_of(*endings, self._reloads.until_paused(front))
+                self.is_serving.clear()
                 await upkeep.cancel()
                 if self.stop.is_set():
                     log.info("shutting down")

@@ -41,3 +41,4 @@ class Options:
     tls: Tls | None
     behind_https: bool
     fleet: Joining | None = None
+    needs_isolation: str | None = None  # why the real box does, where a trial cannot tell

@@ -7,13 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from carlos.base.tasks import finishing
 from carlos.model.errors import CarlosError
 from carlos.server.front import Front
-from carlos.server.trial import TRIAL_VARIABLE
+from carlos.server.trial import MEMBERS_VARIABLE, TRIAL_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ _LOOK_EVERY = 0.02
 
 
 class Reloads:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, has_members: Callable[[], Awaitable[bool]]) -> None:
+        self._has_members = has_members
         self.started = time.time()
         self._scratch = scratch
         self._trial: asyncio.Task[None] | None = None
@@ -64,8 +65,13 @@ class Reloads:
 
     async def _try(self) -> None:
         log.info("trying the installed version, for a reload")
+        try:
+            has_members = await self._has_members()
+        except CarlosError as error:
+            log.error("no reload, as the accounts cannot be read: %s", error)
+            raise
         with tempfile.TemporaryDirectory(dir=self._scratch) as directory:
-            failure = await _run_trial(Path(directory))
+            failure = await _run_trial(Path(directory), has_members)
         if failure is not None:
             reason = failure.strip().rpartition("\n")[2].removeprefix("carlos: ")
             log.error("no reload, as the installed version cannot start:\n%s", failure.rstrip())
@@ -75,9 +81,10 @@ class Reloads:
         self._has_passed.set()
 
 
-async def _run_trial(directory: Path) -> str | None:
+async def _run_trial(directory: Path, has_members: bool) -> str | None:
     """Run this box's command line as a trial. Returns the end of its output if it fails."""
     variables = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    variables[MEMBERS_VARIABLE] = "1" if has_members else ""
     with (directory / "output").open("w+", errors="replace") as output:
         try:
             process = subprocess.Popen(

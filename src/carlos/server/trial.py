@@ -1,7 +1,7 @@
 """The trial before a reload, as the installed version runs it.
 
 It checks the box's own options and formats, and then starts and stops a box with no apps in an
-empty directory.
+empty directory. That box must keep apps apart wherever the real one must.
 """
 
 import os
@@ -13,15 +13,18 @@ from pathlib import Path
 from carlos.base import home
 from carlos.base.files import require_known_format
 from carlos.base.layout import Layout
+from carlos.server.confinement import serves_others
 from carlos.server.options import Options
 
 TRIAL_VARIABLE = "CARLOS_TRIAL_DATA"
+MEMBERS_VARIABLE = "CARLOS_TRIAL_HAS_MEMBERS"
 
 
 def trial_options(options: Options) -> Options | None:
     """The options of the trial's box, if this process is a trial."""
     if not (directory := os.environ.get(TRIAL_VARIABLE)):
         return None
+    with_members = "this box has members" if os.environ.get(MEMBERS_VARIABLE) else None
     return replace(
         options,
         layout=Layout(Path(directory)),
@@ -32,6 +35,7 @@ def trial_options(options: Options) -> Options | None:
         key=None,
         tls=None,
         fleet=None,
+        needs_isolation=serves_others("--tls") if options.tls else with_members,
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import socket
 import sqlite3
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 from tests.support.box import CARLOS, refusal, run_cli
 from tests.support.reloading import Visitors, as_systemd, installed, open_websocket, reload
+from tests.support.targets import needs_cgroups, needs_networks
 from tests.support.waiting import until
 
 
@@ -90,6 +92,24 @@ def test_the_old_version_serves_on_if_the_new_one_cannot_start(start_box, tmp_pa
         db.execute(f"PRAGMA user_version = {version}")
     assert box.get().json()["pid"] == pid
     box.expects_traceback = True
+
+
+@needs_cgroups
+@needs_networks
+def test_a_box_serves_on_if_after_a_reload_it_could_not_keep_apps_apart(start_box, tmp_path):
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "slirp4netns").symlink_to(shutil.which("slirp4netns"))
+    box = start_box(command=installed(tmp_path), env={"PATH": str(programs)})
+    box.cli("accounts", "create", "alice")
+    (programs / "slirp4netns").unlink()
+    message = refusal(run_cli("reload", env=box.env))
+    assert ("this box has members" in message, "install slirp4netns" in message) == (True, True)
+    assert len(box.json("accounts", "list")) == 2
+
+    (programs / "caddy").symlink_to("/bin/false")  # a trial only looks for it
+    trial = box.env | {"CARLOS_TRIAL_DATA": str(tmp_path / "trial")}
+    with_tls = run_cli("serve", "--tls", "--domain", "box.example", env=trial)
+    assert "with --tls the box serves other machines" in refusal(with_tls)
 
 
 def test_connections_wait_in_systemds_socket_while_the_box_is_down(start_box, tmp_path):
