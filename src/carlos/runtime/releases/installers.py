@@ -8,6 +8,7 @@ import configparser
 import os
 import re
 import shutil
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -107,7 +108,7 @@ def _holds_credentials(path: Path) -> bool:
         text = path.read_text(errors="replace")
     except OSError:
         return False
-    words = re.split(r"""[\s"'=]""", text)
+    words = text.split()  # and not at = or quotes, which a password may hold
     return bool(_SETS_A_CREDENTIAL.search(text) or any(map(_HOLDS_A_CREDENTIAL.search, words)))
 
 
@@ -118,7 +119,9 @@ def _users_files() -> list[Path]:
 def _systems_files() -> list[Path]:
     places = (*_system_directories(), Path("/etc"))
     found = [place / name for place in places for name in ("uv/uv.toml", "pip/pip.conf")]
-    return [*found, Path("/etc/pip.conf"), *map(Path, _OF_NPM)]
+    nodes = [Path(node).resolve() for node in filter(None, [shutil.which("node")])]
+    found += [node.parent.parent / "etc/npmrc" for node in nodes]
+    return [*found, Path("/etc/pip.conf"), Path(sys.prefix, "pip.conf"), *map(Path, _OF_NPM)]
 
 
 def _config_home() -> Path:
