@@ -44,11 +44,15 @@ def test_ordinary_things_work_and_a_sibling_is_as_closed_as_a_stranger(start_box
     box.deploy()
     sibling = box.call("PUT", "/apps/app/instances/two.localhost", json={"wait": True})["data_dir"]
     script = f"""
-import asyncio, multiprocessing, os, socket, ssl, tempfile
+import asyncio, concurrent.futures, ctypes, errno, multiprocessing, os, socket, ssl, tempfile
 multiprocessing.Lock(); ssl.create_default_context(); socket.create_server(("127.0.0.1", 0))
 socket.getaddrinfo("localhost", 80); asyncio.run(asyncio.sleep(0)); os.nice(1)
 os.replace(tempfile.mkstemp()[1], "moved"); os.chmod("moved", 0o700)
 open("/dev/stdout", "w").write("fine")
+libc = ctypes.CDLL(None, use_errno=True)
+assert (libc.syscall(435, 0, 0), ctypes.get_errno()) == (-1, errno.ENOSYS), "clone3"
+assert (libc.socket(socket.AF_VSOCK, 1, 0), ctypes.get_errno()) == (-1, errno.EAFNOSUPPORT)
+assert concurrent.futures.ThreadPoolExecutor().submit(os.system, "true").result() == 0
 os.listdir({sibling!r})
 """
     result = box.try_cli("run", "--host", "app.localhost", "--", sys.executable, "-c", script)

@@ -156,7 +156,8 @@ def test_the_operators_app_has_the_boxs_loopback_and_its_own_ports(box):
         project = box.project(interface="0.0.0.0", port=fixed, version=version)
         assert "warning" not in box.cli("deploy", project, "--app", "app")
         assert box.get().json()["version"] == version
-    assert call(box, listener(box.stack)) == call(box, listener(box.stack, internet.BOX))
+    assert call(box, listener(box.stack)) == "connected"
+    assert call(box, listener(box.stack, internet.BOX)) == "connected"
     assert call(box, box.outside, reads=True) == "hello from outside"
     assert call(box, ("localhost", listener(box.stack)[1])) == "connected"
     within = f"""

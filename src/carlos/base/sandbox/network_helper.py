@@ -66,7 +66,8 @@ def _answer(orders: socket.socket, work: Callable[..., list[int]], *arguments: o
     try:
         made = work(*arguments)
     except OSError as error:
-        problem = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        reason = error.strerror or str(error)  # that of a missing device has no number
+        problem = f"{error.filename}: {reason}" if error.filename else reason
     with suppress(ConnectionError):
         socket.send_fds(orders, [marshal.dumps(problem)], made)
     for descriptor in made:

@@ -43,6 +43,10 @@ REFUSALS = (
     Refusal((41, 198), (2, _IF_EQUAL, 256), errno.EPROTONOSUPPORT),  # IPPROTO_SMC
     Refusal((41, 198), (2, _IF_EQUAL, 262), errno.EPROTONOSUPPORT),  # IPPROTO_MPTCP
     Refusal((425, 425), None, errno.ENOSYS),  # io_uring_setup, which this filter cannot see into
+    # clone3 can start a child in another cgroup, unseen by Landlock. libc falls back on clone.
+    Refusal((435, 435), None, errno.ENOSYS),
+    # AF_VSOCK leads out of a network namespace, to the machine's own services and its hypervisor.
+    Refusal((41, 198), (0, _IF_EQUAL, 40), errno.EAFNOSUPPORT),
     # These would fill the disk in an instant, before the box could notice. libc writes instead.
     Refusal((285, 47), (1, _IF_EQUAL, 0), errno.EOPNOTSUPP),  # fallocate
     Refusal((285, 47), (1, _IF_EQUAL, 1), errno.EOPNOTSUPP),  # beyond the file's end
