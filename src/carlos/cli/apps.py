@@ -1,5 +1,6 @@
 """carlos apps"""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import typer
@@ -38,6 +39,11 @@ def list_apps(json: Json = False) -> None:
             map(_cells, apps),
         )
         for app in apps:
+            shown = [
+                name for name in ("sleep", "disk", "cpu") if app.get(name) not in (None, "stop")
+            ]
+            if shown:
+                say(f"{app['name']}: {_settings_in_words(app, shown)}")
             if app["template"]:
                 _say_template(app["name"], app["template"])
     else:
@@ -100,7 +106,7 @@ def set_app(
         raise BadInput("nothing to set", "see `carlos apps set --help`")
     client = Client()
     row = client.send("PATCH", f"/apps/{client.app(_either(name, app))}", json=settings)
-    say(f"recorded for {row['name']}: {', '.join(f'{s} {_in_words(row[s])}' for s in settings)}")
+    say(f"recorded for {row['name']}: {_settings_in_words(row, settings)}")
     if again := [name for name in settings if name in row.get("from_file", ())]:
         say(f"warning: carlos.toml names {', '.join(again)}, so the next deploy undoes this")
     if any(row[one] and not row[f"{one}_enforced"] for one in {"memory", "cpu"} & {*settings}):
@@ -151,6 +157,10 @@ def _either(name: str | None, app: str | None) -> str | None:
     if name is not None and app not in (None, name):
         raise BadInput(f"two apps were named, {name!r} and {app!r}", "name one")
     return app if name is None else name
+
+
+def _settings_in_words(app: dict[str, Any], settings: Iterable[str]) -> str:
+    return ", ".join(f"{name} {_in_words(app[name])}" for name in settings)
 
 
 def _in_words(value: bool | float | str | list[str] | None) -> str:

@@ -151,9 +151,10 @@ def capacity(
     say_table(headings, (_total_cells(answer[side]) for side in sides))
     if suspending := answer.get("with_suspension"):
         saving = answer["present"]["usd_per_month"] - suspending["usd_per_month"]
+        effect = f"saves ${saving:,.2f}" if saving >= 0 else f"costs ${-saving:,.2f} more"
         say(
             f"with that window and `apps set --sleep suspend`, it would be "
-            f"{suspending['hours_per_day']:,.1f} hours a day, which saves ${saving:,.2f} a month"
+            f"{suspending['hours_per_day']:,.1f} hours a day, which {effect} a month"
         )
     if count := answer.get("suspended"):
         memory = format_size(answer["suspended_memory_bytes"])

@@ -96,6 +96,7 @@ def test_text_stays_text(box):
         ("VACUUM INTO '{shared}/other.db'", "too many attached|readonly"),
         ("SELECT load_extension('nothing')", "not authorized"),
         ("BEGIN", "not a query"),
+        ("", "not a query"),
         ("SELECT randomblob(900000000)", "too much memory"),
     ],
 )

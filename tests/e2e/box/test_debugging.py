@@ -84,6 +84,17 @@ def test_run_works_when_the_app_cannot_start_and_what_it_writes_is_kept(start_bo
     assert box.get().status == 200
 
 
+def test_run_warns_if_a_failed_migration_has_left_it_on_the_old_version(start_box):
+    box = start_box()
+    box.cli("deploy", box.project(), "--app=app", "--version=v1")
+    box.cli("ship", box.project("release: false"), "--app=app", "--version=v2")
+    box.cli("promote", "v2")
+    until(lambda: box.instance()["reason"])
+    result = box.try_cli("run", "--all", "--", "true")
+    assert result.returncode == 0
+    assert "running on version v1, as version v2 could not migrate" in result.stderr
+
+
 def test_the_request_log(start_box):
     box = start_box("1s")
     box.deploy()

@@ -58,7 +58,7 @@ def test_an_app_that_writes_without_end_loses_nobody_else_a_write(start_box, tmp
         hog.request("POST", "/python", code, {"Host": "app.localhost"})
         until(lambda: is_failed_for("while the disk had only"))
         hog.close()
-        until(lambda: box.get() and is_failed_for("is not started, as its files take"))
+        until(lambda: box.get() and is_failed_for("and the disk is short"))
         assert box.call("POST", f"/hosts/{NEIGHBOUR}/snapshots")
         box.until_uploaded(NEIGHBOUR)
         box.cli("run", "--host", "app.localhost", "--", "rm", "junk")
@@ -79,6 +79,8 @@ def test_an_instance_past_its_disk_limit_waits_until_that_is_raised(start_box):
     box.request("POST", "/?keep=large", os.urandom(3 * 10**6))
     until(lambda: "went past its disk limit of 2.0 MB" in (box.instance()["reason"] or ""))
     until(lambda: box.get() and "apps set --disk" in box.instance()["reason"])
+    assert box.instance()["reason"].startswith("its files take 3")
+    assert "disk 2.0 MB" in box.cli("apps", "list")
     box.cli("apps", "set", "--disk", "10MB")
     until(lambda: box.get().status == 200)
 

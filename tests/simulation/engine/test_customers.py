@@ -4,6 +4,7 @@ import pytest
 
 from carlos.cli.instances import _cells
 from carlos.control.operations import (
+    console,
     deleting,
     instances,
     pins,
@@ -137,6 +138,19 @@ def test_sleepers_that_cannot_start_stop_a_rollout_and_serve_again(world, stoppe
 def test_a_rollback_after_a_stop_takes_all_to_the_version_before_it(world, stopped):
     assert world.do(rollouts.roll_back, "app", None).release.version == "v1"
     assert (counts(world), listed(world)["v2"].stopped) == ({"v1": 6}, None)
+
+
+def test_a_start_from_the_console_settles_a_migration_that_was_rolled_back(world):
+    first, second = sign_up(world, 2)
+    migrating(world, "v2", failing_on=[second])
+    first_goes(world, first)
+    world.deploy("v2")
+    assert world.visit(second) == "v1"
+    world.advance(1000)
+    world.do(rollouts.roll_back, "app", None)
+    assert "could not migrate" in world.why(second).trouble
+    world.do(console.start, second)
+    assert world.why(second).trouble is None
 
 
 def test_one_instance_can_be_taken_off_a_stopped_release(world, stopped):

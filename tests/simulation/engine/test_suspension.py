@@ -1,10 +1,13 @@
 """When a suspended process is resumed or ended, on virtual time."""
 
+import re
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from carlos.base.file_events import FileEvents
+from carlos.cli import costs
 from carlos.control.operations.capacity import capacity
 from carlos.control.operations.usage import list_usage
 from carlos.model.errors import Conflict
@@ -83,6 +86,16 @@ def test_capacity_says_what_suspension_would_save(world, instance):
     result = world.do(capacity, "20s", None)
     assert result.proposed.hours_per_day == pytest.approx(24 * 30 / HOUR, rel=0.02)
     assert result.with_suspension.hours_per_day == pytest.approx(24 * 20 / HOUR, rel=0.02)
+
+
+@pytest.mark.parametrize(("idle", "words"), [("1s", r"saves \$\d"), ("2h", r"costs \$\S+ more")])
+def test_capacity_calls_no_higher_cost_a_saving(world, instance, monkeypatch, capsys, idle, words):
+    world.visit()
+    world.advance(DAY)
+    answer = world.do(capacity, idle, None).model_dump(mode="json")
+    monkeypatch.setattr(costs, "Client", lambda: SimpleNamespace(send=lambda *_, **__: answer))
+    costs.capacity(idle=idle)
+    assert re.search(words, capsys.readouterr().out)
 
 
 def test_a_snapshot_that_could_pause_and_so_thaw_it_waits_for_the_freeze(world, instance):

@@ -87,7 +87,7 @@ class DiskWatch:
             return
         size = await asyncio.to_thread(space_taken, stopped.directories)
         self._stopped[name] = stopped._replace(size=size)
-        taking = f"is not started, as its files take {format_size(size)}"
+        taking = f"its files take {format_size(size)}"
         deleting = "delete some with `carlos run`, or"
         if stopped.short_disk is None and limit and size > limit:
             raise StartFailed(

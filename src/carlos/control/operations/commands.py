@@ -68,8 +68,9 @@ async def run_on(
     request = await _enter(instance)
     try:
         app, asked = request.app, command.terminal
-        if app is not instance.serving and (trouble := instance.state.trouble):
-            await tell({"warning": f"running without the app, as {trouble.reason}"})
+        if trouble := instance.state.trouble:
+            how = f"on version {app.spec.version}" if app is instance.serving else "without the app"
+            await tell({"warning": f"running {how}, as {trouble.reason}"})
         if len(app.commands) >= MOST_AT_ONCE:
             raise TooMany(f"{MOST_AT_ONCE} commands are already running on {record.host}")
         stdin = Terminal(asked.rows, asked.columns, asked.term) if asked else command.stdin

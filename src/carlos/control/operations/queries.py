@@ -43,7 +43,7 @@ Answer = tuple[str, str]  # an instance's id, and the reader's lines for it
 
 
 class Query(BaseModel, extra="forbid"):
-    sql: str = Field(min_length=1, max_length=100_000)
+    sql: str = Field(max_length=100_000)
     host: str | None = None  # all instances by default
     database: str | None = None  # a path in the data directory
     limit: int = Field(1000, ge=1, le=100_000)  # rows of each instance

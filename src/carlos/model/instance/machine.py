@@ -1073,7 +1073,8 @@ class Step:
     def _forgive(self) -> None:
         """Clear the back-off and any failed change, because a person has asked for a start."""
         s = self.s
-        if s.is_set_back:
+        # A change that has been withdrawn is forgotten too, but not while another is being made.
+        if s.is_set_back or (s.last_good.setback and not (s.start or s.trial)):
             self._set_last_good(s.last_good.but(setback=None))
         if s.current_failure:
             s.failure = None
