@@ -12,6 +12,7 @@ from carlos.model.sizes import format_size
 
 _MOST_KEPT_BACK = 2 * 10**9
 _BLOCK = 512
+_SMALLEST_FILE = 4096  # as an empty one takes an inode too
 
 
 class Room(NamedTuple):
@@ -20,9 +21,12 @@ class Room(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "Room":
+        """No larger a share of the disk counts as free than is free of its inodes."""
         disk = os.statvfs(path)
-        kept_back = min(disk.f_blocks * disk.f_frsize // 4, _MOST_KEPT_BACK)
-        return cls(disk.f_bavail * disk.f_frsize, kept_back)
+        size, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+        if disk.f_files and disk.f_favail:  # some file systems, such as btrfs, do not count them
+            free = min(free, size * disk.f_favail // disk.f_files)
+        return cls(free, min(size // 4, _MOST_KEPT_BACK))
 
     @property
     def is_short(self) -> bool:
@@ -46,7 +50,8 @@ def space_taken(directories: Collection[Path], pids: Iterable[int] = ()) -> int:
             for entry in entries:
                 with suppress(OSError):
                     found = entry.stat(follow_symlinks=False)
-                    sizes[found.st_dev, found.st_ino] = found.st_blocks * _BLOCK
+                    size = max(found.st_blocks * _BLOCK, _SMALLEST_FILE)
+                    sizes[found.st_dev, found.st_ino] = size
                     waiting += [entry.path] * stat.S_ISDIR(found.st_mode)
     for directory in directories:
         with suppress(OSError):

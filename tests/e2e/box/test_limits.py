@@ -16,7 +16,7 @@ import os, pathlib, sys
 from carlos.base.sandbox import kernel, mounts
 data = os.environ["CARLOS_DATA"]
 mounts.take_own_users(kernel.NEW_MOUNTS)
-kernel.call("mount", b"tmpfs", data.encode(), b"tmpfs", 0, b"size=400m")
+kernel.call("mount", b"tmpfs", data.encode(), b"tmpfs", 0, b"size=400m,nr_inodes=6000")
 os.mkdir(f"{data}/box")
 pathlib.Path(data, "box/operator-token").write_text("token")
 os.execv(sys.argv[1], sys.argv[1:])
@@ -32,6 +32,12 @@ with open("junk", "wb") as junk:
     while True:
         junk.write(os.urandom(8) + block)
 """
+EMPTY_FILES = """
+import itertools, os
+os.mkdir("junk")
+for number in itertools.count():
+    open(f"junk/{number}", "w").close()
+"""
 
 
 def test_an_app_that_writes_without_end_loses_nobody_else_a_write(start_box, tmp_path):
@@ -43,6 +49,7 @@ def test_an_app_that_writes_without_end_loses_nobody_else_a_write(start_box, tmp
     box.deploy("neighbour")
     box.deploy()
     box.sql("CREATE TABLE notes (padding)", NEIGHBOUR)
+    box.sql("CREATE TABLE stays (name)")  # a directory that is emptied would be restored
     written = count(1)
 
     def write():
@@ -52,16 +59,18 @@ def test_an_app_that_writes_without_end_loses_nobody_else_a_write(start_box, tmp
     def is_failed_for(reason):
         return write() and reason in (box.instance()["reason"] or "")
 
-    for reserves in (False, True):
+    plain, reserving = (WITHOUT_END.format(reserves=one) for one in (False, True))
+    for code in (plain, reserving, EMPTY_FILES):
         hog = box.connect()
-        code = WITHOUT_END.format(reserves=reserves)
         hog.request("POST", "/python", code, {"Host": "app.localhost"})
         until(lambda: is_failed_for("while the disk had only"))
         hog.close()
         until(lambda: box.get() and is_failed_for("and the disk is short"))
         assert box.call("POST", f"/hosts/{NEIGHBOUR}/snapshots")
         box.until_uploaded(NEIGHBOUR)
-        box.cli("run", "--host", "app.localhost", "--", "rm", "junk")
+        box.cli("run", "--host", "app.localhost", "--", "rm", "-r", "junk")
+        if code != plain:  # the pause after each failure in a row is longer
+            box.cli("restart", "--app", "app")
         until(lambda: write() and box.get().status == 200)
     assert box.sql("SELECT count(*) FROM notes", NEIGHBOUR) == [[next(written) - 1]]
     assert (box.instance(NEIGHBOUR)["reason"], box.instance(NEIGHBOUR)["data_problems"]) == (
