@@ -201,6 +201,9 @@ class Layout:
     def environments(self, app_id: str) -> Path:
         return self.app(app_id) / "environments"
 
+    def fixed_ports(self, app_id: str) -> Path:
+        return self.app(app_id) / "fixed-ports"
+
     def package_cache(self, app_id: str) -> Path:
         return self.app(app_id) / "package-cache"
 

@@ -17,12 +17,13 @@ from carlos.base.process.attached import Attached, Terminal
 from carlos.base.process.interface import Process
 from carlos.base.process.launcher import Launch, Launcher, in_shell
 from carlos.base.process.output import Sink
-from carlos.base.process.server import Place, Server, SocketServer
+from carlos.base.process.server import FixedPorts, Place, Server, SocketServer
 from carlos.base.tasks import cancel
 from carlos.model.addresses import Site
 from carlos.model.checks import Check
 from carlos.model.records import App, InstanceRecord, Plan, Release
 from carlos.model.run_spec import RunSpec
+from carlos.model.timeouts import Timeouts
 from carlos.model.timers import Timer
 from carlos.model.warmth import TemplateStatus
 from carlos.runtime import examination
@@ -35,6 +36,7 @@ from carlos.runtime.releases.local import LocalReleases
 from carlos.runtime.templates import Templates
 
 _NAMES_ITS_PLACE = re.compile(r"\$\{?(PORT|CARLOS_SOCKET)\b")
+_PORT_APPEARS_WITHIN = Timeouts().ready - 3
 
 
 @dataclass
@@ -48,7 +50,7 @@ class LocalRuntime:
     control: ControlSockets
     folders: Folders
     ports: Ports
-    _fixed_ports: dict[str, set[int]] = field(default_factory=dict)  # by release
+    _fixed_ports: dict[str, FixedPorts] = field(default_factory=dict)  # by app
     _starts: "count[int]" = field(default_factory=lambda: count(1))
 
     @property
@@ -198,7 +200,10 @@ class LocalRuntime:
         token = self.launches.environments.token(spec)
         release, fixed_ports = release_of(spec), None
         if not _NAMES_ITS_PLACE.search((release.procfile or {}).get("web", "$CARLOS_SOCKET")):
-            fixed_ports = self._fixed_ports.setdefault(release.id, set())
+            if (app_id := spec.app.id) not in self._fixed_ports:
+                file = self.launches.layout.fixed_ports(app_id)
+                self._fixed_ports[app_id] = FixedPorts(_PORT_APPEARS_WITHIN, file)
+            fixed_ports = self._fixed_ports[app_id]
         return SocketServer(process, place, kind, headers, token, give_back, fixed_ports)
 
     def _for_template(self, spec: RunSpec) -> Launch:

@@ -150,6 +150,12 @@ def test_each_door_is_closed_to_a_member_in_every_role(box):
     assert call(box, service, "warm.localhost", timeout=1) == "refused"
 
 
+def test_a_port_that_answers_before_the_apps_own_gets_no_visitor(box):
+    web = f"{sys.executable} -Sm http.server 8001 --bind 127.0.0.1 & exec ./app"
+    box.cli("deploy", box.project(web=web, interface="127.0.0.1", start_takes=5), "--app", "app")
+    assert b'"pid"' in box.get().body
+
+
 def test_the_operators_app_has_the_boxs_loopback_and_its_own_ports(box):
     fixed = box.stack.enter_context(socket.create_server(("127.0.0.1", 8000))).getsockname()[1]
     for version in ("v1", "v2"):  # the second starts while the first has the same port

@@ -1,6 +1,7 @@
 """A launched process that answers HTTP, and the wait until it is ready."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from carlos import __version__
+from carlos.base import files
 from carlos.base.http.messages import Reply, UpstreamError
 from carlos.base.http.upstream import Upstream, fetch
 from carlos.base.process.group import Group
@@ -15,9 +17,23 @@ from carlos.base.process.interface import Process, StartFailed
 from carlos.base.tasks import cancel
 from carlos.model.times import format_duration
 
-# How long $PORT has to appear, before another port is taken for the app's. One for metrics, say,
-# may open first.
-_FIXED_PORT_TAKEN_AFTER = 3
+
+class FixedPorts:
+    """The ports, other than $PORT, on which an app has answered.
+
+    Another port, such as one for metrics, may open before $PORT does, and must get no visitors.
+    So a new one is taken only after `patience` seconds, and is then remembered in `file`.
+    """
+
+    def __init__(self, patience: float, file: Path | None = None) -> None:
+        self.patience = patience
+        self._file = file
+        self.known = set(map(int, file.read_text().split())) if file and file.exists() else set()
+
+    def add(self, port: int) -> None:
+        if port not in self.known and self._file:
+            files.write(self._file, " ".join(map(str, [*self.known, port])).encode())
+        self.known.add(port)
 
 
 @dataclass(frozen=True)
@@ -75,16 +91,16 @@ class SocketServer:
         site_headers: Mapping[str, str],
         token: str,
         on_stopped: Callable[[], None],
-        fixed_ports: set[int] | None = None,
+        fixed_ports: FixedPorts | None = None,
     ) -> None:
-        """`fixed_ports` are those on which its release has answered. None: it can have none."""
+        """Without `fixed_ports`, it can only be on its socket or on $PORT."""
         self.process = process
         self.place = place
         self.kind = kind
         self.last_probe: int | None = None
         self.upstream = Upstream(str(place.socket))
         self._fixed_ports = fixed_ports
-        self._first_seen: dict[int, float] = {}  # by port
+        self._began = time.monotonic()
         self._headers = {**site_headers, "User-Agent": f"carlos-probe/{__version__}"}
         self._token = token
         self._on_stopped = on_stopped
@@ -128,13 +144,8 @@ class SocketServer:
             return []
         if (given := [one for one in found if one[1] == port]) or self._fixed_ports is None:
             return given
-        now = asyncio.get_running_loop().time()
-        return [
-            (host, fixed)
-            for host, fixed in found
-            if fixed in self._fixed_ports
-            or now - self._first_seen.setdefault(fixed, now) >= _FIXED_PORT_TAKEN_AFTER
-        ]
+        has_waited = time.monotonic() - self._began >= self._fixed_ports.patience
+        return [one for one in found if has_waited or one[1] in self._fixed_ports.known]
 
 
 async def until_ready(server: Server, path: str, timeout: float) -> None:

@@ -16,7 +16,7 @@ from carlos.base.http.messages import UpstreamError
 from carlos.base.layout import BuildPaths
 from carlos.base.process.interface import run_to_success
 from carlos.base.process.launcher import in_shell
-from carlos.base.process.server import Place, SocketServer
+from carlos.base.process.server import FixedPorts, Place, SocketServer
 from carlos.base.tasks import finishing, in_thread
 from carlos.model.own_paths import FOR_WRITING, covers, is_code, is_database, outermost
 from carlos.model.records import Plan, Release
@@ -99,7 +99,9 @@ async def by_trial(
         await run_to_success(steps.launcher.launch(launch), 4 * steps.timeout)
     launch = steps.launch(in_shell(lines["web"]), is_shown=False)
     process = steps.launcher.launch(replace(launch, group=place.group))
-    server = SocketServer(process, place, "plain", headers, "", lambda: None, fixed_ports=set())
+    server = SocketServer(
+        process, place, "plain", headers, "", lambda: None, FixedPorts(patience=3)
+    )
     try:
         with suppress(TimeoutError):
             await asyncio.wait_for(_until_answered(server), steps.timeout)
