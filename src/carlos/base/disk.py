@@ -46,7 +46,7 @@ def space_taken(directories: Collection[Path], pids: Iterable[int] = ()) -> int:
     waiting = list(map(str, directories))
     devices = set()
     while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:
+        with suppress(OSError), os.scandir(_made_readable(waiting.pop())) as entries:
             for entry in entries:
                 with suppress(OSError):
                     found = entry.stat(follow_symlinks=False)
@@ -63,3 +63,14 @@ def space_taken(directories: Collection[Path], pids: Iterable[int] = ()) -> int:
                     if not (found := descriptor.stat()).st_nlink and found.st_dev in devices:
                         sizes[found.st_dev, found.st_ino] = found.st_blocks * _BLOCK
     return sum(sizes.values())
+
+
+def _made_readable(directory: str) -> str:
+    """Give its owner back the right to list it, as its files could otherwise grow unseen."""
+    if not os.access(directory, os.R_OK | os.X_OK):
+        handle = os.open(directory, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            Path(f"/proc/self/fd/{handle}").chmod(stat.S_IMODE(os.fstat(handle).st_mode) | 0o500)
+        finally:
+            os.close(handle)
+    return directory
