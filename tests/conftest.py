@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import defaultdict
 from functools import cache
@@ -19,6 +20,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # at the default, simulations spend much of their time on collections
 
 
 def pytest_collection_modifyitems(config, items):

@@ -189,7 +189,7 @@ def test_a_store_that_hangs_stops_no_answer_and_is_reported_until_it_is_back(
     assert (row["durability"], bool(row["behind_since"])) == ("behind", True)
     assert "behind since" in box.cli("instances", "list")
     overview, page = in_the_console(box)
-    assert ("It is behind" in overview, "behind since" in page) == (True, True)
+    assert ("It is behind" in overview, "It fell behind" in page) == (True, True)
     assert (metric(box, "behind"), metric(box, "behind_seconds") > 0) == (1, True)
 
     relay.flowing.set()

@@ -113,7 +113,10 @@ def test_a_disk_that_takes_no_more_gives_an_error_and_loses_nothing(start_box, t
     data.fill(directory / "app.db", 6)
     data.fill(tmp_path / "large.db", 6)
     children = Path(f"/proc/{box.process.pid}/task/{box.process.pid}/children").read_text()
-    for pid in (box.process.pid, int(children.split()[0])):  # and the helpers' parent
+    (of_jobs,) = (
+        pid for pid in children.split() if "forker" in Path(f"/proc/{pid}/cmdline").read_text()
+    )
+    for pid in (box.process.pid, int(of_jobs)):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (1_000_000, resource.RLIM_INFINITY))
     assert "app.db" in refusal(box.try_cli("db", "backup"))
     assert "File too large" in refusal(box.try_cli("db", "import", "--file", "large.db"))

@@ -213,4 +213,4 @@ def test_usage_is_how_long_the_processes_lived(start_box):
         instance["recorded"]["wakes_per_day"], abs=0.02
     )
     assert replay["proposed"]["peak_memory_bytes"] > 2**20
-    assert "5s -> 1h" in box.cli("capacity", "--idle", "1h")
+    assert "12s -> 1h" in box.cli("capacity", "--idle", "1h")

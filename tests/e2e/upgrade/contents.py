@@ -116,13 +116,16 @@ def assert_home_is_there(box, host):
     assert box.cli("run", "--host", host, "--", "sh", "-c", "cat ~/.var/notes") == f"{host}\n"
 
 
-def assert_all_is_there(box, contents):
-    """Changes nothing, so it can be repeated at each step of an upgrade."""
+def assert_all_is_there(box, contents, *, is_older=False):
+    """Changes nothing, so it can be repeated at each step of an upgrade.
+
+    A box that `is_older` than the one that was filled lacks the fields that were added since.
+    """
     for path, fields in LISTINGS.items():
         before, now = contents.listings[path], rows(box, path)
         assert len(now) == len(before) > 0, path
         for old, new in zip(before, now, strict=True):
-            kept = fields.split() if fields else old
+            kept = fields.split() if fields else new if is_older else old
             assert {name: new[name] for name in kept} == {name: old[name] for name in kept}, path
     assert next_times(box) == contents.timers
 

@@ -130,7 +130,7 @@ def test_the_released_version_takes_back_what_todays_has_written(fleet):
     contents = fill(new)
     old = fleet.start("old", command=released_command())
     old.cli("fleet", "drain", "new")
-    assert_all_is_there(old, contents)
+    assert_all_is_there(old, contents, is_older=True)
     fleet.stop("new")
     assert {row["id"] for row in rows(old, "/usage?since=1d")} == contents.usage.keys()
 

@@ -51,7 +51,7 @@ class Guard:
             client, now = scope["state"]["client"], self._box.clock.monotonic()
             await asyncio.sleep(self._throttle.pause_after_failure(client, now))
             hint = "the box's operator can make one with `carlos tokens create`"
-            refusal = Unauthorized("the token is missing, wrong, expired or revoked", hint)
+            refusal = Unauthorized("the token is missing, wrong or revoked, or has expired", hint)
             return await respond(refusal)(scope, receive, send)
 
         scope["state"]["token"] = token
