@@ -73,7 +73,7 @@ $(TOOLS)/installed: Makefile tests/projects/generate.sh $(HOSTED) | $(INSTALLED)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		minio-server etcd litestream zstd nodejs
-	$(BIN)/pip wheel --quiet --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED))
+	$(BIN)/pip wheel --quiet --use-pep517 --wheel-dir $(TOOLS)/wheels $(addprefix -r ,$(HOSTED))
 	tests/projects/generate.sh $(CURDIR)/$(TOOLS)
 	touch $@
 
