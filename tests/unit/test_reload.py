@@ -1,12 +1,14 @@
 """The moment that a reload chooses, and what its command says."""
 
 import asyncio
+import socket
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from carlos.cli import serve
-from carlos.cli.client import Refused
+from carlos.cli.client import Client, Refused
 from carlos.model.errors import CarlosError
 from carlos.server import reload
 
@@ -47,7 +49,9 @@ def test_behind_a_balancer_the_command_waits_for_the_box_that_it_asked(monkeypat
         {"box": box, "started": started, "version": version}
         for box, started, version in [("a", 1, "1"), ("b", 2, "1"), ("a", 3, "2")]
     )
-    monkeypatch.setattr(serve, "Client", lambda: SimpleNamespace(send=lambda *_: next(answers)))
+    monkeypatch.setattr(
+        serve, "Client", lambda: SimpleNamespace(send=lambda *_, **__: next(answers))
+    )
     serve.reload()
     assert capsys.readouterr().out == "Reloaded. Box a runs carlos 2.\n"
 
@@ -59,3 +63,18 @@ def test_a_box_without_the_route_is_to_be_restarted(monkeypatch):
     monkeypatch.setattr(serve, "Client", lambda: SimpleNamespace(send=send))
     with pytest.raises(CarlosError, match="too old to reload"):
         serve.reload()
+
+
+def test_the_command_gives_up_on_a_socket_that_no_box_serves_again(monkeypatch):
+    def accept_the_reload():
+        with held.accept()[0] as caller:
+            caller.recv(65536)
+            caller.sendall(b'HTTP/1.0 202 OK\r\n\r\n{"box": null, "started": 1}')
+
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        threading.Thread(target=accept_the_reload, daemon=True).start()
+        login = f"http://127.0.0.1:{held.getsockname()[1]}", "token"
+        monkeypatch.setattr(serve, "Client", lambda: Client(login=login))
+        monkeypatch.setattr(serve, "_ANSWERS_WITHIN", 0.05)
+        with pytest.raises(CarlosError, match=r"has not come back: .*timed out"):
+            serve.reload()

@@ -43,7 +43,14 @@ class Client:
 
     @contextmanager
     def stream(
-        self, method: str, path: str, *, query: Any = None, accept: str = "*/*", **body: Any
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Any = None,
+        accept: str = "*/*",
+        timeout: float | None = None,
+        **body: Any,
     ) -> Iterator["httpx.Response"]:
         """Yield a successful response, unread.
 
@@ -58,7 +65,7 @@ class Client:
                 self.url + (path if path.startswith("/v1/") else self._base + path),
                 params=params,
                 headers={"Authorization": f"Bearer {self._token}", "Accept": accept},
-                timeout=httpx.Timeout(None, connect=10),
+                timeout=httpx.Timeout(timeout, connect=10),
                 verify=_trusted_authorities(self.url),
                 trust_env=False,
                 **body,

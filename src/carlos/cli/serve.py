@@ -21,6 +21,8 @@ from carlos.model.reach import Destination
 from carlos.model.sizes import parse_size
 from carlos.model.times import parse_duration
 
+_ANSWERS_WITHIN = 30  # behind a socket unit, a box that keeps crashing refuses no connection
+
 
 def _for_all_apps(verb: str) -> Any:
     return typer.Option(exists=True, help=f"A path that every app may {verb}. Repeatable.")
@@ -211,10 +213,12 @@ def reload() -> None:
     while new["started"] == old["started"] or new["box"] != old["box"]:  # as behind a balancer
         time.sleep(0.2)
         try:
-            new, failures = client.send("GET", "/v1/process"), 0
-        except CarlosError:  # the old process closes its idle connections as it ends
+            new, failures = client.send("GET", "/v1/process", timeout=_ANSWERS_WITHIN), 0
+        except CarlosError as error:  # the old process closes its idle connections as it ends
             if (failures := failures + 1) == 3:
-                raise
+                raise CarlosError(
+                    f"the box has not come back: {error.message}", "see its log for the cause"
+                ) from None
     box = f"Box {new['box']}" if new["box"] else "The box"
     say(f"Reloaded. {box} runs carlos {new['version']}.")
 
