@@ -12,7 +12,7 @@ from carlos.model.errors import BadInput
 
 _REFERENCE = re.compile(
     r"\$(?P<bare>\w+)"
-    r"|\$\{(?P<name>\w+)(?:(?P<colon>:?)-(?P<default>(?:[^{}]|\{[^{}]*\})*+))?\}",
+    r"|\$\{(?P<name>\w+)(?:(?P<colon>:?)-(?P<default>(?>(?:[^{}]|\{[^{}]*\})*)))?\}",
     re.ASCII,
 )
 _SECRET_NAME = re.compile(

@@ -24,9 +24,10 @@ _CLASSES = {
     b"xdigit": rb"0-9A-Fa-f",
 }
 _MEMBER = rb"\[:([^]]*):\]|(\\.|[^\\])(?:-(\\.|[^]\\]))?"
+# Before Python 3.11.5, *+ after a group can match too much. (?>...*) means the same.
 _PART = re.compile(
     rb"(?P<folders>(?<![^/])\*\*+/)|(?P<rest>(?<![^/])\*\*+(?=\\/|\Z))|(?P<star>\*+)|(?P<one>\?)"
-    rb"|\[(?P<negated>[!^]?+)(?P<members>(?>%b)(?:(?!\])(?>%b))*+)\]"
+    rb"|\[(?P<negated>[!^]?+)(?P<members>(?>%b)(?>(?:(?!\])(?>%b))*))\]"
     rb"|(?P<literal>\\.|[^\\[])|(?P<unfinished>.)" % (_MEMBER, _MEMBER),
     re.DOTALL,
 )
