@@ -24,7 +24,7 @@ FAULTS = {
     ),
     "2: a drain passes over a snapshot that failed": Fault(
         {
-            "self._refuse_all((m.Save, m.Replace, m.Leave), error)": (
+            "self._refuse_for_lack_of_a_snapshot(error)": (
                 "if any(map(_is_part_of_leaving, s.requests)):\n"
                 "            s.captured, s.copy, s.job_retry = s.local, Copy.SOUND if work.at_rest "
                 "else s.copy, None\n"

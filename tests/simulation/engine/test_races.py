@@ -80,6 +80,27 @@ def test_a_drain_keeps_an_instance_for_as_long_as_its_snapshots_fail(kept, boxes
     assert data.read(boxes.directory_of_b() / "app.db") == ["a", "b"]
 
 
+def test_a_backup_that_the_store_has_does_not_fail_with_the_next_snapshot(kept, monkeypatch):
+    def capture(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def commit_slowly(**changes):
+        await asyncio.sleep(10)
+        return await commit(**changes)
+
+    world, commit = kept.world, kept.world.box.catalog.commit
+    kept.write("a")
+    world.jobs.takes = {"upload": 100}
+    backup = start(kept, operations.back_up)
+    world.advance(1)
+    kept.write("b")
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "capture", capture)
+        patch.setattr(world.box.catalog, "commit", commit_slowly)
+        world.advance(200)
+    assert (backup.exception(), kept.occasions) == (None, ["backup"])
+
+
 @pytest.mark.parametrize("slow_job", ["capture", "upload"])
 def test_a_box_that_has_lost_its_lease_stops_at_once_and_keeps_its_writes(kept, slow_job):
     world, other = kept.world, Kept(kept.world, "other.localhost")

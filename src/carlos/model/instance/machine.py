@@ -473,12 +473,20 @@ class Step:
         s.sealed = None if isinstance(error, Damaged) else s.sealed
         self._doubt_copy()
         self._note_retry("job_retry", error, UNSAVED_AT_MOST)
-        self._refuse_all((m.Save, m.Replace, m.Leave), error)
+        self._refuse_for_lack_of_a_snapshot(error)
         if s.start and s.start.spec is work.for_start:
             if s.start.is_alone and s.migrations_for(s.start.spec):
                 self._fail_start(s.start, error)
             else:
                 self._advance(s.start.stage, has_saved=True)
+
+    def _refuse_for_lack_of_a_snapshot(self, error: CarlosError) -> None:
+        """A save that only waits for the catalog to name its snapshot is not at stake."""
+        for save in self.s.asked(m.Save):
+            is_uploaded = save.snapshot and save.snapshot.number <= self.s.status.number
+            if save.reads_back or not is_uploaded:
+                self._refuse(save, error)
+        self._refuse_all((m.Replace, m.Leave), error)
 
     def _record_failed_job(self, work: m.Work, error: CarlosError) -> None:
         s = self.s
