@@ -270,6 +270,6 @@ def test_a_terminal_the_request_log_and_advice_through_another_box(fleet):
         terminal.converse("until stty size | grep -q ^30; do :; done; exit 7\n", "exit")
         assert terminal.process.wait(60) == 7
     for _ in range(5):
-        b.get("/health", headers={"User-Agent": "curl/8"})
+        b.get("/health", headers={"User-Agent": "UptimeRobot/2.0"})
     assert [row["path"] for row in b.json("logs", "--requests")] == ["/health"] * 5
     assert b.why()["advice"]["causes"] == ["monitor"]
