@@ -1,5 +1,6 @@
 """carlos serve, reload and doctor"""
 
+import gc
 import os
 import sys
 import time
@@ -141,6 +142,8 @@ def serve(
             "`carlos serve` needs Linux",
             "run the box on a Linux machine, and sign in to it from here with `carlos auth login`",
         )
+    # Above what a busy edge holds between two turns of the loop. It speeds the imports up too.
+    gc.set_threshold(10_000)
     # The server's imports would slow the start of every other command.
     from carlos.db.catalog.gateway import Etcd
     from carlos.engine.fleet.membership import Joining

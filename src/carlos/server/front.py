@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import cached_property
 from math import inf
 from pathlib import Path
 from ssl import SSLContext
@@ -15,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from carlos.control.api.application import create_api
+from carlos.control.api.application import build_routes, create_api
 from carlos.control.api.guard import NamingClients
 from carlos.control.api.reloading import Reloads
 from carlos.control.context import Context
@@ -162,22 +161,31 @@ class _NotingChanges:
 
 
 class _WithConsole:
-    """Sends the console's paths past the API, because the console has its own sign-in."""
+    """Sends the console's paths past the API, because the console has its own sign-in.
+
+    Each is made ready at its first request, as that would add to every start. A thread does it,
+    as it would hold up every visitor for a tenth of a second.
+    """
 
     def __init__(self, app: ASGIApp, box: Context) -> None:
         self._api = app
         self._box = box
-
-    @cached_property
-    def _console(self) -> ASGIApp:
-        """The console is loaded at its first request, as it would add to every start."""
-        from carlos.control.console.application import create_console
-
-        return create_console(self._box)
+        self._ready: dict[bool, ASGIApp] = {}  # by whether it is the console
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_ours = scope["path"] in ("/", "/console") or scope["path"].startswith("/console/")
-        await (self._console if is_ours else self._api)(scope, receive, send)
+        if is_ours not in self._ready:
+            made = await asyncio.to_thread(self._make_ready, is_ours, scope["app"])
+            self._ready.setdefault(is_ours, made)
+        await self._ready[is_ours](scope, receive, send)
+
+    def _make_ready(self, is_console: bool, api: FastAPI) -> ASGIApp:
+        if is_console:
+            from carlos.control.console.application import create_console
+
+            return create_console(self._box)
+        build_routes(api)
+        return self._api
 
 
 class _Server(uvicorn.Server):

@@ -140,7 +140,6 @@ class Life:
         async with front.prepared(before), engine.running():
             gc.enable()
             gc.freeze()  # what exists by now lives for ever, and need not be scanned again
-            gc.set_threshold(10_000)  # above what a busy edge holds between two turns of the loop
             files.write(layout.address, front.console_url.encode())
             async with front.open(before):
                 log.info(

@@ -41,3 +41,9 @@ def create_api(box: Context) -> FastAPI:
         return PlainTextResponse("ok\n")
 
     return api
+
+
+def build_routes(application: FastAPI) -> None:
+    """Do the work that FastAPI leaves to the first request that passes each router. This blocks."""
+    for route in application.routes:
+        route.matches({"type": "http", "method": "GET", "path": ""})
