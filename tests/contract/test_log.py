@@ -442,3 +442,21 @@ def test_an_app_that_is_frozen_during_a_pause_stays_so(log, monkeypatch):
         change = os.waitid(os.P_PID, app.pid, os.WSTOPPED | os.WCONTINUED)
         app.kill()
     assert (change.si_status, log.value()) == (signal.SIGSTOP, "later")
+
+
+def test_a_read_of_events_ends_though_each_brings_another(tmp_path):
+    heard, directory = [], os.open(tmp_path, os.O_PATH)
+
+    def hear(name, _):
+        heard.append(name)
+        if len(heard) < 100:
+            (tmp_path / str(len(heard))).mkdir()
+
+    with closing(FileEvents()) as events:
+        events.watch(directory, hear)
+        os.close(directory)
+        (tmp_path / "first").mkdir()
+        events.read()
+        assert heard == ["first"]
+        events.read()
+    assert heard == ["first", "1"]

@@ -5,9 +5,11 @@ been read, every change that a process made before it sent something has been re
 """
 
 import asyncio
+import fcntl
 import os
 import select
 import struct
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -43,19 +45,21 @@ class FileEvents:
                 call("inotify_rm_watch", self._queue, watch)
 
     def read(self) -> None:
-        """Tell the listeners of all that is queued."""
-        while self._poll.poll(0):
-            events, at = os.read(self._queue, 1 << 16), 0
-            while at < len(events):
-                watch, flags, _, length = _HEAD.unpack_from(events, at)
-                at += _HEAD.size + length
-                if flags & OVERFLOWED:
-                    for each in list(self._listeners.values()):
-                        each("", OVERFLOWED)
-                elif flags & _WATCH_ENDED:
-                    self._listeners.pop(watch, None)
-                elif listener := self._listeners.get(watch):
-                    listener(os.fsdecode(events[at - length : at].rstrip(b"\0")), flags)
+        """Tell the listeners of all that is queued by now. A busy writer may never stop adding."""
+        if not self._poll.poll(0):
+            return
+        (size,) = struct.unpack("i", fcntl.ioctl(self._queue, termios.FIONREAD, bytes(4)))
+        events, at = os.read(self._queue, size), 0
+        while at < len(events):
+            watch, flags, _, length = _HEAD.unpack_from(events, at)
+            at += _HEAD.size + length
+            if flags & OVERFLOWED:
+                for each in list(self._listeners.values()):
+                    each("", OVERFLOWED)
+            elif flags & _WATCH_ENDED:
+                self._listeners.pop(watch, None)
+            elif listener := self._listeners.get(watch):
+                listener(os.fsdecode(events[at - length : at].rstrip(b"\0")), flags)
 
     async def run(self) -> None:
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
