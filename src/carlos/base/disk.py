@@ -18,15 +18,24 @@ _SMALLEST_FILE = 4096  # as an empty one takes an inode too
 class Room(NamedTuple):
     free: int
     kept_back: int
+    per_inode: int = 0  # the disk's size for each
+    lacks_inodes: bool = False  # more than bytes
 
     @classmethod
     def at(cls, path: Path) -> "Room":
         """No larger a share of the disk counts as free than is free of its inodes."""
         disk = os.statvfs(path)
         size, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-        if disk.f_files and disk.f_favail:  # some file systems, such as btrfs, do not count them
-            free = min(free, size * disk.f_favail // disk.f_files)
-        return cls(free, min(size // 4, _MOST_KEPT_BACK))
+        kept_back = min(size // 4, _MOST_KEPT_BACK)
+        if not (disk.f_files and disk.f_favail):  # some file systems, such as btrfs, count none
+            return cls(free, kept_back)
+        of_inodes = size * disk.f_favail // disk.f_files
+        return cls(min(free, of_inodes), kept_back, size // disk.f_files, of_inodes < free)
+
+    def as_space_taken(self, room: int) -> int:
+        """The least by which `space_taken` grows when this much of `free` goes."""
+        is_less = self.lacks_inodes and self.per_inode > _SMALLEST_FILE
+        return room * _SMALLEST_FILE // self.per_inode if is_less else room
 
     @property
     def is_short(self) -> bool:
@@ -35,7 +44,7 @@ class Room(NamedTuple):
 
 def require_room(path: Path, size: int, so_far: int = 0) -> None:
     """Raise OSError if a large copy of one instance's data would leave the others no room."""
-    free, kept_back = Room.at(path)
+    free, kept_back, *_ = Room.at(path)
     if so_far + size > kept_back / 8 and free - size < kept_back / 2:
         raise OSError(errno.ENOSPC, f"the disk has only {format_size(free)} free")
 

@@ -11,12 +11,13 @@ from tests.support.box import CARLOS, refusal
 from tests.support.targets import NEIGHBOUR, needs_cgroups
 from tests.support.waiting import until
 
+# It has an inode for every 16 kB, as ext4 has by default.
 ON_A_SMALL_DISK = """
 import os, pathlib, sys
 from carlos.base.sandbox import kernel, mounts
 data = os.environ["CARLOS_DATA"]
 mounts.take_own_users(kernel.NEW_MOUNTS)
-kernel.call("mount", b"tmpfs", data.encode(), b"tmpfs", 0, b"size=400m,nr_inodes=6000")
+kernel.call("mount", b"tmpfs", data.encode(), b"tmpfs", 0, b"size=400m,nr_inodes=25600")
 os.mkdir(f"{data}/box")
 pathlib.Path(data, "box/operator-token").write_text("token")
 os.execv(sys.argv[1], sys.argv[1:])

@@ -19,7 +19,7 @@ from carlos.base.process.pausing import paused
 from carlos.base.tasks import Tasks, Wakeup, repeat
 from carlos.model.sizes import format_size
 
-_FASTEST_WRITER = 4 * 10**9  # bytes a second
+_MOST_BYTES, _MOST_FILES = 4 * 10**9, 400_000  # that are written in a second
 _LEAST_GROWTH = 256 * 1024
 _URGENT_WITHIN = 3  # seconds. If the disk would be full by then, writers wait to be measured
 
@@ -56,6 +56,7 @@ class _Shortage:
 
     free: int = 0  # at the last look
     looked_at: float = 0
+    urgent_until: float = 0
     free_when_measured: int = 0
     first_sizes: dict[_Writer, int] = field(default_factory=dict)  # since it came near to short
 
@@ -129,9 +130,11 @@ class DiskWatch:
     async def _look(self, disk: Path, known: _Shortage) -> float | None:
         room, now = Room.at(disk), time.monotonic()
         rate = (known.free - room.free) / (now - known.looked_at)
-        is_urgent = rate * _URGENT_WITHIN > room.free
+        if rate * _URGENT_WITHIN > room.free:
+            known.urgent_until = now + 1  # between two looks, a writer may not have had its turn
+        is_urgent = now < known.urgent_until
         known.free, known.looked_at = room.free, now
-        growth = max(room.free // 16, _LEAST_GROWTH)  # that counts
+        growth = _growth_that_counts(room)
         running = [writer for writer in self._writers.values() if writer.is_running]
         has_shrunk = room.is_short and known.free_when_measured - room.free >= growth
         measured = [one for one in running if has_shrunk or one not in known.first_sizes]
@@ -140,30 +143,32 @@ class DiskWatch:
         elif (room.is_short or is_urgent) and measured:
             if measured == running:
                 known.free_when_measured = room.free
-            sizes = await self._measure(measured, is_urgent=is_urgent)
-            earlier = {one: size for one, size in known.first_sizes.items() if one.children}
-            known.first_sizes = before = sizes | earlier
-            writer = max(sizes, key=lambda one: sizes[one] - before[one], default=None)
-            if writer and room.is_short and sizes[writer] - before[writer] >= growth // 2:
-                reason = (
-                    f"was stopped, as it grew to {format_size(sizes[writer])} while the disk had "
-                    f"only {format_size(room.free)} free"
-                )
-                stopped = _Stopped(writer.directories, sizes[writer], disk, before[writer])
-                self._stop(writer, reason, stopped)
+            if is_urgent:
+                with paused(self._groups()):  # and the loop too, where a save would let them go on
+                    self._stop_the_growing(_sizes(measured), disk, room, known)
+            else:
+                sizes = await asyncio.to_thread(_sizes, measured)
+                self._stop_the_growing(sizes, disk, room, known)
         known.free_when_measured = max(known.free_when_measured, room.free)
         ahead = max(room.free - 2 * room.kept_back, growth)
         soonest = 0.002 if is_urgent else 0.01
-        return min(max(ahead / _FASTEST_WRITER, soonest), 5) if self._writers else None
+        fastest = max(_MOST_BYTES, _MOST_FILES * room.per_inode)
+        return min(max(ahead / fastest, soonest), 5) if self._writers else None
 
-    async def _measure(self, writers: list[_Writer], *, is_urgent: bool) -> dict[_Writer, int]:
-        def measure() -> dict[_Writer, int]:
-            return {writer: writer.measure() for writer in writers}
-
-        if not is_urgent:
-            return await asyncio.to_thread(measure)
-        with paused(self._groups()):  # and the loop too, where a save would let them go on
-            return measure()
+    def _stop_the_growing(
+        self, sizes: dict[_Writer, int], disk: Path, room: Room, known: _Shortage
+    ) -> None:
+        earlier = {one: size for one, size in known.first_sizes.items() if one.children}
+        known.first_sizes = before = sizes | earlier
+        writer = max(sizes, key=lambda one: sizes[one] - before[one])
+        enough = room.as_space_taken(_growth_that_counts(room) // 2)
+        if room.is_short and sizes[writer] - before[writer] >= enough:
+            reason = (
+                f"was stopped, as it grew to {format_size(sizes[writer])} while the disk had "
+                f"only {format_size(room.free)} free"
+            )
+            stopped = _Stopped(writer.directories, sizes[writer], disk, before[writer])
+            self._stop(writer, reason, stopped)
 
     def _stop(self, writer: _Writer, reason: str, stopped: _Stopped) -> None:
         self._stopped[writer.name] = stopped
@@ -173,3 +178,12 @@ class DiskWatch:
     def _groups(self) -> list[int]:
         children = (child for writer in self._writers.values() for child in writer.children)
         return [one.tree.leader for one in children if one.tree.leader and one.is_running.is_set()]
+
+
+def _sizes(writers: list[_Writer]) -> dict[_Writer, int]:
+    """This blocks."""
+    return {writer: writer.measure() for writer in writers}
+
+
+def _growth_that_counts(room: Room) -> int:
+    return max(room.free // 16, _LEAST_GROWTH)
