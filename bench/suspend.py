@@ -1,7 +1,4 @@
-"""Wakes from suspension beside starts, and what suspended instances cost.
-
-With BENCH_ZRAM=1, as root, it adds swap in a zram device of its own, and removes it afterwards.
-"""
+"""Wakes from suspension beside starts, and the processor time of suspended instances."""
 
 import os
 import subprocess
@@ -15,9 +12,8 @@ from statistics import median
 from bench.deploy import TOOLS
 from bench.support import BenchError
 from carlos.base.process.cgroups import has_swap
-from carlos.base.process.tree import proportional_size
 from tests.support.box import Box
-from tests.support.waiting import descendants, until
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[1]
 PROJECTS = {
@@ -27,31 +23,23 @@ PROJECTS = {
     "node": ROOT / "tests/projects/node",
 }
 OFFLINE = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(TOOLS / "wheels")}
-ROUNDS, CROWD, MANY = 5, 100, 1000
-_CONTROL = Path("/sys/class/zram-control")
+ROUNDS, MANY = 5, 1000
 
 
 def main() -> None:
-    if not (TOOLS / "wheels").is_dir():
-        raise BenchError("it needs the wheels from `make tools`")
     with a_box() as box:
-        for name, project in PROJECTS.items():
-            for sleep in ("stop", "suspend"):
-                box.cli("deploy", project, "--app", f"{name}-{sleep}")
-                box.cli("apps", "set", "--app", f"{name}-{sleep}", "--sleep", sleep)
         misses = wakes(box, "with this machine's swap" if has_swap() else "in memory", 20, 5)
-        if os.environ.get("BENCH_ZRAM"):
-            with zram() as device:
-                for name in PROJECTS:  # a process gets its cgroup as it starts
-                    box.cli("restart", "--app", f"{name}-suspend")
-                misses += wakes(box, "paged out to zram", 15, None)
-                box.stop()
-                misses += memory(device)
     if misses := misses + idle():
         raise BenchError("; ".join(misses))
 
 
-def wakes(box: Box, how: str, at_least: int, most_added: int | None) -> list[str]:
+def wakes(box: Box, how: str, at_least: int, most_added: int | None = None) -> list[str]:
+    for name, project in PROJECTS.items():
+        for sleep in ("stop", "suspend"):
+            box.cli("deploy", project, "--app", f"{name}-{sleep}")
+            box.cli("apps", "set", "--app", f"{name}-{sleep}", "--sleep", sleep)
+        box.cli("restart", "--app", f"{name}-suspend")  # a process gets its cgroup as it starts
+
     def timed(app: str) -> float:
         began = time.perf_counter()
         if box.get(host=f"{app}.localhost").status != 200:
@@ -73,29 +61,6 @@ def wakes(box: Box, how: str, at_least: int, most_added: int | None) -> list[str
         if start < at_least * resume or (most_added and resume > awake + most_added):
             misses.append(f"{name} {how}")
     return misses
-
-
-def memory(device: Path) -> list[str]:
-    """They are always on at first, as they would not all start within one window."""
-
-    def used(box: Box) -> int:
-        in_zram = int((device / "mm_stat").read_text().split()[2])
-        return in_zram + sum(map(proportional_size, descendants(box.process.pid)))
-
-    with a_box() as box:
-        box.cli("deploy", PROJECTS["flask"], "--app", "app", "--no-instance")
-        box.cli("apps", "set", "--sleep", "suspend")
-        before, hosts = used(box), [f"{number}.localhost" for number in range(CROWD)]
-        for host in hosts:
-            box.call("PUT", f"/apps/app/instances/{host}", json={"hibernate": False, "wait": True})
-        awake = used(box) - before
-        for host in hosts:
-            box.call("PUT", f"/apps/app/instances/{host}", json={"hibernate": True})
-        until_suspended(box, CROWD)
-        suspended = used(box) - before
-    sizes = f"{suspended / 1e6:,.0f} MB suspended, zram included, and {awake / 1e6:,.0f} MB awake"
-    print(f"\n{CROWD} of Flask: {sizes}: {suspended / awake:.2f}x", flush=True)
-    return ["the memory of suspended instances"] * (suspended > 0.6 * awake)
 
 
 def idle() -> list[str]:
@@ -131,28 +96,11 @@ def processor_seconds(pid: int) -> float:
 
 @contextmanager
 def a_box() -> Iterator[Box]:
+    if not (TOOLS / "wheels").is_dir():
+        raise BenchError("it needs the wheels from `make tools`")
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         box = Box(Path(directory), "1s", env=OFFLINE).start()
         try:
             yield box
         finally:
             box.stop()
-
-
-@contextmanager
-def zram() -> Iterator[Path]:
-    try:
-        number = (_CONTROL / "hot_add").read_text().strip()
-    except OSError as error:
-        raise BenchError(f"this machine gives no zram device: {error}") from None
-    device, node = Path(f"/sys/block/zram{number}"), f"/dev/zram{number}"
-    try:
-        (device / "disksize").write_text("8G")
-        subprocess.run(["mkswap", "-q", node], check=True)
-        subprocess.run(["swapon", "--priority", "32767", node], check=True)
-        try:
-            yield device
-        finally:
-            subprocess.run(["swapoff", node], check=True)
-    finally:
-        (_CONTROL / "hot_remove").write_text(number)

@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tests.soak import box, customers, fleet, lost_disk, suspension, virtual_machine
+from tests.soak import box, cgroups_2, customers, fleet, lost_disk, suspension
 
 
 def soak_a_box(directory, options):
@@ -32,7 +32,7 @@ SOAKS = {
     "fleet": soak_a_fleet,
     "suspension": suspension.soak,
     "customers": customers.soak,
-    "cgroups-2": virtual_machine.soak,
+    "cgroups-2": cgroups_2.soak,
     "box-disk": partial(lose_disks, lost_disk.Alone),
     "fleet-disk": partial(lose_disks, lost_disk.InAFleet),
 }

@@ -1,21 +1,21 @@
-"""Limits, paging out and isolation under cgroup version 2, as the virtual machine's first process.
+"""Limits, paging out and isolation under cgroup version 2, in a virtual machine.
 
 The box is not root, and has what `Delegate=cpu memory pids` would give it.
 """
 
 import json
 import re
-import sys
 import tempfile
-import termios
 import traceback
 from functools import partial
 from pathlib import Path
 
 from tests.support import small_internet as internet
+from tests.support import virtual_machine
 from tests.support.box import Box
 from tests.support.targets import NEIGHBOUR, PROBE, targets_on
 from tests.support.waiting import until
+from tests.support.zram import zram
 
 CGROUPS = Path("/sys/fs/cgroup")
 PATIENCE = 600  # files are slow there
@@ -24,6 +24,16 @@ import subprocess
 for _ in range({}):
     subprocess.Popen(["sh", "-c", "while :; do :; done"], stdout=subprocess.DEVNULL)
 """
+
+
+def soak(directory, options):
+    try:
+        _, said = virtual_machine.run(directory, __name__, memory="1G", timeout=1800)
+    except virtual_machine.Missing as missing:
+        print(f"skipped. {missing}")
+        return {"skipped": 1}, []
+    found = re.search(r"RESULT (.*)", said)
+    return json.loads(found[1]) if found else ({}, [said[-6000:]])
 
 
 def number(path, name):
@@ -98,7 +108,6 @@ def page_out(box, counts):
 
 
 def main():
-    (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
     directory, counts, failures = Path(tempfile.mkdtemp()), {}, []
     box = Box(directory, "5s", "--max-processes", 40, env={"HOME": str(directory)})
     with internet.small_internet() as port, internet.as_a_user(directory, [CGROUPS]) as box.command:
@@ -117,8 +126,8 @@ def main():
         failures += re.findall(".*(?:not enforced|Traceback).*", box.log)
         failures += [f"{left} is left" for left in (CGROUPS / directory.name).glob("carlos-*")]
         print("RESULT", json.dumps([counts, failures]), flush=True)
-        termios.tcdrain(sys.stdout)
 
 
 if __name__ == "__main__":
-    main()
+    with zram():
+        main()

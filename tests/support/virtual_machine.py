@@ -1,10 +1,9 @@
-"""Runs `cgroups_2.py` under qemu, on a distribution's kernel and with this machine's files.
+"""Runs a Python module under qemu, on a distribution's kernel and with this machine's files.
 
 It needs qemu-system-x86, busybox-static and a kernel with its modules: an installed one, or a
 package that `dpkg -x` has unpacked into $KERNEL_ROOT. The machine has no network.
 """
 
-import json
 import lzma
 import os
 import re
@@ -25,27 +24,32 @@ for module in {modules}; do /busybox insmod /$module.ko; done
 /busybox mount -t devtmpfs dev /new/dev
 /busybox mkdir /new/dev/shm
 for place in tmp run dev/shm; do /busybox mount -t tmpfs tmpfs /new/$place; done
-echo 512M > /new/sys/block/zram0/disksize
-/busybox mkswap /new/dev/zram0
-/busybox swapon /new/dev/zram0
-export PATH=/usr/bin:/bin PYTHONPATH={root}
-exec /busybox switch_root /new {python} -m tests.soak.cgroups_2
+/busybox ip link set lo up
+echo +cpu +memory +pids > /new/sys/fs/cgroup/cgroup.subtree_control
+export PATH={root}/.tools/bin:/usr/sbin:/usr/bin:/sbin:/bin PYTHONPATH={root} HOME=/tmp
+exec /busybox switch_root /new /bin/sh -c '{command}; echo "ENDED $?"; sleep 1'
 """
 
 
-def soak(directory, options):
+class Missing(Exception):
+    pass
+
+
+def run(directory, module, *, memory, timeout):
+    """Returns whether the module ended well, and what the machine printed."""
     top = Path(os.environ.get("KERNEL_ROOT", "/"))
     qemu, busybox = shutil.which("qemu-system-x86_64"), shutil.which("busybox")
     if not (qemu and busybox and (kernels := sorted(top.glob("boot/vmlinuz-*")))):
-        print(f"skipped. {__doc__}")
-        return {"skipped": 1}, []
+        raise Missing(__doc__)
     modules = top / "lib/modules" / kernels[-1].name.removeprefix("vmlinuz-")
     (start := directory / "start").mkdir()
     shutil.copy(busybox, start / "busybox")
     loaded = []
     for name in MODULES.split():
         _add(name, modules, start, loaded)
-    script = INIT.format(modules=" ".join(loaded), root=ROOT, python=sys.executable)
+    script = INIT.format(
+        modules=" ".join(loaded), root=ROOT, command=f"{sys.executable} -m {module}"
+    )
     (start / "init").write_text(script)
     (start / "init").chmod(0o755)
     with (directory / "initrd").open("wb") as archive:
@@ -54,16 +58,16 @@ def soak(directory, options):
         subprocess.run(command, input=names, stdout=archive, cwd=start, check=True)
 
     files = "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"
-    command = [qemu, "-m", "1G", "-nographic", "-no-reboot", "-nic", "none", "-cpu", "max"]
+    command = [qemu, "-m", memory, "-nographic", "-no-reboot", "-nic", "none", "-cpu", "max"]
     command += ["-kernel", kernels[-1], "-initrd", directory / "initrd", "-virtfs", files]
     command += ["-icount", "shift=0"]  # its clock follows its work, so the box's timeouts hold
     command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
     with (directory / "console").open("w") as console:
-        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=console, timeout=1800, check=True)
+        subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=console, timeout=timeout, check=True
+        )
     said = (directory / "console").read_text(errors="replace")
-    if found := re.search(r"RESULT (.*)", said):
-        return json.loads(found[1])
-    return {}, [said[-6000:]]
+    return "ENDED 0" in said, said
 
 
 def _add(name, modules, start, loaded):

@@ -1,0 +1,82 @@
+"""Wakes and memory of suspended instances that are paged out to zram. It runs only when asked.
+
+BENCH_ZRAM=here, as root, adds swap to this machine in a device of its own, and removes it again.
+BENCH_ZRAM=qemu does that in a virtual machine, whose clock counts instructions.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+from bench.support import BenchError
+from bench.suspend import PROJECTS, a_box, until_suspended, wakes
+from carlos.base.process.tree import proportional_size
+from tests.support import virtual_machine
+from tests.support.box import Box
+from tests.support.waiting import descendants
+from tests.support.zram import CONTROL, zram
+
+CROWD = 100
+
+
+def main() -> None:
+    match os.environ.get("BENCH_ZRAM"):
+        case "here":
+            here()
+        case "qemu":
+            under_qemu()
+        case _:
+            print(f"\nSkipped: {__doc__}")
+
+
+def here() -> None:
+    try:
+        (CONTROL / "hot_add").open().close()
+    except OSError as error:
+        raise BenchError(f"this machine gives no zram device: {error}") from None
+    with zram() as device:
+        with a_box() as box:
+            misses = wakes(box, "paged out to zram", 15)
+        misses += memory(device)
+    if misses:
+        raise BenchError("; ".join(misses))
+
+
+def under_qemu() -> None:
+    with tempfile.TemporaryDirectory(prefix="bench-") as directory:
+        try:
+            passed, said = virtual_machine.run(
+                Path(directory), "bench.zram", memory="8G", timeout=3 * 3600
+            )
+        except virtual_machine.Missing as missing:
+            raise BenchError(str(missing)) from None
+    print(said)
+    if not passed:
+        raise BenchError("it failed in the virtual machine")
+
+
+def memory(device: Path) -> list[str]:
+    """They are always on at first, as they would not all start within one window."""
+
+    def used(box: Box) -> int:
+        in_zram = int((device / "mm_stat").read_text().split()[2])
+        return in_zram + sum(map(proportional_size, descendants(box.process.pid)))
+
+    with a_box() as box:
+        box.cli("deploy", PROJECTS["flask"], "--app", "app", "--no-instance")
+        box.cli("apps", "set", "--sleep", "suspend")
+        before, hosts = used(box), [f"{number}.localhost" for number in range(CROWD)]
+        for host in hosts:
+            box.call("PUT", f"/apps/app/instances/{host}", json={"hibernate": False, "wait": True})
+        awake = used(box) - before
+        for host in hosts:
+            box.call("PUT", f"/apps/app/instances/{host}", json={"hibernate": True})
+        until_suspended(box, CROWD)
+        suspended = used(box) - before
+    sizes = f"{suspended / 1e6:,.0f} MB suspended, zram included, and {awake / 1e6:,.0f} MB awake"
+    print(f"\n{CROWD} of Flask: {sizes}: {suspended / awake:.2f}x", flush=True)
+    return ["the memory of suspended instances"] * (suspended > 0.6 * awake)
+
+
+if __name__ == "__main__":
+    here()
