@@ -13,6 +13,7 @@ from bench.deploy import TOOLS
 from bench.support import BenchError
 from carlos.base.process.cgroups import has_swap
 from tests.support.box import Box
+from tests.support.reloading import reload
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[1]
@@ -76,8 +77,10 @@ def idle() -> list[str]:
         before = processor_seconds(box.process.pid)
         time.sleep(30)
         share = (processor_seconds(box.process.pid) - before) / 30
-        box.kill()
-    print(f"\n{MANY:,} suspended instances: {share:.2%} of a core")
+        began = time.monotonic()
+        reload(box)
+        reloading = time.monotonic() - began
+    print(f"\n{MANY:,} suspended instances: {share:.2%} of a core. A reload: {reloading:.1f} s")
     return ["the processor time of suspended instances"] * (share > 0.01)
 
 

@@ -179,7 +179,7 @@ class Launcher:
         if group.network is None:
             ports, adopting = launch.access.ports or (), child.pid if launch.template else None
             group.network = self.confinement.networks.open(launch.account, ports, adopting)
-        group.network.watch_listeners()
+        group.network.watch_listeners(child.is_running)
         return group.network
 
     async def _forget(self, group: Group, writer: str, child: Child) -> None:

@@ -192,12 +192,12 @@ class Network:
             self._own_ports.add(port)
         return sorted((_TO_LOOPBACK.get(host, host), port) for host, port in found)
 
-    def watch_listeners(self) -> None:
+    def watch_listeners(self, is_running: asyncio.Event) -> None:
         """Have the ports on which a new launch listens lead to it, and not to the box's."""
         if self._picked:
             if self._watching:
                 self._watching.cancel()
-            self._watching = asyncio.create_task(self._watch())
+            self._watching = asyncio.create_task(self._watch(is_running))
 
     async def new_socket(self, family: int) -> socket.socket:
         """A TCP socket inside the namespace. They come in batches, ahead of need."""
@@ -233,11 +233,12 @@ class Network:
         self._listing = socket.socket(fileno=listing)
         return namespace
 
-    async def _watch(self) -> None:
+    async def _watch(self, is_running: asyncio.Event) -> None:
         waited = 0.0
         while waited < _WATCHED_FOR:
             await asyncio.sleep(pause := min(0.1 + waited / 4, 2))
             waited += pause
+            await is_running.wait()  # a frozen launch opens no port
             with suppress(OSError):
                 await self.listeners()
 

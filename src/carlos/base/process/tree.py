@@ -1,8 +1,9 @@
 """Finds, measures and ends everything that one launch started.
 
-A process belongs to a launch if it has the launch's marker in its environment, is in the
-launch's cgroup or session, or is the child of one that belongs. The marker follows a process
-through `setsid` and a crash of the box; the others catch one that clears its environment.
+A launch's cgroup lists its processes. Without one, every process of the machine is searched. It
+belongs if it has the launch's marker in its environment, is in the launch's session, or is the
+child of one that belongs. The marker follows a process through `setsid` and a crash of the box;
+the others catch one that clears its environment.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _SHARE_TO_PASS_IT_ON = 0.25  # of the timeout: how long parents have to stop their children
 _TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
 _FORKED_WITHIN = 1000  # clock ticks, from a namespace's first process to its launch
+_PIDS_APART = 16  # likewise, as a rule
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 
@@ -75,8 +78,10 @@ class ProcessTree:
         """Kill its namespace's first process, and so whatever is left there. Returns that pid."""
         if not self.has_namespace:
             return []
-        firsts = await asyncio.to_thread(lambda: self._firsts(all_processes()))
-        return [first.pid for first in firsts if send_signal(first, signal.SIGKILL)]
+        # It was forked just before the launch, so there is seldom need to look further.
+        just_before = filter(None, map(read_stat, range(self.leader - _PIDS_APART, self.leader)))
+        first = await asyncio.to_thread(self._first, chain(just_before, all_processes()))
+        return [first.pid] if first and send_signal(first, signal.SIGKILL) else []
 
     def processes(self) -> list[Stat]:
         return self._processes(frozenset())
@@ -124,6 +129,13 @@ class ProcessTree:
         return processes
 
     def _processes(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
+        if self.leader and self.cgroups and not self.is_template and Path(self.cgroups[0]).exists():
+            listed = filter(None, map(read_stat, sorted(self.known_pids())))
+            leader = self.leader, self.started  # once it has been reaped, its pid may be another's
+            return [s for s in listed if s.alive and (s.pid != self.leader or s.identity == leader)]
+        return self._search(known)
+
+    def _search(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
         everyone = list(all_processes())
         young = [stat for stat in everyone if stat.started >= self.started]
         pids = {
@@ -132,9 +144,8 @@ class ProcessTree:
             if stat.identity in known | {(self.leader, self.started)} or self._is_marked(stat.pid)
         }
         pids |= self._in_cgroups()
-        if self.has_namespace and not self.is_template:  # its orphans go to its first process
-            firsts = {first.pid for first in self._firsts(everyone)}
-            pids |= {stat.pid for stat in young if stat.parent in firsts}
+        if self.has_namespace and not self.is_template and (first := self._first(everyone)):
+            pids |= {stat.pid for stat in young if stat.parent == first.pid}  # its orphans
         # Each launch starts its own session, so a whole session belongs to one launch.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
         pids |= {stat.pid for stat in young if stat.session in sessions}
@@ -150,11 +161,11 @@ class ProcessTree:
             return {int(pid) for text in lists for pid in text.split()}
         return set()
 
-    def _firsts(self, among: Iterable[Stat]) -> list[Stat]:
+    def _first(self, among: Iterable[Stat]) -> Stat | None:
+        """The first process of its namespace."""
         near = (one for one in among if 0 <= self.started - one.started < _FORKED_WITHIN)
-        return [
-            one for one in (near if self.leader else among) if self._is_marked(one.pid, FIRST_OF)
-        ]
+        candidates = near if self.leader else among
+        return next((one for one in candidates if self._is_marked(one.pid, FIRST_OF)), None)
 
     def _is_marked(self, pid: int, variable: str = MARKER_VARIABLE) -> bool:
         try:
