@@ -9,6 +9,7 @@ import pytest
 
 from carlos.base.process import tree
 from carlos.base.sandbox.processes import FIRST_OF
+from carlos.base.sandbox.template import MARKER_VARIABLE
 
 
 @pytest.fixture
@@ -38,9 +39,31 @@ def test_a_launch_with_a_cgroup_is_ended_without_a_search(start, tmp_path, monke
         first.kill()  # the ids have wrapped round
     member, stranger = start(), start()
     (tmp_path / "cgroup.procs").write_text(f"{member.pid}\n")
-    launch = tree.ProcessTree("marker", cgroups=[str(tmp_path)], has_namespace=True)
+    launch = tree.ProcessTree(
+        "marker", cgroups=[str(tmp_path)], has_namespace=True, is_confined=True
+    )
     launch = launch.led_by(leader.pid, tree.read_stat(leader.pid).started)
     asyncio.run(launch.end(60))
     assert (leader.wait(), member.wait(), first.poll()) == (-signal.SIGTERM, -signal.SIGTERM, None)
     assert asyncio.run(launch.end_namespace()) == [first.pid]
     assert (first.wait(), stranger.poll()) == (-signal.SIGKILL, None)
+
+
+def test_a_launch_that_can_leave_its_cgroup_is_searched_for(start, tmp_path):
+    leader, left = start(), start(**{MARKER_VARIABLE: tmp_path.name})
+    (tmp_path / "cgroup.procs").write_text(f"{leader.pid}\n")
+    launch = tree.ProcessTree(tmp_path.name, cgroups=[str(tmp_path)])
+    launch = launch.led_by(leader.pid, tree.read_stat(leader.pid).started)
+    assert {*launch.pids()} == {leader.pid, left.pid}
+
+
+def test_the_child_of_one_that_exits_as_it_is_listed_is_found(start, tmp_path, monkeypatch):
+    leader, parent, child = start(), start(), start()
+    launch = tree.ProcessTree("marker", cgroups=[str(tmp_path)], is_confined=True)
+    launch = launch.led_by(leader.pid, tree.read_stat(leader.pid).started)
+    for process in (leader, parent):
+        process.kill()
+        process.wait()
+    listings = iter([{parent.pid}, {child.pid}])
+    monkeypatch.setattr(tree.ProcessTree, "_in_cgroups", lambda _: next(listings))
+    assert launch.pids() == [child.pid]

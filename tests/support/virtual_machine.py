@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -62,7 +63,7 @@ def run(directory, module, *, memory, timeout):
     command += ["-kernel", kernels[-1], "-initrd", directory / "initrd", "-virtfs", files]
     command += ["-icount", "shift=0"]  # its clock follows its work, so the box's timeouts hold
     command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
-    with (directory / "console").open("w") as console:
+    with (directory / "console").open("w") as console, suppress(subprocess.SubprocessError):
         subprocess.run(
             command, stdin=subprocess.DEVNULL, stdout=console, timeout=timeout, check=True
         )

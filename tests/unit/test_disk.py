@@ -12,8 +12,13 @@ MB = 2**20
 
 @pytest.mark.parametrize(
     ("inodes", "free_inodes", "free", "taken_by_a_mb"),
-    [(1000, 100, 100 * MB, 4096), (1000, 900, 500 * MB, MB), (0, 0, 500 * MB, MB)],
-    ids=["few inodes", "enough inodes", "it counts none"],
+    [
+        (1000, 0, 0, 4096),
+        (1000, 100, 100 * MB, 4096),
+        (1000, 900, 500 * MB, MB),
+        (0, 0, 500 * MB, MB),
+    ],
+    ids=["none left", "few inodes", "enough inodes", "it counts none"],
 )
 def test_a_lack_of_inodes_counts_in_files(monkeypatch, inodes, free_inodes, free, taken_by_a_mb):
     disk = SimpleNamespace(

@@ -57,7 +57,7 @@ def test_behind_a_balancer_the_command_waits_for_the_box_that_it_asked(monkeypat
 
 
 def test_a_box_without_the_route_is_to_be_restarted(monkeypatch):
-    def send(*_):
+    def send(*_, **__):
         raise Refused({"code": "not_found", "message": "Not Found", "hint": ""})
 
     monkeypatch.setattr(serve, "Client", lambda: SimpleNamespace(send=send))

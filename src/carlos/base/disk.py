@@ -27,7 +27,7 @@ class Room(NamedTuple):
         disk = os.statvfs(path)
         size, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
         kept_back = min(size // 4, _MOST_KEPT_BACK)
-        if not (disk.f_files and disk.f_favail):  # some file systems, such as btrfs, count none
+        if not disk.f_files:  # some file systems, such as btrfs, count none
             return cls(free, kept_back)
         of_inodes = size * disk.f_favail // disk.f_files
         return cls(min(free, of_inodes), kept_back, size // disk.f_files, of_inodes < free)

@@ -22,7 +22,8 @@ from carlos.model.reach import Destination
 from carlos.model.sizes import parse_size
 from carlos.model.times import parse_duration
 
-_ANSWERS_WITHIN = 30  # behind a socket unit, a box that keeps crashing refuses no connection
+# Behind a socket unit, a box that keeps crashing refuses no connection.
+_ANSWERS_WITHIN, _TRIED_WITHIN = 30, 180
 
 
 def _for_all_apps(verb: str) -> Any:
@@ -205,7 +206,7 @@ def reload() -> None:
     """Replace the box's process with the installed version, and refuse no visitor."""
     client = Client()
     try:
-        old = new = client.send("POST", "/v1/reload")
+        old = new = client.send("POST", "/v1/reload", timeout=_TRIED_WITHIN)
     except Refused as error:
         if error.code != NotFound.code:
             raise

@@ -171,12 +171,15 @@ class _WithConsole:
         self._api = app
         self._box = box
         self._ready: dict[bool, ASGIApp] = {}  # by whether it is the console
+        self._making = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_ours = scope["path"] in ("/", "/console") or scope["path"].startswith("/console/")
         if is_ours not in self._ready:
-            made = await asyncio.to_thread(self._make_ready, is_ours, scope["app"])
-            self._ready.setdefault(is_ours, made)
+            async with self._making:
+                if is_ours not in self._ready:
+                    made = await asyncio.to_thread(self._make_ready, is_ours, scope["app"])
+                    self._ready[is_ours] = made
         await self._ready[is_ours](scope, receive, send)
 
     def _make_ready(self, is_console: bool, api: FastAPI) -> ASGIApp:

@@ -78,6 +78,7 @@ class Launcher:
             cgroups=sorted({str(path) for path in cgroup.directories.values()}),
             is_template=launch.is_template,
             has_namespace=bool(isolation and isolation.has_own_processes),
+            is_confined=bool(confinement.isolation and launch.access),
         )
         users = confinement.networks.users if isolation and confinement.networks else None
         try:

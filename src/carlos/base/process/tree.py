@@ -1,9 +1,9 @@
 """Finds, measures and ends everything that one launch started.
 
-A launch's cgroup lists its processes. Without one, every process of the machine is searched. It
-belongs if it has the launch's marker in its environment, is in the launch's session, or is the
-child of one that belongs. The marker follows a process through `setsid` and a crash of the box;
-the others catch one that clears its environment.
+A confined launch's cgroup lists its processes. Otherwise all the machine's are searched. One
+belongs if it has the launch's marker in its environment, is in the launch's cgroup or session, or
+is the child of one that belongs. The marker follows a process through `setsid` and a crash of the
+box; the others catch one that clears its environment.
 """
 
 import asyncio
@@ -57,6 +57,7 @@ class ProcessTree:
     cgroups: Sequence[str] = ()
     is_template: bool = False  # its children are other launches
     has_namespace: bool = False
+    is_confined: bool = False  # and so cannot leave its cgroup
 
     def led_by(self, leader: int, started: int) -> "ProcessTree":
         return replace(self, leader=leader, started=started)
@@ -129,11 +130,19 @@ class ProcessTree:
         return processes
 
     def _processes(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
-        if self.leader and self.cgroups and not self.is_template and Path(self.cgroups[0]).exists():
-            listed = filter(None, map(read_stat, sorted(self.known_pids())))
-            leader = self.leader, self.started  # once it has been reaped, its pid may be another's
-            return [s for s in listed if s.alive and (s.pid != self.leader or s.identity == leader)]
-        return self._search(known)
+        is_listed = self.is_confined and self.leader and self.cgroups and not self.is_template
+        if not (is_listed and Path(self.cgroups[0]).exists()):
+            return self._search(known)
+        # A cgroup may stop listing a process that has yet to let go of its files.
+        earlier = known | {(self.leader, self.started)}
+        found = {s.pid: s for pid, _ in earlier if (s := read_stat(pid)) and s.identity in earlier}
+        checked = set(found)
+        while new := self._in_cgroups() - checked:  # one may fork and exit before it is read
+            found |= {stat.pid: stat for stat in map(read_stat, new) if stat}
+            checked |= new
+            if any(stat.alive for stat in found.values()):
+                break
+        return sorted(stat for stat in found.values() if stat.alive)
 
     def _search(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
         everyone = list(all_processes())

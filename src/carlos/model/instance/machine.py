@@ -484,7 +484,7 @@ class Step:
         """A save that only waits for the catalog to name its snapshot is not at stake."""
         for save in self.s.asked(m.Save):
             is_uploaded = save.snapshot and save.snapshot.number <= self.s.status.number
-            if save.reads_back or not is_uploaded:
+            if save.reads_back or not (save.is_captured and is_uploaded):
                 self._refuse(save, error)
         self._refuse_all((m.Replace, m.Leave), error)
 
