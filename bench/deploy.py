@@ -10,20 +10,16 @@ from pathlib import Path
 
 import httpx
 
-from bench.support import BenchError
+from bench.support import TOOLS, BenchError, offline
 from carlos.runtime.ports import Ports
 from tests.support.box import Box
 
-TOOLS = Path(__file__).parents[1] / ".tools"
 ROUNDS = 9
 TARGET = 2
 
 
 def main() -> None:
-    if not (TOOLS / "projects").is_dir():
-        raise BenchError("it needs the projects from `make tools`")
-    env = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(TOOLS / "wheels")}
-    env["PATH"] = f"{os.environ['PATH']}:{TOOLS}/python/bin"
+    env = offline()
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         root = Path(directory)
         ours, bare = (shutil.copytree(TOOLS / "projects/mysite", root / name) for name in "ab")

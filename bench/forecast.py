@@ -1,13 +1,11 @@
 """The forecast beside the meter, for an unchanged Django project that clears its sessions."""
 
-import os
 import shutil
 import tempfile
 import time
 from pathlib import Path
 
-from bench.deploy import TOOLS
-from bench.support import BenchError
+from bench.support import TOOLS, BenchError, offline
 from carlos.model.times import format_time
 from tests.support.box import Box
 
@@ -16,10 +14,7 @@ TOLERANCE = 0.01
 
 
 def main() -> None:
-    if not (TOOLS / "projects").is_dir():
-        raise BenchError("it needs the projects from `make tools`")
-    env = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(TOOLS / "wheels")}
-    env["PATH"] = f"{os.environ['PATH']}:{TOOLS}/python/bin"
+    env = offline()
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         box = Box(Path(directory), f"{WINDOW}s", env=env).start()
         try:

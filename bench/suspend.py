@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from bench.deploy import TOOLS
-from bench.support import BenchError
+from bench.support import BenchError, offline
 from carlos.base.process.cgroups import has_swap
 from tests.support.box import Box
 from tests.support.reloading import reload
@@ -23,7 +22,6 @@ PROJECTS = {
     "fastapi": ROOT / "examples/fastapi",
     "node": ROOT / "tests/projects/node",
 }
-OFFLINE = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(TOOLS / "wheels")}
 ROUNDS, MANY = 5, 1000
 
 
@@ -99,10 +97,8 @@ def processor_seconds(pid: int) -> float:
 
 @contextmanager
 def a_box() -> Iterator[Box]:
-    if not (TOOLS / "wheels").is_dir():
-        raise BenchError("it needs the wheels from `make tools`")
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
-        box = Box(Path(directory), "1s", env=OFFLINE).start()
+        box = Box(Path(directory), "1s", env=offline()).start()
         try:
             yield box
         finally:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+TOOLS = Path(__file__).parents[2] / ".tools"
 BROWSER = {
     "User-Agent": "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0",
     "Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
@@ -36,6 +37,14 @@ def find_tools(*names: str) -> dict[str, str]:
     if missing := [name for name in names if name not in found]:
         raise BenchError(f"not installed: {', '.join(missing)}; your distribution packages them")
     return found
+
+
+def offline() -> dict[str, str]:
+    """The environment of a box that builds from what `make tools` has fetched."""
+    if not (TOOLS / "projects").is_dir():
+        raise BenchError("it needs the wheels and projects from `make tools`")
+    env = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(TOOLS / "wheels")}
+    return env | {"PATH": f"{os.environ['PATH']}:{TOOLS}/python/bin"}
 
 
 def free_port() -> int:
