@@ -73,8 +73,8 @@ def memory(device: Path) -> list[str]:
             box.call("PUT", f"/apps/app/instances/{host}", json={"hibernate": True})
         until_suspended(box, CROWD)
         suspended = used(box) - before
-    sizes = f"{suspended / 1e6:,.0f} MB suspended, zram included, and {awake / 1e6:,.0f} MB awake"
-    print(f"\n{CROWD} of Flask: {sizes}: {suspended / awake:.2f}x", flush=True)
+        sizes = f"{suspended / 1e6:,.0f} MB suspended, zram included, {awake / 1e6:,.0f} MB awake"
+        print(f"\n{CROWD} of Flask: {sizes}: {suspended / awake:.2f}x", flush=True)
     return ["the memory of suspended instances"] * (suspended > 0.6 * awake)
 
 
