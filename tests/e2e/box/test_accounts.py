@@ -70,6 +70,7 @@ def test_every_route_is_guarded(box, alice):
     bodies = {"/run": {"args": ["true"]}, "/{name}": {"path": "/", "every": "1h"}}
     bodies |= {"/schedules": {"schedules": {}}, "/query": {"sql": "SELECT 1"}}
     values |= {"key": "0"}
+    until(lambda: all(row["upload_lag_seconds"] is None for row in alice.json("instances", "list")))
     before = alice.json("instances", "list"), alice.json("schedule", "ls")
 
     paths = alice.http.get("/v1/openapi.json").json()["paths"]
