@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from carlos.base.clock import Clock
 from carlos.db.catalog import keys
 from carlos.db.catalog.interface import Catalog, Stored, follow, load
+from carlos.model.errors import Unauthorized
 from carlos.model.records import Token
 from carlos.model.times import MINUTE
 
@@ -67,6 +68,12 @@ class Keyring:
     def is_revoked(self, token: Token) -> bool:
         """Whether a token that `find` returned has been revoked since, or has expired."""
         return token.id in self._revoked or token.has_expired(self._clock.utc())
+
+    def cause_of(self, error: BaseException, token: Token) -> BaseException:
+        """Why a request has ended, as one that is cut off sees only a cancellation."""
+        if self.is_revoked(token):
+            return Unauthorized("the token was revoked, or has expired")
+        return error
 
     @contextmanager
     def until_revoked(self, token: Token) -> Iterator[None]:

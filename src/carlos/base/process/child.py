@@ -12,7 +12,7 @@ import signal
 import socket
 import struct
 import subprocess
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -303,6 +303,11 @@ class Child:
         await asyncio.to_thread(self._launch_records.remove, self.tree)
         if self.on_stopped:
             await self.on_stopped(self)
+
+
+def running_groups(children: Iterable[Child]) -> list[int]:
+    """Their process groups, but for frozen ones, which must stay so."""
+    return [one.tree.leader for one in children if one.tree.leader and one.is_running.is_set()]
 
 
 async def _retry_open(opener: Callable[[int], T], pid: int) -> T:

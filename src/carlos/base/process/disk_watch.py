@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from carlos.base.disk import Room, space_taken
-from carlos.base.process.child import Child
+from carlos.base.process.child import Child, running_groups
 from carlos.base.process.interface import StartFailed
 from carlos.base.process.pausing import paused
 from carlos.base.tasks import Tasks, Wakeup, repeat
@@ -176,8 +176,7 @@ class DiskWatch:
             self._ending.spawn(child.end_for(reason), "stopping what fills the disk")
 
     def _groups(self) -> list[int]:
-        children = (child for writer in self._writers.values() for child in writer.children)
-        return [one.tree.leader for one in children if one.tree.leader and one.is_running.is_set()]
+        return running_groups(one for writer in self._writers.values() for one in writer.children)
 
 
 def _sizes(writers: list[_Writer]) -> dict[_Writer, int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from carlos.base.files import new_id
 from carlos.base.process.cgroups import NO_LIMITS, Limits
-from carlos.base.process.child import Child, PlainSpawner, Spawner, Stdio
+from carlos.base.process.child import Child, PlainSpawner, Spawner, Stdio, running_groups
 from carlos.base.process.confinement import Confinement
 from carlos.base.process.disk_watch import DiskWatch
 from carlos.base.process.group import Group
@@ -135,9 +135,7 @@ class Launcher:
         return {child.spawner for child in self._owners}
 
     def groups_of(self, owner: str) -> list[int]:
-        """The process groups of an owner's launches, but for frozen ones, which must stay so."""
-        own = (child for child, its in self._owners.items() if its == owner)
-        return [one.tree.leader for one in own if one.tree.leader and one.is_running.is_set()]
+        return running_groups(child for child, its in self._owners.items() if its == owner)
 
     def end_pauses(self, owner: str) -> None:
         """Undo what a job has done: it may have died in a pause, or ended one after a freeze."""

@@ -61,11 +61,7 @@ class Guard:
             with keyring.until_revoked(token):
                 return await self._app(scope, _bounded(scope, receive), send)
         except asyncio.CancelledError as error:
-            why = (
-                Unauthorized("the token was revoked, or has expired")
-                if keyring.is_revoked(token)
-                else error
-            )
+            why = keyring.cause_of(error, token)
             with suppress(RuntimeError):  # if the response has begun, it just breaks off
                 await respond(explained(why))(scope, receive, send)
 

@@ -57,11 +57,7 @@ class Narrator:
                 await self._audited.end(None)
                 self._lines.put_nowait({"result": result.model_dump(mode="json")})
         except BaseException as raised:
-            error = (
-                Unauthorized("the token was revoked, or has expired")
-                if keyring.is_revoked(token)
-                else raised
-            )
+            error = keyring.cause_of(raised, token)
             await self._audited.end(error)
             self._lines.put_nowait({"error": as_body(explained(error))})
             if not isinstance(error, CarlosError | OSError):
