@@ -64,9 +64,7 @@ def main() -> None:
         raise BenchError("; ".join(misses))
 
 
-def measure(
-    wrk: list[str], load: Load, ports: Mapping[str, int], seconds: int = SECONDS
-) -> dict[str, list[float]]:
+def measure(wrk: list[str], load: Load, ports: Mapping[str, int]) -> dict[str, list[float]]:
     """The proxies take turns, so that a noisy spell falls on all of them."""
     for port in ports.values():
         check_answer(load, port)
@@ -74,7 +72,7 @@ def measure(
     rates: dict[str, list[float]] = {name: [] for name in ports}
     for _ in range(ROUNDS):
         for name, port in ports.items():
-            rates[name].append(run_wrk(wrk, load, port, seconds) * load.units_per_request)
+            rates[name].append(run_wrk(wrk, load, port, SECONDS) * load.units_per_request)
     return rates
 
 
