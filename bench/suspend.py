@@ -11,7 +11,7 @@ from statistics import median
 
 from bench.support import BenchError, offline
 from carlos.base.process.cgroups import has_swap
-from tests.support.box import Box
+from tests.support.box import CARLOS, Box
 from tests.support.reloading import reload
 from tests.support.waiting import until
 
@@ -50,14 +50,16 @@ def wakes(box: Box, how: str, at_least: int, most_added: int | None = None) -> l
         time.sleep(0.3)  # for the last sleep's snapshot
         return timed(app)
 
-    print(f"\n{f'A wake {how}, ms':34}{'start':>9}{'resume':>9}{'awake':>9}")
+    print(f"\n{f'A wake {how}, ms':34}{'start':>9}{'first':>9}{'resume':>9}{'awake':>9}")
     misses = []
     for name in PROJECTS:
-        wake(suspending := f"{name}-suspend")
+        first = wake(suspending := f"{name}-suspend")
         turns = [(wake(f"{name}-stop"), wake(suspending), timed(suspending)) for _ in range(ROUNDS)]
         start, resume, awake = map(median, zip(*turns, strict=True))
-        print(f"  {name:32}{start:9.1f}{resume:9.1f}{awake:9.1f}{start / resume:8.1f}x", flush=True)
-        if start < at_least * resume or (most_added and resume > awake + most_added):
+        figures = f"{start:9.1f}{first:9.1f}{resume:9.1f}{awake:9.1f}{start / resume:8.1f}x"
+        print(f"  {name:32}{figures}", flush=True)
+        slowest = max(first, resume) if has_swap() else resume  # the first faults most pages in
+        if start < at_least * slowest or (most_added and resume > awake + most_added):
             misses.append(f"{name} {how}")
     return misses
 
@@ -96,9 +98,11 @@ def processor_seconds(pid: int) -> float:
 
 
 @contextmanager
-def a_box() -> Iterator[Box]:
+def a_box(*through: str) -> Iterator[Box]:
+    """`through` is a command that the box is started through."""
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
-        box = Box(Path(directory), "1s", env=offline()).start()
+        box = Box(Path(directory), "1s", env=offline(), command=[*through, *CARLOS]).start()
+        box.command = CARLOS
         try:
             yield box
         finally:
