@@ -10,8 +10,9 @@ from itertools import count
 
 from carlos.base import files
 from carlos.model.instance import messages as m
-from carlos.model.instance.machine import Step
+from carlos.model.instance.recording import record
 from carlos.model.instance.state import Copy, InstanceState, Settings
+from carlos.model.instance.step import Step
 from carlos.model.records import App, DataStatus, InstanceRecord, LastGood, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import Contents, Occasion
@@ -60,7 +61,7 @@ class Rig:
 
     def do(self, work):
         result = self.perform(work)
-        Step(self.state, m.Now(0, self.utc)).record(m.Done(work, result))
+        record(Step(self.state, m.Now(0, self.utc)), m.Done(work, result))
         return result
 
     def check(self):

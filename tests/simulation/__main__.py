@@ -4,7 +4,7 @@ import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from carlos.model.instance import machine
+from carlos.model.instance import machine, step
 from carlos.model.instance.state import COPY_CHANGES, OWNERSHIP_CHANGES, PROCESS_CHANGES
 from tests.simulation.history import History
 from tests.simulation.ledger import Violation
@@ -14,15 +14,15 @@ BATCH = 1000
 
 def run_watching_rules(seeds):
     """The violations by seed, and the rules and changes of state that never fired."""
-    rules, changed = list(machine.RULES), machine._changed
+    rules, changed = list(machine.RULES), step._changed
     tables = OWNERSHIP_CHANGES, PROCESS_CHANGES, COPY_CHANGES
     unfired = {rule.__name__ for rule in rules} | {f"{a} to {b}" for one in tables for a, b in one}
 
     def watch(place, rule):
-        def watched(step):
-            before = dict(vars(step.s)), len(step.effects)
-            rule(step)
-            if (vars(step.s), len(step.effects)) != before:
+        def watched(this):
+            before = dict(vars(this.state)), len(this.effects)
+            rule(this)
+            if (vars(this.state), len(this.effects)) != before:
                 unfired.discard(rule.__name__)
                 machine.RULES[place] = rule
 
@@ -32,7 +32,7 @@ def run_watching_rules(seeds):
         unfired.discard(f"{before} to {after}")
         return changed(before, after, allowed)
 
-    machine.RULES[:], machine._changed = map(watch, range(len(rules)), rules), watch_change
+    machine.RULES[:], step._changed = map(watch, range(len(rules)), rules), watch_change
     violations = {}
     try:
         for seed in seeds:
@@ -41,7 +41,7 @@ def run_watching_rules(seeds):
             except Violation as violation:
                 violations[seed] = str(violation)
     finally:
-        machine.RULES[:], machine._changed = rules, changed
+        machine.RULES[:], step._changed = rules, changed
     return violations, unfired
 
 

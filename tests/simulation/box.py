@@ -16,6 +16,7 @@ from carlos.model.fleet import (
     taken_over,
 )
 from carlos.model.instance import messages as m
+from carlos.model.instance.machine import step
 from carlos.model.instance.state import InstanceState, Ownership, Settings
 from carlos.model.lifecycle import Ending
 from carlos.model.sleep import Facts, Reason, verdict
@@ -57,7 +58,7 @@ class Driver:
     def post(self, event):
         world, box = self.world, self.box
         world.trace.append((world.now, box.name, self.app.id, event))
-        self.state, effects = world.step(self.state, event, m.Now(world.now, box.utc))
+        self.state, effects = step(self.state, event, m.Now(world.now, box.utc))
         for effect in effects:
             world.trace.append((world.now, box.name, self.app.id, [effect]))
             if isinstance(effect, m.Work):

@@ -4,7 +4,11 @@ The machine's own invariants are switched off, so only the ledger can find a fau
 """
 
 import inspect
+import sys
+from contextlib import contextmanager
 from typing import NamedTuple
+
+import pytest
 
 from carlos.model.instance import machine
 
@@ -24,11 +28,11 @@ FAULTS = {
     ),
     "2: a drain passes over a snapshot that failed": Fault(
         {
-            "self._refuse_for_lack_of_a_snapshot(error)": (
-                "if any(map(_is_part_of_leaving, s.requests)):\n"
-                "            s.captured, s.copy, s.job_retry = s.local, Copy.SOUND if work.at_rest "
+            "    _refuse_for_lack_of_a_snapshot(step, error)": (
+                "    if any(map(m.is_part_of_leaving, s.requests)):\n"
+                "        s.captured, s.copy, s.job_retry = s.local, Copy.SOUND if work.at_rest "
                 "else s.copy, None\n"
-                "        self._refuse_all(m.Replace, error)"
+                "    step.refuse_all(m.Replace, error)"
             )
         }
     ),
@@ -56,8 +60,8 @@ FAULTS = {
     "5: a failure to tidy up skips the closing of the data": Fault(
         {
             "case m.Drain() | m.Terminate() | m.Close() | m.Discard():": (
-                "case m.Close():\n                s.job = work\n"
-                "            case m.Drain() | m.Terminate() | m.Discard():"
+                "case m.Close():\n            s.job = work\n"
+                "        case m.Drain() | m.Terminate() | m.Discard():"
             )
         }
     ),
@@ -72,11 +76,7 @@ FAULTS = {
         {"elif leave.only_if_asleep and not s.is_down:": "elif False:"}
     ),
     "8: a release that never served is named in snapshots": Fault(
-        {
-            "                s.launched += 1\n": (
-                "                s.launched += 1\n                s.version = spec.version\n"
-            )
-        }
+        {"s.launched += 1": "s.launched += 1; s.version = spec.version"}
     ),
     "the catalog says confirmed while responses go out unconfirmed": Fault(
         {"s.status.epoch if is_confirmed else None": "s.status.epoch"}
@@ -90,10 +90,18 @@ FAULTS = {
 }
 
 
-def step_with(fault):
-    source = inspect.getsource(machine)
-    for right, wrong in (fault.edits | {"    check(this.s)\n": ""}).items():
-        assert source.count(right) == 1, f"the machine no longer has {right!r}"
-        source = source.replace(right, wrong)
-    exec(source, namespace := {})
-    return namespace["step"]
+@contextmanager
+def put_back(fault):
+    """Gives the machine's functions their edited code, for as long as the block lasts."""
+    modules = [one for name, one in sys.modules.items() if name.startswith(machine.__package__)]
+    sources = {module: inspect.getsource(module) for module in modules}
+    edited = {}
+    for right, wrong in (fault.edits | {"    check(this.state)\n": ""}).items():
+        places = [module for module in modules for _ in range(sources[module].count(right))]
+        assert len(places) == 1, f"the machine does not have {right!r} just once"
+        edited[places[0]] = edited.get(places[0], sources[places[0]]).replace(right, wrong)
+    with pytest.MonkeyPatch.context() as patches:
+        for module, source in edited.items():
+            for code in filter(inspect.iscode, compile(source, module.__file__, "exec").co_consts):
+                patches.setattr(getattr(module, code.co_name), "__code__", code)
+        yield

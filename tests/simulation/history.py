@@ -7,7 +7,6 @@ from itertools import count
 
 from carlos.model.errors import NoGoodCopy
 from carlos.model.fleet import LEASE
-from carlos.model.instance import machine
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
 from carlos.model.lifecycle import DEBUG, TICK, VISITOR
@@ -99,8 +98,8 @@ class App:
 class History:
     commits_are_conditional = True
 
-    def __init__(self, seed, step=machine.step):
-        self.seed, self.step, self.random = seed, step, random.Random(seed)
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
         self.now, self.trace, self._queue = 0.0, [], []
         self._order, self.tickets, self.writes = count(), count(1), count(1)
         self.versions, self.revisions = count(1), count(1)

@@ -6,7 +6,7 @@ import pytest
 
 from carlos.model.instance import machine
 from tests.simulation.__main__ import run_watching_rules
-from tests.simulation.faults import FAULTS, step_with
+from tests.simulation.faults import FAULTS, put_back
 from tests.simulation.history import History
 from tests.simulation.ledger import Violation
 
@@ -42,14 +42,14 @@ def test_a_seed_gives_the_same_history_each_time():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_that_is_put_back_is_found(name):
-    step = step_with(fault := FAULTS[name])
-    for seed in range(5000):
-        history = History(seed, step)
-        history.commits_are_conditional = fault.commits_are_conditional
-        try:
-            history.run()
-        except Violation as violation:
-            if isinstance(violation.__cause__, Violation):  # and not a crash of the edited code
-                print(f"found in {seed + 1} seeds: {violation.__cause__}")
-                return
+    with put_back(fault := FAULTS[name]):
+        for seed in range(5000):
+            history = History(seed)
+            history.commits_are_conditional = fault.commits_are_conditional
+            try:
+                history.run()
+            except Violation as violation:
+                if isinstance(violation.__cause__, Violation):  # and not a crash of the edited code
+                    print(f"found in {seed + 1} seeds: {violation.__cause__}")
+                    return
     pytest.fail("no history showed it")

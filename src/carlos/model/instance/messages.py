@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from carlos.model.errors import CarlosError
-from carlos.model.lifecycle import Cause, Door, Ending
+from carlos.model.lifecycle import DEBUG, Cause, Door, Ending
 from carlos.model.records import DataStatus, LastGood, Notice, Release, Replica
 from carlos.model.run_spec import RunSpec
 from carlos.model.snapshots import Contents, Occasion, Snapshot
@@ -134,6 +134,25 @@ class Leave(Request):
 @dataclass(frozen=True)
 class Delete(Request):
     purge: bool
+
+
+WAITING_ON_DATA = (Save, Replace, Examine, Audit, Read, Amend, Evict, Leave)
+
+
+def occasion_of(request: Save | Replace) -> Occasion | None:
+    if isinstance(request, Save):
+        return request.occasion
+    return Occasion.BEFORE_IMPORT if request.is_import else Occasion.BEFORE_RESTORE
+
+
+def is_debugging(request: Request) -> bool:
+    return isinstance(request, Enter) and request.door is DEBUG
+
+
+def is_part_of_leaving(request: Request) -> bool:
+    if isinstance(request, Save):
+        return request.reads_back and request.occasion is not None
+    return isinstance(request, Leave)
 
 
 # News.

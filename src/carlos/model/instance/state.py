@@ -415,6 +415,63 @@ class InstanceState:
         return spec.app.swap == "hold" or bool(self.migrations_for(spec))
 
     @property
+    def is_about_to_open(self) -> bool:
+        start = self.start
+        return bool(start and start.is_alone and start.stage in (Stage.CLEARING, Stage.PREPARING))
+
+    @property
+    def is_opening(self) -> bool:
+        start = self.start
+        return bool(start and start.stage is Stage.OPENING and self.copy is not Copy.IN_USE)
+
+    @property
+    def is_copy_known(self) -> bool:
+        return not (self.copy is Copy.UNCHECKED or self.job or self.is_staged)
+
+    @property
+    def is_copy_awaited(self) -> bool:
+        """Whether a start, a restore or an import waits for a copy that is at rest."""
+        is_replaced = self.requests and self.copy is not Copy.IN_USE and self.replacement
+        return self.is_opening or bool(is_replaced)
+
+    @property
+    def is_searched(self) -> bool:
+        return not (self.status.unsearched or self.recorded_status.unsearched)
+
+    @property
+    def replacement(self) -> m.Replace | None:
+        """The restore or import whose turn it is."""
+        return next((one for one in self.asked(m.Replace) if not one.installed), None)
+
+    @property
+    def occasion_for_start(self) -> Occasion | None:
+        """The snapshot that the start waits for, because a new release will get the data."""
+        start = self.start
+        if start is None or start.has_saved:
+            return None
+        migrates = bool(self.migrations_for(start.spec))
+        is_new = self.version not in (None, start.spec.version)
+        # Retries come every minute, and must not push out the deliberate snapshots.
+        if start.stage is Stage.SAVING and is_new and not migrates:
+            return Occasion.ONLINE if start.is_retry else Occasion.BEFORE_RELEASE
+        if not self.is_opening or self.replacement:
+            return None
+        if migrates and not start.is_retry and self.version != start.spec.version:
+            return Occasion.BEFORE_MIGRATION
+        if (migrates or is_new) and self.captured < self.local:
+            return Occasion.PARK if migrates or start.is_retry else Occasion.BEFORE_RELEASE
+        return None
+
+    @property
+    def next_number(self) -> int:
+        replica, newest = self.status.replica, self.capture or self.outbox
+        numbers = self.status.number, self.last_number, newest.number if newest else 0
+        return max(*numbers, replica.after if replica else 0) + 1
+
+    def is_in_store(self, snapshot: Snapshot | None) -> bool:
+        return snapshot is None or self.recorded_status.number >= snapshot.number
+
+    @property
     def stored_snapshot(self) -> Snapshot | None:
         return Snapshot.named(self.status.stored)
 
