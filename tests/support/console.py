@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from carlos.control import console
-from carlos.control.api.application import create_api
+from carlos.control.api.application import add_routes, create_api
 from carlos.control.api.guard import NamingClients
 from carlos.control.operations.console import new_link
 from carlos.server.front import _WithConsole
@@ -69,6 +69,7 @@ class Site:
 
     def _connect(self):
         self._api = create_api(self._world.box)
+        add_routes(self._api)
         self._api.add_middleware(_WithConsole, self._world.box)
         self._transport = httpx.ASGITransport(NamingClients(self._api, []))
 

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from carlos.control.api.application import build_routes, create_api
+from carlos.control.api.application import add_routes, create_api
 from carlos.control.api.guard import NamingClients
 from carlos.control.api.reloading import Reloads
 from carlos.control.context import Context
@@ -187,7 +187,7 @@ class _WithConsole:
             from carlos.control.console.application import create_console
 
             return create_console(self._box)
-        build_routes(api)
+        add_routes(api)
         return self._api
 
 

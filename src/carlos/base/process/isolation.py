@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from carlos.base.process.programs import command_for
 from carlos.base.sandbox import landlock, seccomp
@@ -74,6 +75,7 @@ class Isolation:
                 "run Linux 5.19 or newer with landlock in its lsm= list, "
                 "or pass --no-isolation if you trust every app",
             )
+        trial = subprocess.Popen(command_for("processes"), stdout=PIPE, stderr=DEVNULL)
         boxes_own = [path.resolve() for path in (*private, *covered)]
         hidden = [*boxes_own, *(path.resolve() for path in _roots_secrets())]
         system = [*map(Path, _SYSTEM.split()), *_programs(), *_name_servers(), *read]
@@ -81,7 +83,7 @@ class Isolation:
         writable = [*_DEVICES.split(), *_around(write, hidden)]
         covers = [*map(str, covered), *filter(os.path.isdir, _BUSES)]
         coarse = list(_around(system, boxes_own))
-        own = subprocess.run(command_for("processes"), capture_output=True).stdout.split()
+        own = trial.communicate()[0].split()
         return cls(
             readable, writable, hidden, covers, b"mounts" in own, b"processes" in own, coarse
         )

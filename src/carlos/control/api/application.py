@@ -13,6 +13,7 @@ from carlos.control.context import Context
 
 
 def create_api(box: Context) -> FastAPI:
+    """The API without its routes. Call `add_routes` before a request reaches them."""
     api = FastAPI(
         title="carlos",
         version=__version__,
@@ -31,19 +32,16 @@ def create_api(box: Context) -> FastAPI:
     if box.fleet:
         api.add_middleware(FromPeers, box, box.fleet)
     errors.install(api)
-    for routes in (apps, instances, data, accounts):
-        api.include_router(routes.router, prefix="/v1/accounts/{account}")
-    api.include_router(whole_box.router)
-    api.include_router(reloading.router)
+    return api
+
+
+def add_routes(api: FastAPI) -> None:
+    """This blocks."""
+    for part in (apps, instances, data, accounts):
+        part.routes.add_to(api, "/v1/accounts/{account}")
+    whole_box.routes.add_to(api)
+    reloading.routes.add_to(api)
 
     @api.get("/healthz", include_in_schema=False)
     async def health() -> PlainTextResponse:
         return PlainTextResponse("ok\n")
-
-    return api
-
-
-def build_routes(application: FastAPI) -> None:
-    """Do the work that FastAPI leaves to the first request that passes each router. This blocks."""
-    for route in application.routes:
-        route.matches({"type": "http", "method": "GET", "path": ""})

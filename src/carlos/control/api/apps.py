@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import Query
 from starlette.responses import Response
 
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Upload, Who
+from carlos.control.api.routes import Routes
 from carlos.control.api.streaming import Narrated
 from carlos.control.context import Listing
 from carlos.control.operations import (
@@ -27,34 +28,34 @@ from carlos.model.errors import BadInput
 from carlos.model.forecast import Outlook
 from carlos.model.names import MAX_RELEASE_BYTES
 
-router = APIRouter()
+routes = Routes()
 
 Only = Annotated[list[str] | None, Query(description="A host. Repeatable.")]
 
 
-@router.get("/apps")
+@routes.get("/apps")
 async def list_apps(
     box: Box, who: AnyCaller, after: str = "", limit: Limit = PAGE
 ) -> Listing[apps.AppRow]:
     return await apps.list_apps(box, who, after, limit)
 
 
-@router.patch("/apps/{app}")
+@routes.patch("/apps/{app}")
 async def set_app(box: Box, who: Who, app: str, changes: settings.AppSettings) -> apps.AppRow:
     return await settings.set_app(box, who, app, changes)
 
 
-@router.delete("/apps/{app}")
+@routes.delete("/apps/{app}")
 async def delete_app(box: Box, who: Who, app: str, purge: bool = False) -> Listing[Deleted]:
     return await deleting.delete_app(box, who, app, purge=purge)
 
 
-@router.get("/apps/{app}/releases")
+@routes.get("/apps/{app}/releases")
 async def list_releases(box: Box, who: Who, app: str) -> Listing[releases.ListedRelease]:
     return await releases.list_releases(box, who, app)
 
 
-@router.post("/apps/{app}/releases", response_model=releases.ReleaseRow)
+@routes.post("/apps/{app}/releases", response_model=releases.ReleaseRow)
 async def ship(
     box: Box, who: Who, app: str, content: Upload, narrator: Narrated, version: str | None = None
 ) -> Response:
@@ -64,12 +65,12 @@ async def ship(
     return await narrator.tell_of(lambda: releases.ship(box, who, app, path, version))
 
 
-@router.post("/apps/{app}/releases/{version}/promote")
+@routes.post("/apps/{app}/releases/{version}/promote")
 async def promote(box: Box, who: Who, app: str, version: str) -> rollouts.Promoted:
     return await rollouts.promote(box, who, app, version)
 
 
-@router.post("/apps/{app}/deploy", response_model=rollouts.Deployment)
+@routes.post("/apps/{app}/deploy", response_model=rollouts.Deployment)
 async def deploy(
     box: Box,
     who: Who,
@@ -95,7 +96,7 @@ async def deploy(
     )
 
 
-@router.post("/apps/{app}/rollback", response_model=rollouts.Deployment)
+@routes.post("/apps/{app}/rollback", response_model=rollouts.Deployment)
 async def roll_back(
     box: Box, who: Who, app: str, narrator: Narrated, version: str | None = None, only: Only = None
 ) -> Response:
@@ -104,17 +105,17 @@ async def roll_back(
     return await narrator.tell_of(lambda: rollouts.roll_back(box, who, app, version))
 
 
-@router.post("/apps/{app}/restart")
+@routes.post("/apps/{app}/restart")
 async def restart(box: Box, who: Who, app: str, host: str | None = None) -> Listing[InstanceRow]:
     return await rollouts.restart(box, who, app, host)
 
 
 def _add_routes(kind: Kind) -> None:
-    @router.get(f"/apps/{{app}}/{kind}", name=f"list_{kind}")
+    @routes.get(f"/apps/{{app}}/{kind}", name=f"list_{kind}")
     async def listed(box: Box, who: Who, app: str, host: str | None = None) -> Listing[VariableRow]:
         return await variables.list_variables(box, who, app, kind, host)
 
-    @router.patch(f"/apps/{{app}}/{kind}", name=f"change_{kind}")
+    @routes.patch(f"/apps/{{app}}/{kind}", name=f"change_{kind}")
     async def changed(
         box: Box, who: Who, app: str, change: VariableChange, host: str | None = None
     ) -> Changed:
@@ -125,49 +126,49 @@ _add_routes("env")
 _add_routes("secrets")
 
 
-@router.get("/apps/{app}/timers")
+@routes.get("/apps/{app}/timers")
 async def list_timers(
     box: Box, who: Who, app: str, after: str = "", limit: Limit = PAGE
 ) -> Listing[TimerRow]:
     return await schedules.list_timers(box, who, app, after, limit)
 
 
-@router.patch("/apps/{app}/schedules")
+@routes.patch("/apps/{app}/schedules")
 async def set_schedules(
     box: Box, who: Who, app: str, given: schedules.ScheduleSet
 ) -> Listing[schedules.ImportedSchedule]:
     return await schedules.set_schedules(box, who, app, given)
 
 
-@router.put("/apps/{app}/schedules/{name}")
+@routes.put("/apps/{app}/schedules/{name}")
 async def set_schedule(
     box: Box, who: Who, app: str, name: str, settings: ScheduleSettings
 ) -> RecordedSchedule:
     return await schedules.set_schedule(box, who, app, name, settings)
 
 
-@router.delete("/apps/{app}/schedules/{name}", status_code=204)
+@routes.delete("/apps/{app}/schedules/{name}", status_code=204)
 async def remove_schedule(box: Box, who: Who, app: str, name: str) -> None:
     await schedules.remove_schedule(box, who, app, name)
 
 
-@router.post("/apps/{app}/schedules/{name}/pause", status_code=204)
+@routes.post("/apps/{app}/schedules/{name}/pause", status_code=204)
 async def pause_schedule(box: Box, who: Who, app: str, name: str) -> None:
     await schedules.set_paused(box, who, app, name, paused=True)
 
 
-@router.post("/apps/{app}/schedules/{name}/resume", status_code=204)
+@routes.post("/apps/{app}/schedules/{name}/resume", status_code=204)
 async def resume_schedule(box: Box, who: Who, app: str, name: str) -> None:
     await schedules.set_paused(box, who, app, name, paused=False)
 
 
-@router.post("/apps/{app}/schedules/{name}/run", status_code=202)
+@routes.post("/apps/{app}/schedules/{name}/run", status_code=202)
 async def request_run(
     box: Box, who: Who, app: str, name: str, host: str | None = None
 ) -> Listing[str]:
     return await schedules.request_run(box, who, app, name, host)
 
 
-@router.get("/apps/{app}/forecast")
+@routes.get("/apps/{app}/forecast")
 async def forecast(box: Box, who: Who, app: str, host: str | None = None) -> Outlook:
     return await forecasts.forecast_app(box, who, app, host)

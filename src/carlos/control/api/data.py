@@ -6,31 +6,31 @@ from collections.abc import AsyncIterator
 from typing import BinaryIO
 from urllib.parse import quote
 
-from fastapi import APIRouter
 from starlette.responses import Response, StreamingResponse
 
 from carlos.control.api.inputs import Box, Upload, Who
+from carlos.control.api.routes import Routes
 from carlos.control.api.streaming import Narrated
 from carlos.control.context import Listing, find_instance
 from carlos.control.operations import data
 from carlos.control.operations.uploads import received, require_archive, require_database
 
-router = APIRouter(prefix="/hosts/{host}")
+routes = Routes(prefix="/hosts/{host}")
 
 _PIECE = 1024 * 1024
 
 
-@router.get("/snapshots")
+@routes.get("/snapshots")
 async def list_snapshots(box: Box, who: Who, host: str) -> Listing[data.SnapshotRow]:
     return await data.list_snapshots(box, who, host)
 
 
-@router.post("/snapshots", response_model=data.SnapshotRow)
+@routes.post("/snapshots", response_model=data.SnapshotRow)
 async def back_up(box: Box, who: Who, host: str, narrator: Narrated) -> Response:
     return await narrator.tell_of(lambda: data.back_up(box, who, host))
 
 
-@router.post("/restore", response_model=data.Replacement)
+@routes.post("/restore", response_model=data.Replacement)
 async def restore(
     box: Box, who: Who, host: str, narrator: Narrated, settings: data.RestoreSettings | None = None
 ) -> Response:
@@ -38,12 +38,12 @@ async def restore(
     return await narrator.tell_of(lambda: data.restore_snapshot(box, who, host, chosen))
 
 
-@router.post("/verify", response_model=data.DrillRow)
+@routes.post("/verify", response_model=data.DrillRow)
 async def verify(box: Box, who: Who, host: str, narrator: Narrated, all: bool = False) -> Response:
     return await narrator.tell_of(lambda: data.verify(box, who, host, everything=all))
 
 
-@router.put("/data", response_model=data.Replacement)
+@routes.put("/data", response_model=data.Replacement)
 async def import_data(
     box: Box, who: Who, host: str, content: Upload, narrator: Narrated, dir: bool = False
 ) -> Response:
@@ -53,7 +53,7 @@ async def import_data(
     return await narrator.tell_of(lambda: data.import_data(box, who, host, upload, is_archive=dir))
 
 
-@router.get("/data")
+@routes.get("/data")
 async def pull(
     box: Box,
     who: Who,
@@ -80,7 +80,7 @@ def download(pulled: data.Pulled, *, is_archive: bool) -> Response:
     )
 
 
-@router.delete("/notices", status_code=204)
+@routes.delete("/notices", status_code=204)
 async def dismiss_notices(box: Box, who: Who, host: str) -> None:
     await data.dismiss_notices(box, who, host)
 

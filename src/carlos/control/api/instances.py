@@ -6,11 +6,12 @@ A host is unique, so the routes that need no app lie under /hosts.
 from base64 import b64encode
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header
+from fastapi import Header
 from starlette.responses import JSONResponse, Response
 
 from carlos.control.api.data import download
 from carlos.control.api.inputs import PAGE, AnyCaller, Box, Limit, Lines, Who
+from carlos.control.api.routes import Routes
 from carlos.control.api.streaming import Live, Say
 from carlos.control.context import Listing, find_instance
 from carlos.control.operations import (
@@ -27,17 +28,17 @@ from carlos.control.operations import (
 from carlos.control.operations.instances import Deleted, InstanceRow, InstanceSettings
 from carlos.model.times import parse_moment
 
-router = APIRouter()
+routes = Routes()
 
 
-@router.get("/apps/{app}/instances")
+@routes.get("/apps/{app}/instances")
 async def list_instances(
     box: Box, who: Who, app: str, after: str = "", limit: Limit = PAGE
 ) -> Listing[InstanceRow]:
     return await instances.list_instances(box, who, app, after, limit)
 
 
-@router.put("/apps/{app}/instances/{host}")
+@routes.put("/apps/{app}/instances/{host}")
 async def create_instance(
     box: Box,
     who: Who,
@@ -51,29 +52,29 @@ async def create_instance(
     )
 
 
-@router.delete("/apps/{app}/instances/{host}")
+@routes.delete("/apps/{app}/instances/{host}")
 async def delete_instance(box: Box, who: Who, app: str, host: str, purge: bool = False) -> Deleted:
     return await deleting.delete_instance(box, who, app, host, purge=purge)
 
 
-@router.get("/kept")
+@routes.get("/kept")
 async def list_kept(box: Box, who: AnyCaller) -> Listing[deleting.KeptRow]:
     return await deleting.list_kept(box, who)
 
 
-@router.delete("/kept/{host}")
+@routes.delete("/kept/{host}")
 async def purge_kept(box: Box, who: Who, host: str, app: str | None = None) -> Deleted:
     return await deleting.purge_kept(box, who, host, app)
 
 
-@router.post("/kept/{host}/undelete")
+@routes.post("/kept/{host}/undelete")
 async def undelete(
     box: Box, who: Who, host: str, app: str | None = None, id: str | None = None
 ) -> InstanceRow:
     return await deleting.undelete(box, who, host, app, id)
 
 
-@router.get("/kept/{host}/data")
+@routes.get("/kept/{host}/data")
 async def pull_kept(
     box: Box,
     who: Who,
@@ -87,32 +88,32 @@ async def pull_kept(
         return download(pulled, is_archive=dir)
 
 
-@router.get("/hosts/{host}")
+@routes.get("/hosts/{host}")
 async def show_instance(box: Box, who: Who, host: str) -> InstanceRow:
     return await instances.show_instance(box, who, host)
 
 
-@router.get("/hosts/{host}/why")
+@routes.get("/hosts/{host}/why")
 async def explain(box: Box, who: Who, host: str) -> why.Explanation:
     return await advice.with_advice(box, who, await why.why(box, who, host))
 
 
-@router.get("/apps/{app}/domains")
+@routes.get("/apps/{app}/domains")
 async def list_domains(box: Box, who: Who, app: str) -> Listing[domains.DomainRow]:
     return await domains.list_domains(box, who, app)
 
 
-@router.put("/hosts/{host}/domains/{domain}")
+@routes.put("/hosts/{host}/domains/{domain}")
 async def attach_domain(box: Box, who: Who, host: str, domain: str) -> domains.DomainRow:
     return await domains.attach(box, who, host, domain)
 
 
-@router.delete("/hosts/{host}/domains/{domain}", status_code=204)
+@routes.delete("/hosts/{host}/domains/{domain}", status_code=204)
 async def detach_domain(box: Box, who: Who, host: str, domain: str) -> None:
     await domains.detach(box, who, host, domain)
 
 
-@router.get("/apps/{app}/logs", response_model=Listing[logs.LogRow])
+@routes.get("/apps/{app}/logs", response_model=Listing[logs.LogRow])
 async def list_logs(
     box: Box,
     who: Who,
@@ -134,7 +135,7 @@ async def list_logs(
     )
 
 
-@router.get("/apps/{app}/requests")
+@routes.get("/apps/{app}/requests")
 async def list_requests(
     box: Box,
     who: Who,
@@ -149,7 +150,7 @@ async def list_requests(
     return await logs.list_requests(box, who, logs.Selection(app, host, start, grep, limit))
 
 
-@router.get("/apps/{app}/ticks")
+@routes.get("/apps/{app}/ticks")
 async def tick_history(
     box: Box,
     who: Who,
@@ -161,7 +162,7 @@ async def tick_history(
     return await logs.tick_history(box, who, app, host, name, limit)
 
 
-@router.post("/hosts/{host}/run", response_model=commands.Exit)
+@routes.post("/hosts/{host}/run", response_model=commands.Exit)
 async def run(box: Box, who: Who, host: str, command: commands.Command) -> Response:
     await find_instance(box, who, host)
     who.remarks.append(command.args[0])  # its arguments may hold a password
@@ -179,19 +180,19 @@ async def run(box: Box, who: Who, host: str, command: commands.Command) -> Respo
     return Live(work)
 
 
-@router.post("/apps/{app}/run", response_model=run_all.Summary)
+@routes.post("/apps/{app}/run", response_model=run_all.Summary)
 async def run_on_all(box: Box, who: Who, app: str, command: run_all.CommandForAll) -> Response:
     records = await run_all.chosen(box, who, app, command)
     return Live(lambda say: run_all.run_all(box, who, records, command, say))
 
 
-@router.post("/apps/{app}/query", response_model=queries.Summary)
+@routes.post("/apps/{app}/query", response_model=queries.Summary)
 async def query(box: Box, who: Who, app: str, asked: queries.Query) -> Response:
     found, records = await queries.chosen(box, who, app, asked)
     return Live(lambda say: queries.query(box, found, records, asked, say))
 
 
-@router.post("/hosts/{host}/terminals/{key}", status_code=204)
+@routes.post("/hosts/{host}/terminals/{key}", status_code=204)
 async def type_into_terminal(
     box: Box, who: Who, host: str, key: str, given: commands.TerminalInput
 ) -> None:

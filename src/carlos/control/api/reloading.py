@@ -2,13 +2,14 @@
 
 from typing import Protocol
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from pydantic import BaseModel
 
 from carlos import __version__
 from carlos.control.api.inputs import Operator
+from carlos.control.api.routes import Routes
 
-router = APIRouter()
+routes = Routes()
 
 
 class Reloads(Protocol):
@@ -24,13 +25,13 @@ class BoxProcess(BaseModel):
     box: str | None  # its name, in a fleet
 
 
-@router.get("/v1/process")
+@routes.get("/v1/process")
 async def box_process(request: Request, who: Operator) -> BoxProcess:
     started, fleet = request.app.state.reloads.started, request.app.state.box.fleet
     return BoxProcess(version=__version__, started=started, box=fleet.me.name if fleet else None)
 
 
-@router.post("/v1/reload", status_code=202)
+@routes.post("/v1/reload", status_code=202)
 async def reload(request: Request, who: Operator) -> BoxProcess:
     await request.app.state.reloads.ask()
     return await box_process(request, who)

@@ -9,7 +9,6 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from carlos.control.api.application import build_routes
 from carlos.control.api.errors import explained
 from carlos.control.console import actions, forms, instance_pages, pages, sessions
 from carlos.control.console.rendering import page
@@ -28,7 +27,8 @@ def create_console(box: Context) -> ASGIApp:
         console.include_router(routes.router, prefix="/console/{session}")
     for kind in (CarlosError, OSError, HTTPException, RequestValidationError, Exception):
         console.add_exception_handler(kind, _failed)
-    build_routes(console)
+    for route in console.routes:  # FastAPI would leave this to each router's first request
+        route.matches({"type": "http", "method": "GET", "path": ""})
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         # Its actions join the API's operations, for which a stop of the box waits.
