@@ -22,9 +22,8 @@ from carlos.base.machine import has_spare_descriptor, return_free_memory
 from carlos.base.process.launcher import Launcher
 from carlos.base.tasks import Tasks, first_of
 from carlos.base.vault import Vault
-from carlos.db.catalog import keys
+from carlos.db.catalog.declarations import has_members
 from carlos.db.catalog.gateway import until_etcd_answers
-from carlos.db.catalog.interface import list_all
 from carlos.db.journal.app_log import AppLog
 from carlos.db.timers.timers import Timers
 from carlos.engine.fleet.membership import Fleet, Joining, joined
@@ -96,7 +95,7 @@ class Life:
 
     async def _has_members(self) -> bool:
         await self.is_serving.wait()
-        return len((await list_all(self._catalog, keys.account())).entries) > 1
+        return await has_members(self._catalog)
 
     async def _stay_in_fleet(self, joining: Joining, sockets: Sockets) -> None:
         await self._serve_in_fleet(joining, sockets)

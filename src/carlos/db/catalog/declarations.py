@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from carlos.db.catalog import keys
-from carlos.db.catalog.interface import Entry
-from carlos.model.records import App, InstanceRecord, Release
+from carlos.db.catalog.interface import Catalog, Entry, load_all
+from carlos.model.names import OPERATOR
+from carlos.model.records import Account, App, InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
 
 
@@ -82,3 +83,9 @@ class Declarations:
         app = self.apps.get(record.app_id)
         if app and app.deletion and not self._of_app[app.id]:
             self.changed_apps.add(app.id)  # its deletion was waiting for this one
+
+
+async def has_members(catalog: Catalog) -> bool:
+    """Whether there is any account but the operator's."""
+    accounts = await load_all(catalog, keys.account(), Account)
+    return any(stored.record.name != OPERATOR for stored in accounts)

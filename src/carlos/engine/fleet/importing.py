@@ -16,6 +16,7 @@ from carlos.base.jobs import Priority
 from carlos.base.layout import Layout
 from carlos.base.vault import Vault
 from carlos.db.catalog import keys
+from carlos.db.catalog.declarations import has_members
 from carlos.db.catalog.interface import ABSENT, Stored, commit_all, load, load_all
 from carlos.db.catalog.sqlite import SqliteCatalog
 from carlos.db.journal.app_log import AppLog
@@ -88,7 +89,7 @@ async def import_box(
             ),
             meter=stack.enter_context(closing(Meter(source.meter, clock))),
         )
-        if len(await load_all(old.catalog, keys.account(), Account)) > 1:
+        if await has_members(old.catalog):
             await before_members()
         registry = stack.enter_context(closing(Registry(source.registry)))
         keys_of_both = Vault.open(source.secret_key, create=False), vault
