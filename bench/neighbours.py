@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.edge import wrk_rate
-from bench.support import BenchError, find_tools
+from bench.support import BROWSER, BenchError, find_tools
 from bench.support.tiny import first_byte
 from bench.wake import until_at_rest
 from carlos.base.process.tree import proportional_size
@@ -145,5 +145,7 @@ def beside_a_busy_one(box: Box, wrk: str) -> list[str]:
 
 
 def rate(wrk: str, box: Box, app: str, path: str, connections: int = 64) -> float:
-    options = ["-t1", f"-c{connections}", "-d1s", f"-HHost: {app}.localhost"]
+    options = ["-t1", f"-c{connections}", "-d1s"]
+    options += [f"-H{name}: {value}" for name, value in BROWSER.items()]
+    options.append(f"-HHost: {app}.localhost")
     return wrk_rate([wrk, *options, f"http://127.0.0.1:{box.port}{path}"])
