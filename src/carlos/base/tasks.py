@@ -100,6 +100,12 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
         await asyncio.wait([task])
 
 
+def mark_heard(done: asyncio.Future[Any]) -> None:
+    """A callback for work that nobody need await, so that asyncio does not log its failure."""
+    if not done.cancelled():
+        done.exception()
+
+
 async def shielded(work: Awaitable[T]) -> T:
     """Await work that outlives a cancellation. If it then fails, the failure is logged."""
     task = asyncio.ensure_future(work)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from carlos.base import progress
 from carlos.base.http.messages import UpstreamError
-from carlos.base.tasks import finishing
+from carlos.base.tasks import finishing, mark_heard
 from carlos.db.journal.journal import EventKind
 from carlos.db.journal.request_log import RequestLog
 from carlos.engine.activity import Activity, Visits
@@ -172,7 +172,7 @@ class Instance:
             return None
         if self._flush is None or self._flush[0] != state.written or self._flush[1].done():
             flush = asyncio.ensure_future(self._wait_for_store())
-            flush.add_done_callback(lambda done: done.cancelled() or done.exception())
+            flush.add_done_callback(mark_heard)
             self._flush, self._held = (state.written, flush), 0
         self._held += 1
         return asyncio.shield(self._flush[1])

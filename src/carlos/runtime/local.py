@@ -71,7 +71,7 @@ class LocalRuntime:
             await self.templates.run()
         finally:
             await cancel(watching)
-            await self.launcher.close_gateways()
+            await self.launcher.end_spares_and_gateways()
 
     def note_operator(self, account_id: str) -> None:
         self.launches.environments.operator_id = account_id
@@ -125,6 +125,8 @@ class LocalRuntime:
         return self._start_at_a_new_place(spec, choose)
 
     def note_ready(self, spec: RunSpec, server: Server, failed: Server | None) -> None:
+        if server.kind != "warm":
+            self.launcher.keep_spares(self.launches.environments.account_of(spec.app))
         if not spec.app.warm:
             return
         release = release_of(spec)

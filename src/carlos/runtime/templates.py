@@ -11,7 +11,7 @@ from typing import NoReturn
 from carlos.base.clock import Clock
 from carlos.base.layout import Layout
 from carlos.base.process.interface import StartFailed
-from carlos.base.process.launcher import Launch, Launcher
+from carlos.base.process.launcher import AFTER_A_WAKE, Launch, Launcher
 from carlos.base.process.server import Place
 from carlos.base.process.template import Template
 from carlos.base.sandbox.observer import NOTES
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 UNUSED_FOR = 6 * HOUR
 PACKAGE = "carlos_sandbox"  # what `carlos.base.sandbox` is called in an app's interpreter
-_AFTER_A_WAKE = 0.02  # so that its visitor goes first
 _MOST_NOTES = 100 * 1024
 _MOST_TEMPLATES_IN_AN_HOUR = 5  # of one release
 
@@ -150,7 +149,7 @@ class Templates:
             await asyncio.gather(*(template.stop() for template in (*living, *self._retired)))
 
     async def _keep_spare(self, known: _Warmth) -> None:
-        await asyncio.sleep(_AFTER_A_WAKE)
+        await asyncio.sleep(AFTER_A_WAKE)
         if known.template and known.last_launch and known.status.state == "ready":
             known.template.keep_spare(known.last_launch)
 

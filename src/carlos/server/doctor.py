@@ -42,7 +42,7 @@ async def _examine(
         )
         with closing(Launcher(LaunchRecords(scratch / "running", 1), confinement)) as launcher:
             checks = await examination.examine(launcher, jobs, scratch)
-            await launcher.close_gateways()
+            await launcher.end_spares_and_gateways()
     if layout.catalog.exists():
         checks.insert(0, Check("box", "failed", f"the box in {layout.root} is not running"))
     return checks + await doctor.examine(layout, chosen_store(layout, store), jobs)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from carlos.base.tasks import finishing
+from carlos.base.tasks import finishing, mark_heard
 from carlos.model.errors import CarlosError
 from carlos.server.front import Front
 from carlos.server.trial import MEMBERS_VARIABLE, TRIAL_VARIABLE
@@ -36,7 +36,7 @@ class Reloads:
         """Try the installed version, unless that is under way or has passed."""
         if self._trial is None or (self._trial.done() and not self._has_passed.is_set()):
             self._trial = asyncio.create_task(self._try())
-            self._trial.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._trial.add_done_callback(mark_heard)
         return self._trial
 
     async def ask(self) -> None:

@@ -109,6 +109,9 @@ class Cgroup:
         return 0
 
 
+NO_CGROUP = Cgroup("", {}, NO_LIMITS, is_unified=False)
+
+
 @dataclass(frozen=True)
 class Cgroups:
     homes: dict[str, Path] = field(default_factory=dict)  # of the controllers that the box may use

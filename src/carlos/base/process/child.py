@@ -14,10 +14,11 @@ import struct
 import subprocess
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from carlos.base.process.cgroups import Cgroup
+from carlos.base.process.cgroups import NO_CGROUP, Cgroup
 from carlos.base.process.freezing import Frozen
 from carlos.base.process.interface import exit_in_words
 from carlos.base.process.listeners import Listener, listeners_of
@@ -28,7 +29,7 @@ from carlos.base.process.programs import command_for
 from carlos.base.process.tree import LaunchRecords, ProcessTree, read_stat, until_readable
 from carlos.base.sandbox.kernel import memfd_create, pidfd_open
 from carlos.base.sandbox.spawner import CANNOT_START, FORK, GO, ORDER, Order
-from carlos.base.tasks import finishing, first_of
+from carlos.base.tasks import finishing, first_of, forever
 
 log = logging.getLogger(__name__)
 
@@ -125,13 +126,12 @@ class Child:
         self,
         spawner: Spawner,
         tree: ProcessTree,
-        cgroup: Cgroup,
         launch_records: LaunchRecords,
         users: int | None = None,
     ) -> None:
         """`users` is a user namespace for it to enter."""
         self.tree = tree
-        self.cgroup = cgroup
+        self.cgroup = NO_CGROUP
         self.spawner = spawner
         self.on_stopped: Callable[[Child], Awaitable[None]] | None = None
         self._launch_records = launch_records
@@ -146,8 +146,16 @@ class Child:
         self._freezing = asyncio.Lock()  # a stop thaws only what has been frozen in full
         self._pages_out_from = 0.0  # bytes in memory
         self._stopping: asyncio.Task[None] | None = None
+        self._has_begun = asyncio.Event()
         self._born = asyncio.create_task(self._learn_pid())
         self.exited = asyncio.create_task(self._exit_status())
+
+    def limit_to(self, cgroup: Cgroup) -> None:
+        """Make its cgroup. A template's child needs it before the next await. Raises OSError."""
+        self.cgroup = cgroup
+        self.tree = replace(self.tree, cgroups=sorted({*map(str, cgroup.directories.values())}))
+        self._launch_records.note(self.tree)
+        cgroup.create()
 
     def begin(
         self,
@@ -158,6 +166,7 @@ class Child:
         network: Network | None,
     ) -> None:
         self._output = output
+        self._has_begun.set()
         self._line.send(order, stdio)
         if self.spawner.is_trusted and not network:
             self._line.release()
@@ -265,16 +274,19 @@ class Child:
         The kernel alone would only kill one process, or refuse a fork.
         """
         try:
-            while True:
-                with suppress(TimeoutError):
-                    pause = _LIMITS_CHECKED_EVERY if self.cgroup.directories else None
-                    return await asyncio.wait_for(until_readable(handle), pause)
-                if not self.is_running.is_set():  # then nothing can pass a limit
-                    await first_of(self.is_running.wait(), until_readable(handle))
-                elif breach := self.cgroup.breach():
-                    await self.end_for(breach)
+            while breach := await first_of(until_readable(handle), self._next_breach()):
+                await self.end_for(breach)
         finally:
             os.close(handle)
+
+    async def _next_breach(self) -> str | None:
+        await self._has_begun.wait()
+        while self.cgroup.directories:
+            await self.is_running.wait()  # a frozen launch passes no limit
+            await asyncio.sleep(_LIMITS_CHECKED_EVERY)
+            if breach := self.cgroup.breach():
+                return breach
+        return await forever()
 
     async def _end(self, timeout: float) -> None:
         await self._retrying(lambda: self.tree.end(timeout))

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from carlos.base.files import new_id
 from carlos.base.process.cgroups import NO_LIMITS, Limits
@@ -25,11 +26,25 @@ from carlos.base.sandbox.spawner import Order, Sandbox
 from carlos.base.sandbox.template import MARKER_VARIABLE
 from carlos.base.tasks import Tasks
 
+AFTER_A_WAKE = 0.02  # seconds until the next spare is made, so that the visitor goes first
+
 
 @dataclass(frozen=True, repr=False)
 class Environment:
     variables: Mapping[str, str]
     secrets: Collection[str] = ()  # the values to take out of the output
+
+
+class Spare(NamedTuple):
+    """A child that has been forked ahead of its launch."""
+
+    child: Child
+    network: Network | None = None  # a template's child has its own from the fork
+
+    async def stop(self) -> None:
+        await self.child.stop()
+        if self.network:
+            await self.network.close()
 
 
 @dataclass(frozen=True)
@@ -47,7 +62,7 @@ class Launch:
     stdio: Stdio | None = None  # descriptors to use in place of `output`
     stdin: int | None = None
     template: Spawner | None = None  # to fork it from
-    spare: Child | None = None  # one that has been forked from it already
+    spare: Spare | None = None  # one that has been forked from it already
     is_template: bool = False
     is_limited: bool = True
     may_page_out: bool = False
@@ -66,37 +81,42 @@ class Launcher:
         self.disk_watch = DiskWatch()
         self._abandoned = Tasks()
         self._owners: dict[Child, str] = {}
+        self._spare: Child | None = None
+        self._making_spares = Tasks()
 
-    def fork(self, launch: Launch) -> Child:
-        """Fork a child with this launch's spawner and limits. It waits for its command."""
-        marker, confinement = new_id(), self.confinement
-        group, limits = (launch.group and launch.group.cgroup) or marker, self.limits_for(launch)
-        cgroup = confinement.cgroups.plan(group, marker, limits, launch.may_page_out)
-        isolation = confinement.isolation if launch.access and not launch.template else None
-        tree = ProcessTree(
-            marker,
-            cgroups=sorted({str(path) for path in cgroup.directories.values()}),
-            is_template=launch.is_template,
-            has_namespace=bool(isolation and isolation.has_own_processes),
-            is_confined=bool(confinement.isolation and launch.access),
-        )
-        users = confinement.networks.users if isolation and confinement.networks else None
-        try:
-            self.launch_records.note(tree)
-            cgroup.create()
-            return Child(
-                launch.template or self._living_spawner(), tree, cgroup, self.launch_records, users
-            )
-        except OSError as error:
-            self.launch_records.remove(tree)
-            raise StartFailed(f"the release could not be started: {error}") from error
+    def keep_spares(self, account: Account) -> None:
+        """Have a child and a network ready for the next wake, of which they would be half."""
+
+        async def make() -> None:
+            await asyncio.sleep(AFTER_A_WAKE)
+            if self.confinement.networks:
+                self.confinement.networks.keep_spare(account)
+            self._spare = self._spare or self._fork(None, is_confined=True)
+
+        if self.confinement.isolation:
+            self._making_spares.spawn(make(), "forking ahead")
+
+    def fork_from_template(self, launch: Launch) -> Spare:
+        """A child of the launch's template, with its limits and its network."""
+        child, networks = self._child_for(launch), self.confinement.networks
+        if networks and launch.account:
+            return Spare(child, networks.open(launch.account, adopting=child.pid))
+        return Spare(child)
+
+    def suits(self, spare: Spare, launch: Launch) -> bool:
+        (child, network), networks = spare, self.confinement.networks
+        if child.exited.done() or child.cgroup.limits != self._limits_for(launch):
+            return False
+        if networks and network and launch.account:
+            return networks.is_usable(network, launch.account)
+        return True
 
     def launch(self, launch: Launch) -> Child:
         """Start a process without waiting for it.
 
         A program that cannot be started says so in its output, and exits.
         """
-        child = launch.spare or self.fork(launch)
+        child = launch.spare.child if launch.spare else self._child_for(launch)
         group = launch.group or Group()
         group.launches, group.cgroup = group.launches + 1, child.cgroup.group
         writer = launch.owner or str(launch.directory)
@@ -121,15 +141,8 @@ class Launcher:
                 child.begin(order, stdio, output, launch.prepared, network)
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
-            raise StartFailed(f"the release could not be started: {error}") from error
+            raise _not_started(error) from error
         return child
-
-    def limits_for(self, launch: Launch) -> Limits:
-        return (
-            self.confinement.limits.at_most(launch.limits)
-            if launch.access and launch.is_limited
-            else NO_LIMITS
-        )
 
     def busy_spawners(self) -> set[Spawner]:
         return {child.spawner for child in self._owners}
@@ -152,8 +165,11 @@ class Launcher:
     async def kill_all(self) -> None:
         await asyncio.gather(*(child.tree.end(0) for child in list(self._owners)))
 
-    async def close_gateways(self) -> None:
+    async def end_spares_and_gateways(self) -> None:
         """Call this once nothing that was launched is left."""
+        await self._making_spares.cancel()
+        self._drop_spare()
+        await self._abandoned.join()
         if self.confinement.networks:
             await self.confinement.networks.close_gateways()
 
@@ -161,6 +177,60 @@ class Launcher:
         self._spawner.close()
         if self.confinement.networks:
             self.confinement.networks.close()
+
+    def _child_for(self, launch: Launch) -> Child:
+        """A child with this launch's spawner and limits. It waits for its command."""
+        is_confined = bool(self.confinement.isolation and launch.access)
+        begins_group = launch.group and not launch.group.launches
+        if self._spare and (self._spare.exited.done() or self._spawner.has_died):
+            self._drop_spare()
+        if self._spare and is_confined and begins_group and not launch.template:
+            child, self._spare = self._spare, None
+        else:
+            child = self._fork(
+                launch.template, is_confined=is_confined, is_template=launch.is_template
+            )
+        marker, limits = child.tree.marker, self._limits_for(launch)
+        group = (launch.group and launch.group.cgroup) or marker
+        try:
+            child.limit_to(
+                self.confinement.cgroups.plan(group, marker, limits, launch.may_page_out)
+            )
+        except OSError as error:
+            self._abandoned.spawn(child.stop(), "abandoning a launch")
+            raise _not_started(error) from error
+        return child
+
+    def _fork(
+        self, template: Spawner | None, *, is_confined: bool, is_template: bool = False
+    ) -> Child:
+        networks = self.confinement.networks
+        isolation = self.confinement.isolation if is_confined and not template else None
+        tree = ProcessTree(
+            new_id(),
+            is_template=is_template,
+            has_namespace=bool(isolation and isolation.has_own_processes),
+            is_confined=is_confined,
+        )
+        users = networks.users if isolation and networks else None
+        try:
+            self.launch_records.note(tree)
+            return Child(template or self._living_spawner(), tree, self.launch_records, users)
+        except OSError as error:
+            self.launch_records.remove(tree)
+            raise _not_started(error) from error
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._abandoned.spawn(self._spare.stop(), "ending a spare process")
+        self._spare = None
+
+    def _limits_for(self, launch: Launch) -> Limits:
+        return (
+            self.confinement.limits.at_most(launch.limits)
+            if launch.access and launch.is_limited
+            else NO_LIMITS
+        )
 
     def _sandbox(self, launch: Launch) -> Sandbox | None:
         isolation, networks = self.confinement.isolation, self.confinement.networks
@@ -176,8 +246,9 @@ class Launcher:
         if not (self.confinement.networks and launch.access and launch.account):
             return None
         if group.network is None:
-            ports, adopting = launch.access.ports or (), child.pid if launch.template else None
-            group.network = self.confinement.networks.open(launch.account, ports, adopting)
+            made_ahead = launch.spare and launch.spare.network
+            group.network = made_ahead or self.confinement.networks.open(launch.account)
+            group.network.keep_ports(launch.access.ports or ())
         group.network.watch_listeners(child.is_running)
         return group.network
 
@@ -191,3 +262,7 @@ class Launcher:
             self._spawner.close()
             self._spawner = PlainSpawner()
         return self._spawner
+
+
+def _not_started(error: OSError) -> StartFailed:
+    return StartFailed(f"the release could not be started: {error}")

@@ -21,7 +21,7 @@ from carlos.base.process.tree import until_readable
 from carlos.base.sandbox import netlink
 from carlos.base.sandbox.kernel import pidfd_open
 from carlos.base.sandbox.network_helper import MOST_SOCKETS, NUMBERS
-from carlos.base.tasks import Tasks, cancel
+from carlos.base.tasks import Tasks, cancel, mark_heard
 from carlos.model.addresses import Address
 from carlos.model.errors import CarlosError
 from carlos.model.reach import LOOPBACK, Destination, Reach, reach_of
@@ -106,6 +106,7 @@ class Gateway:
             for network, port in reach.allowed
         )
         self.in_use: set[int] = set()
+        self.spare: Network | None = None  # made ahead, for the next wake
         self._numbers = cycle(NUMBERS)  # one that was just freed may still have its device
         self._helper = helper
         self._program = program
@@ -116,11 +117,17 @@ class Gateway:
     def has_failed(self) -> bool:
         return self.namespace.done() and self.namespace.exception() is not None
 
+    @property
+    def is_unused(self) -> bool:
+        return len(self.in_use) == bool(self.spare)
+
     def lend_number(self) -> int:
         self.in_use.add(number := next(one for one in self._numbers if one not in self.in_use))
         return number
 
     async def close(self) -> None:
+        if self.spare:
+            await self.spare.close()
         with suppress(OSError):
             namespace = await self.namespace
             await cancel(self._running)
@@ -160,17 +167,13 @@ class Network:
     """The namespace of a group of launches. It is `made` a moment after it is asked for."""
 
     def __init__(
-        self,
-        helper: Helper,
-        gateway: Gateway,
-        ports: Sequence[int],
-        adopting: Callable[[], Awaitable[int]] | None,
+        self, helper: Helper, gateway: Gateway, adopting: Callable[[], Awaitable[int]] | None = None
     ) -> None:
         """`adopting` gives the pid of a template's child, which can only make its own namespace."""
         self._helper = helper
-        self._gateway = gateway
+        self.gateway = gateway
         self._number = gateway.lend_number()
-        self._own_ports = set(ports)
+        self._own_ports = set[int]()
         self._picked = _PORTS_BESIDE_THE_BOXS if gateway.shares_loopback else None
         self._listing: socket.socket | None = None
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # sockets, by family
@@ -179,7 +182,22 @@ class Network:
         self._asking: set[asyncio.Task[list[int]]] = set()
         self._watching: asyncio.Task[None] | None = None
         self._is_closed = False
-        self.made = asyncio.create_task(self._make(adopting))
+        self._namespace = self.made = asyncio.create_task(self._make(adopting))
+        self.made.add_done_callback(mark_heard)  # a spare may never be used
+
+    @property
+    def has_failed(self) -> bool:
+        return self.made.done() and self.made.exception() is not None
+
+    def keep_ports(self, ports: Sequence[int]) -> None:
+        """Have these ports lead to its own listeners. It is not `made` until they do."""
+
+        async def keep() -> int:
+            namespace = await self._namespace
+            await self._keep_ports(ports)
+            return namespace
+
+        self.made = asyncio.create_task(keep())
 
     async def listeners(self) -> list[tuple[str, int]]:
         """Where to reach each listener, but for those whose port the kernel has picked."""
@@ -187,9 +205,7 @@ class Network:
             return []
         low, high = self._picked or _USUAL_PORTS
         found = [one for one in netlink.listeners(self._listing) if not low <= one[1] <= high]
-        for port in {port for _, port in found} - self._own_ports:
-            await self._ask("keep_port", port)
-            self._own_ports.add(port)
+        await self._keep_ports([port for _, port in found])
         return sorted((_TO_LOOPBACK.get(host, host), port) for host, port in found)
 
     def watch_listeners(self, is_running: asyncio.Event) -> None:
@@ -217,21 +233,26 @@ class Network:
                 os.close(spare.pop())
         if self._listing:
             self._listing.close()
-            os.close(self.made.result())
-        self._gateway.in_use.discard(self._number)
+            os.close(self._namespace.result())
+        self.gateway.in_use.discard(self._number)
 
     async def _make(self, adopting: Callable[[], Awaitable[int]] | None) -> int:
-        given = [await self._gateway.namespace]
+        given = [await self.gateway.namespace]
         if adopting:
             given.append(os.open(f"/proc/{await adopting()}/ns/net", os.O_RDONLY))
         try:
-            order = "network", self._number, *self._gateway.rules, [*self._own_ports], self._picked
+            order = "network", self._number, *self.gateway.rules, self._picked
             namespace, listing = await self._helper.ask(*order, given=given)
         finally:
             for descriptor in given[1:]:
                 os.close(descriptor)
         self._listing = socket.socket(fileno=listing)
         return namespace
+
+    async def _keep_ports(self, ports: Sequence[int]) -> None:
+        for port in {*ports} - self._own_ports:
+            await self._ask("keep_port", port)
+            self._own_ports.add(port)
 
     async def _watch(self, is_running: asyncio.Event) -> None:
         waited = 0.0
@@ -252,13 +273,13 @@ class Network:
 
         if family not in self._refills or self._refills[family].done():
             self._refills[family] = task = asyncio.create_task(refill())
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            task.add_done_callback(mark_heard)
         return self._refills[family]
 
     async def _ask(self, *order: object) -> list[int]:
         if self._is_closed:
             raise OSError("its network has been closed")
-        task = asyncio.create_task(self._helper.ask(*order, given=[self.made.result()]))
+        task = asyncio.create_task(self._helper.ask(*order, given=[self._namespace.result()]))
         self._asking.add(task)
         task.add_done_callback(self._asking.discard)
         return await asyncio.shield(task)
@@ -282,8 +303,33 @@ class Networks:
         self._closing = Tasks()
 
     def open(
-        self, account: Account, ports: Sequence[int], adopting: Callable[[], Awaitable[int]] | None
+        self, account: Account, adopting: Callable[[], Awaitable[int]] | None = None
     ) -> Network:
+        gateway = self._gateway_of(account)
+        if (spare := gateway.spare) and not adopting:
+            gateway.spare = None
+            if not spare.has_failed:
+                return spare
+            self._closing.spawn(spare.close(), "closing a network")
+        return Network(self._helper, gateway, adopting)
+
+    def keep_spare(self, account: Account) -> None:
+        gateway = self._gateway_of(account)
+        gateway.spare = gateway.spare or Network(self._helper, gateway)
+
+    def is_usable(self, network: Network, account: Account) -> bool:
+        """Whether one that was made ahead has today's rules. The box's addresses can change."""
+        return network.gateway is self._gateway_of(account) and not network.has_failed
+
+    async def close_gateways(self) -> None:
+        while self._gateways:
+            await self._gateways.popitem()[1].close()
+        await self._closing.join()
+
+    def close(self) -> None:
+        self._helper.close()
+
+    def _gateway_of(self, account: Account) -> Gateway:
         reach = reach_of(
             is_operator=account.is_operator,
             named=self._named,
@@ -293,20 +339,12 @@ class Networks:
         )
         gateway = self._gateways.pop((account.id, reach), None)
         if gateway is None or gateway.has_failed:
-            unused = [key for key, one in self._gateways.items() if not one.in_use]
+            unused = [key for key, one in self._gateways.items() if one.is_unused]
             for key in unused[:-_UNUSED_GATEWAYS_KEPT]:
                 self._closing.spawn(self._gateways.pop(key).close(), "closing a gateway")
             gateway = Gateway(self._helper, self._program, reach)
         self._gateways[account.id, reach] = gateway
-        return Network(self._helper, gateway, ports, adopting)
-
-    async def close_gateways(self) -> None:
-        while self._gateways:
-            await self._gateways.popitem()[1].close()
-        await self._closing.join()
-
-    def close(self) -> None:
-        self._helper.close()
+        return gateway
 
 
 def _run(

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from carlos.base.process.child import Child, Spawner
 from carlos.base.process.interface import StartFailed
-from carlos.base.process.launcher import Environment, Launch, Launcher
+from carlos.base.process.launcher import Environment, Launch, Launcher, Spare
 from carlos.base.process.programs import command_for
 from carlos.base.process.tree import pid_inside, until_readable
 from carlos.base.sandbox import mount_helper
@@ -38,7 +38,7 @@ class Template(Spawner):
         super().__init__(ours)
         ours.setblocking(False)
         self._launcher = launcher
-        self._spare: Child | None = None
+        self._spare: Spare | None = None
         self._tasks = Tasks()
         self._mount_helper: MountHelper | None = None
         self._spec = spec
@@ -72,7 +72,9 @@ class Template(Spawner):
         """Fork ahead, as a move into a cgroup waits 15 ms or so for the kernel."""
         if self._spare is None:
             with suppress(StartFailed):
-                self._spare = self._launcher.fork(replace(spec, template=self, group=None))
+                self._spare = self._launcher.fork_from_template(
+                    replace(spec, template=self, group=None)
+                )
 
     def drop_spare(self) -> None:
         if self._spare:
@@ -80,16 +82,15 @@ class Template(Spawner):
         self._spare = None
 
     def warm(self, spec: Launch, line: str) -> Launch:
-        limits = self._launcher.limits_for(spec)
-        if self._spare and (self._spare.exited.done() or self._spare.cgroup.limits != limits):
+        if self._spare and not self._launcher.suits(self._spare, spec):
             self.drop_spare()
         spec, mounting = replace(spec, command=[line], template=self), None
-        child, self._spare = self._spare or self._launcher.fork(spec), None
+        spare, self._spare = self._spare or self._launcher.fork_from_template(spec), None
         if self._mount_helper and spec.access:
             mounting = self._tasks.spawn(
-                self._mount_helper.make_writable(child, spec.access.write), "mounting"
+                self._mount_helper.make_writable(spare.child, spec.access.write), "mounting"
             )
-        return replace(spec, spare=child, prepared=mounting)
+        return replace(spec, spare=spare, prepared=mounting)
 
     async def stop(self) -> None:
         """Stop the template. The instances that it has forked go on running."""

@@ -78,7 +78,7 @@ def _begin() -> list[int]:
     """Make the user namespace, and try all else once, as a machine may refuse any part."""
     mounts.take_own_users()
     [trial] = gateway([], [])
-    for descriptor in (*network(NUMBERS[0], [], [], [], None, trial), trial):
+    for descriptor in (*network(NUMBERS[0], [], [], None, trial), trial):
         os.close(descriptor)
     call("unshare", NEW_NETWORK)
     return [os.open("/proc/self/ns/user", os.O_RDONLY)]
@@ -111,14 +111,13 @@ def network(
     number: int,
     allowed: Allowed,
     closed: Sequence[str],
-    own_ports: Sequence[int],
     picked: "tuple[int, int] | None",
     its_gateway: int,
     adopted: "int | None" = None,
 ) -> list[int]:
     """Link a namespace to its gateway. Returns it, and a socket that lists its listeners.
 
-    What is allowed on loopback is the box's, but for `own_ports` and the range that is `picked`.
+    What is allowed on loopback is the box's, but for kept ports and the range that is `picked`.
     """
     own, name = f"198.19.{number >> 8}.{number & 255}", f"app{number}"
     if adopted is None:
@@ -144,7 +143,6 @@ def network(
         netlink.neighbour(device, _GATEWAY, _HARDWARE),
         *_routes(device, _GATEWAY, own, closed),
         netlink.rule(1, netlink.LOCAL, own),
-        *map(_keeping, own_ports),
         *(netlink.rule(2, _OUT, to, (port, port)) for to, port in allowed if port),
         *([netlink.rule(3, netlink.LOCAL, _LOOPBACK, picked)] if picked else []),
         *(netlink.rule(4, _OUT, to) for to, port in allowed if not port),
@@ -157,7 +155,7 @@ def network(
 def keep_port(port: int, namespace: int) -> list[int]:
     """Have this port on loopback lead to the app's own listener, and never to the box's."""
     call("setns", namespace, NEW_NETWORK)
-    netlink.send(_keeping(port))
+    netlink.send(netlink.rule(1, netlink.LOCAL, _LOOPBACK, (port, port)))
     return []
 
 
@@ -165,10 +163,6 @@ def sockets(family: int, how_many: int, namespace: int) -> list[int]:
     call("setns", namespace, NEW_NETWORK)
     kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
     return [call("socket", family, kind, 0) for _ in range(how_many)]
-
-
-def _keeping(port: int) -> bytes:
-    return netlink.rule(1, netlink.LOCAL, _LOOPBACK, (port, port))
 
 
 def _routes(device: int, through: str, own: str, closed: Sequence[str]) -> list[bytes]:
