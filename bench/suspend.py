@@ -53,7 +53,8 @@ def wakes(box: Box, how: str, at_least: int, most_added: int | None = None) -> l
     print(f"\n{f'A wake {how}, ms':34}{'start':>9}{'first':>9}{'resume':>9}{'awake':>9}")
     misses = []
     for name in PROJECTS:
-        first = wake(suspending := f"{name}-suspend")
+        wake(suspending := f"{name}-suspend")  # this may be a start
+        first = wake(suspending)
         turns = [(wake(f"{name}-stop"), wake(suspending), timed(suspending)) for _ in range(ROUNDS)]
         start, resume, awake = map(median, zip(*turns, strict=True))
         figures = f"{start:9.1f}{first:9.1f}{resume:9.1f}{awake:9.1f}{start / resume:8.1f}x"

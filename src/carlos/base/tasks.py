@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MOMENT = 0.01
+
 
 class Tasks:
     """Owns background tasks. Unlike in a TaskGroup, one's failure leaves the others running."""
@@ -52,9 +54,17 @@ class Wakeup:
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     def set(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         self._event.set()
+
+    def set_soon(self) -> None:
+        """Wake the loop in a moment, so that a visitor who is waiting now goes first."""
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_MOMENT, self.set)
 
     async def wait(self, timeout: float | None = None) -> None:
         with suppress(TimeoutError):

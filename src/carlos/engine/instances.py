@@ -250,7 +250,9 @@ class Instances:
         self.admission.note_sleep(instance)
         if before.start and not (state.start and state.start.stage is not Stage.SAVING):
             self.admission.free_slot(instance)
-        if state.process not in (before.process, State.WAKING):  # a sweep would delay the wake
+        if state.serving and not before.serving:
+            self.sweep_wakeup.set_soon()
+        elif state.process not in (before.process, State.WAKING):  # a sweep would delay the wake
             self.sweep_wakeup.set()
         if state.ownership is Ownership.GONE and self.owned.get(id) is instance:
             del self.owned[id]

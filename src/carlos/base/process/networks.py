@@ -257,9 +257,9 @@ class Network:
     async def _watch(self, is_running: asyncio.Event) -> None:
         waited = 0.0
         while waited < _WATCHED_FOR:
+            await is_running.wait()  # a frozen launch opens no port
             await asyncio.sleep(pause := min(0.1 + waited / 4, 2))
             waited += pause
-            await is_running.wait()  # a frozen launch opens no port
             with suppress(OSError):
                 await self.listeners()
 

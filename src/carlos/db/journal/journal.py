@@ -115,7 +115,7 @@ class Journal:
         self._unwritten.append(event)
         self._since_pruning += 1
         self._grown.add((instance.id, kind))
-        self._wakeup.set()
+        self._wakeup.set_soon()
         self._tell(event)
         if line := event.in_words():
             level = logging.WARNING if kind is EventKind.TROUBLE else logging.INFO
