@@ -28,7 +28,7 @@ from carlos.model.instance import messages as m
 from carlos.model.instance.machine import step
 from carlos.model.instance.state import Copy, InstanceState
 from carlos.model.lifecycle import EARLY, VISITOR, Cause, Door, State
-from carlos.model.records import InstanceRecord
+from carlos.model.records import InstanceRecord, Release
 from carlos.model.run_spec import RunSpec
 from carlos.model.screen import Screen, screen_for
 from carlos.storage.services import Data
@@ -56,6 +56,7 @@ class Instance:
     serving: AppProcess | None = None  # takes new requests, which never pass through the machine
     is_closed = False
     screen: Screen | None = None
+    with_static_files: Release | None = None  # its release, if that has any
     request_log: RequestLog | None = None  # from its first request
     write_log: WriteLog | None = None
     cannot_leave: str | None = None  # why its last handover failed
@@ -277,6 +278,11 @@ class Instance:
             self.screen = screen_for(tuple(app.block), tuple(app.passive))
             activity.hibernates = state.record.hibernate
             activity.tell_meter(now)
+        spec = (
+            state.serving.spec if state.serving else state.declared if state.trial else state.spec
+        )
+        release = spec.release if spec else None
+        self.with_static_files = release if release and release.plan.static else None
         self.is_closed = state.closed_by is not None
         if self.write_log and not (state.is_logged or state.append):
             self.write_log.stop()

@@ -51,13 +51,8 @@ class Instances:
 
     def files(self, host: str) -> StaticFiles | None:
         """The static files of the release that an instance runs, or would run if it woke."""
-        if (instance := self.routes.get(host)) is None or instance.is_closed:
-            return None
-        state = instance.state
-        spec = (
-            state.serving.spec if state.serving else state.declared if state.trial else state.spec
-        )
-        if spec and (release := spec.release) and release.plan.static:
+        instance = self.routes.get(host)
+        if instance and (release := instance.with_static_files) and not instance.is_closed:
             return StaticFiles(self.builds, instance, release)
         return None
 
@@ -247,12 +242,11 @@ class Instances:
             self.awake.pop(id, None)
             if state.serving:
                 self.awake[id] = instance
+                self.sweep_wakeup.set_soon()
         self.admission.note_sleep(instance)
         if before.start and not (state.start and state.start.stage is not Stage.SAVING):
             self.admission.free_slot(instance)
-        if state.serving and not before.serving:
-            self.sweep_wakeup.set_soon()
-        elif state.process not in (before.process, State.WAKING):  # a sweep would delay the wake
+        if state.process not in (before.process, State.WAKING, State.AWAKE):
             self.sweep_wakeup.set()
         if state.ownership is Ownership.GONE and self.owned.get(id) is instance:
             del self.owned[id]
