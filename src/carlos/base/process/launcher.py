@@ -91,7 +91,10 @@ class Launcher:
             await asyncio.sleep(AFTER_A_WAKE)
             if self.confinement.networks:
                 self.confinement.networks.keep_spare(account)
-            self._spare = self._spare or self._fork(None, is_confined=True)
+            if self._spare is None:
+                child = self._fork(None, is_confined=True)
+                # An app's own limits can only tighten the operator's, so they can be added later.
+                self._spare = self._limit(child, None, self.confinement.limits)
 
         if self.confinement.isolation:
             self._making_spares.spawn(make(), "forking ahead")
@@ -181,21 +184,26 @@ class Launcher:
     def _child_for(self, launch: Launch) -> Child:
         """A child with this launch's spawner and limits. It waits for its command."""
         is_confined = bool(self.confinement.isolation and launch.access)
-        begins_group = launch.group and not launch.group.launches
+        is_a_wake = launch.is_limited and launch.group and not launch.group.launches
         if self._spare and (self._spare.exited.done() or self._spawner.has_died):
             self._drop_spare()
-        if self._spare and is_confined and begins_group and not launch.template:
+        if self._spare and is_confined and is_a_wake and not launch.template:
             child, self._spare = self._spare, None
         else:
             child = self._fork(
                 launch.template, is_confined=is_confined, is_template=launch.is_template
             )
-        marker, limits = child.tree.marker, self._limits_for(launch)
-        group = (launch.group and launch.group.cgroup) or marker
+        group = launch.group.cgroup if launch.group else None
+        return self._limit(child, group, self._limits_for(launch), may_page_out=launch.may_page_out)
+
+    def _limit(
+        self, child: Child, group: str | None, limits: Limits, *, may_page_out: bool = False
+    ) -> Child:
+        marker = child.tree.marker
+        cgroup = self.confinement.cgroups.plan(group or marker, marker, limits, may_page_out)
         try:
-            child.limit_to(
-                self.confinement.cgroups.plan(group, marker, limits, launch.may_page_out)
-            )
+            if cgroup != child.cgroup:
+                child.limit_to(cgroup)
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise _not_started(error) from error
