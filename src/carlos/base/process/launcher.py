@@ -160,10 +160,10 @@ class Launcher:
                 (resume if child.is_running.is_set() else pause)([child.tree.leader])
 
     async def memory(self, owners: Collection[str]) -> dict[str, int]:
-        leaders = {
-            child.tree.leader: owner for child, owner in self._owners.items() if child.tree.leader
-        }
-        return await asyncio.to_thread(memory_by_owner, leaders, owners) if owners else {}
+        launches = [
+            (child.tree, owner) for child, owner in self._owners.items() if child.tree.leader
+        ]
+        return await asyncio.to_thread(memory_by_owner, launches, owners) if owners else {}
 
     async def kill_all(self) -> None:
         await asyncio.gather(*(child.tree.end(0) for child in list(self._owners)))

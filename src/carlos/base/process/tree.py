@@ -13,7 +13,7 @@ import os
 import re
 import signal
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -58,6 +58,11 @@ class ProcessTree:
     is_template: bool = False  # its children are other launches
     has_namespace: bool = False
     is_confined: bool = False  # and so cannot leave its cgroup
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether its cgroup lists all its processes, and no others."""
+        return bool(self.is_confined and self.leader and self.cgroups and not self.is_template)
 
     def led_by(self, leader: int, started: int) -> "ProcessTree":
         return replace(self, leader=leader, started=started)
@@ -130,8 +135,7 @@ class ProcessTree:
         return processes
 
     def _processes(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
-        is_listed = self.is_confined and self.leader and self.cgroups and not self.is_template
-        if not (is_listed and Path(self.cgroups[0]).exists()):
+        if not (self.is_listed and Path(self.cgroups[0]).exists()):
             return self._search(known)
         # A cgroup may stop listing a process that has yet to let go of its files.
         earlier = known | {(self.leader, self.started)}
@@ -246,15 +250,19 @@ async def until_readable(*handles: int) -> None:
             loop.remove_reader(handle)
 
 
-def memory_by_owner(owners: Mapping[int, str], wanted: Collection[str]) -> dict[str, int]:
-    """Each owner's memory in bytes, with shared pages divided among their users.
-
-    The keys of `owners` are the pids of launches' first processes. This blocks.
-    """
+def memory_by_owner(
+    launches: Sequence[tuple[ProcessTree, str]], wanted: Collection[str]
+) -> dict[str, int]:
+    """Each wanted owner's bytes, with shared pages divided among their users. This blocks."""
     sizes: Counter[str] = Counter()
-    found = dict(owners)
+    theirs = [(tree, owner) for tree, owner in launches if owner in wanted]
+    if all(tree.is_listed for tree, _ in theirs):
+        for tree, owner in theirs:
+            sizes[owner] += sum(map(proportional_size, tree.known_pids()))
+        return dict(sizes)
+    found = {tree.leader: owner for tree, owner in launches}
     for stat in sorted(all_processes(), key=lambda stat: (stat.started, stat.pid)):
-        if owner := found.get(stat.session) or found.get(stat.parent):
+        if owner := found.get(stat.session) or found.get(stat.parent, ""):
             found[stat.pid] = owner
             if owner in wanted:
                 sizes[owner] += proportional_size(stat.pid)
