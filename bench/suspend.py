@@ -1,6 +1,5 @@
 """Wakes from suspension beside starts, and the processor time of suspended instances."""
 
-import os
 import subprocess
 import tempfile
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.support import BenchError, offline
+from bench.support.tiny import cpu_seconds
 from carlos.base.process.cgroups import has_swap
 from tests.support.box import CARLOS, Box
 from tests.support.reloading import reload
@@ -75,9 +75,9 @@ def idle() -> list[str]:
             box.call("PUT", f"/apps/app/instances/{number}.localhost", json={"wait": True})
         until_suspended(box, MANY)
         time.sleep(15)  # for their snapshots
-        before = processor_seconds(box.process.pid)
+        before = cpu_seconds(box.process.pid)
         time.sleep(30)
-        share = (processor_seconds(box.process.pid) - before) / 30
+        share = (cpu_seconds(box.process.pid) - before) / 30
         began = time.monotonic()
         reload(box)
         reloading = time.monotonic() - began
@@ -91,11 +91,6 @@ def until_suspended(box: Box, count: int) -> None:
         return sum(row["suspended"] for row in box.json("instances", "list")) == count
 
     until(are_all, "every suspension", timeout=600)
-
-
-def processor_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager

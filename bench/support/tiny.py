@@ -1,6 +1,5 @@
 """The smallest of apps, and what is measured around it."""
 
-import os
 import socket
 import subprocess
 import time
@@ -30,8 +29,8 @@ def first_byte(port: int, host: str) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """From the process's own clock, because /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes its id
 
 
 def megabytes(box_pid: int) -> float:
