@@ -45,15 +45,21 @@ def wakes(box: Box, how: str, at_least: int, most_added: int | None = None) -> l
             raise BenchError(f"{app} did not answer")
         return 1000 * (time.perf_counter() - began)
 
-    def wake(app: str) -> float:
+    def until_all_asleep() -> None:
         until(lambda: {row["state"] for row in box.json("instances", "list")} == {"asleep"})
+
+    def wake(app: str) -> float:
+        until_all_asleep()
         time.sleep(0.3)  # for the last sleep's snapshot
         return timed(app)
 
     print(f"\n{f'A wake {how}, ms':34}{'start':>9}{'first':>9}{'resume':>9}{'awake':>9}")
     misses = []
     for name in PROJECTS:
-        wake(suspending := f"{name}-suspend")  # this may be a start
+        suspending = f"{name}-suspend"
+        until_all_asleep()
+        if not box.instance(f"{suspending}.localhost")["suspended"]:
+            timed(suspending)  # it was stopped, as it fell asleep during its restart
         first = wake(suspending)
         turns = [(wake(f"{name}-stop"), wake(suspending), timed(suspending)) for _ in range(ROUNDS)]
         start, resume, awake = map(median, zip(*turns, strict=True))
