@@ -30,7 +30,7 @@ from carlos.server.fleet import check_fleet_options
 from carlos.server.handover import Handover
 from carlos.server.options import Options
 from carlos.server.sockets import CONSOLE, EDGE, Sockets, bound_address, open_sockets
-from carlos.server.trial import require_known_formats, trial_options
+from carlos.server.trial import require_known_formats, require_sound_routes, trial_options
 from carlos.server.wiring import EngineSettings
 from carlos.storage.attachment import chosen_store, refuse_anothers_store
 from carlos.storage.recovery import recover
@@ -52,6 +52,7 @@ def serve(options: Options) -> None:
         find_caddy()
     if trial := trial_options(options):
         _occupy_and_run(trial, chosen_store(trial.layout, None), Handover(signals=[SIGTERM]))
+        require_sound_routes()
         return require_known_formats(options.layout, trial.layout)
     if before.lock:  # the options that are for a first start have done their work
         fleet = options.fleet and replace(options.fleet, key=None)

@@ -39,6 +39,15 @@ def trial_options(options: Options) -> Options | None:
     )
 
 
+def require_sound_routes() -> None:
+    """Have FastAPI examine the routes, which a box leaves to the API's first request."""
+    from fastapi import FastAPI  # a real start loads these later, beside the jobs' parent
+
+    from carlos.control.api.application import add_routes
+
+    add_routes(FastAPI())
+
+
 def require_known_formats(real: Layout, tried: Layout) -> None:
     """Refuse a directory that a later version has written, by the formats that the trial made."""
     home.check_format(real)

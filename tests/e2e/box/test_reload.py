@@ -83,6 +83,9 @@ def test_the_old_version_serves_on_if_the_new_one_cannot_start(start_box, tmp_pa
     installed(tmp_path, "import sys; sys.modules['uvicorn'] = None")
     message = refusal(run_cli("reload", env=box.env))
     assert "cannot start: ModuleNotFoundError" in message
+    route = "apps.routes.get('/route', response_model=range)(lambda: None)"
+    installed(tmp_path, f"from carlos.control.api import apps\n{route}")
+    assert "FastAPIError" in refusal(run_cli("reload", env=box.env))
 
     installed(tmp_path)
     with closing(sqlite3.connect(box.data / "box/meter.db")) as db:
