@@ -143,7 +143,8 @@ def serve(
             "`carlos serve` needs Linux",
             "run the box on a Linux machine, and sign in to it from here with `carlos auth login`",
         )
-    gc.disable()  # until the box serves
+    if not (etcd or recover):  # which make garbage
+        gc.disable()  # until the box serves
     # Above what a busy edge holds between two turns of the loop.
     gc.set_threshold(10_000)
     # The server's imports would slow the start of every other command.
