@@ -232,13 +232,32 @@ def test_what_is_made_ahead_of_a_wake_has_the_limits_and_rules_of_whoever_gets_i
     assert "third.localhost: version" not in box.log  # no start of it has failed
 
 
-def test_an_address_that_the_box_gains_is_closed_to_the_next_wake(box):
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_an_address_that_the_box_gains_is_closed_to_the_next_wake(box, is_warm):
     box.deploy("operators")
     as_member(box)
-    box.deploy()
-    spare_of(box)
+    files = {
+        "main.py": MAIN,
+        "requirements.txt": "library",
+        "carlos.toml": f"warm = {is_warm}".lower(),
+    }
+    box.cli("deploy", box.project(web="python main.py", files=files), "--app", "app")
+    if is_warm:
+        until(lambda: box.json("apps", "list")[0]["template"]["state"] == "ready", "the template")
+    # The operator's app, the member's and a spare for each; and a template with its own spare.
+    until(lambda: count_networks(box) == 4 + 2 * is_warm, "the spare networks")
     netlink.send(netlink.address(socket.if_nametoindex("link"), gained := "198.51.100.3"))
     service = listener(box.stack, gained)
     box.call("PUT", "/apps/app/instances/later.localhost", json={"wait": True})
+    assert ("s, warm" in box.log) == is_warm
     assert call(box, service, "later.localhost") == "refused"
     assert call(box, service, "operators.localhost") == "connected"
+
+
+def count_networks(box):
+    """The box holds each network's namespace open, and each of its two gateways'."""
+    found = 0
+    for descriptor in Path(f"/proc/{box.process.pid}/fd").iterdir():
+        with suppress(OSError):
+            found += str(descriptor.readlink()).startswith("net:")
+    return found - 2

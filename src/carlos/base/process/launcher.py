@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -103,7 +103,8 @@ class Launcher:
         """A child of the launch's template, with its limits and its network."""
         child, networks = self._child_for(launch), self.confinement.networks
         if networks and launch.account:
-            return Spare(child, networks.open(launch.account, adopting=child.pid))
+            with self._abandoning(child):
+                return Spare(child, networks.open(launch.account, adopting=child.pid))
         return Spare(child)
 
     def suits(self, spare: Spare, launch: Launch) -> bool:
@@ -133,7 +134,7 @@ class Launcher:
             cgroups=[] if launch.template else child.cgroup.entrances,
             sandbox=self._sandbox(launch),
         )
-        try:
+        with self._abandoning(child):
             network = self._network(launch, group, child)
             with ExitStack() as theirs:
                 nothing = theirs.enter_context(Path(os.devnull).open("rb")).fileno()
@@ -142,9 +143,6 @@ class Launcher:
                 output = Output(reading, launch.output, launch.environment.secrets)
                 stdio = launch.stdio or (launch.stdin or nothing, writing, writing)
                 child.begin(order, stdio, output, launch.prepared, network)
-        except OSError as error:
-            self._abandoned.spawn(child.stop(), "abandoning a launch")
-            raise _not_started(error) from error
         return child
 
     def busy_spawners(self) -> set[Spawner]:
@@ -201,13 +199,19 @@ class Launcher:
     ) -> Child:
         marker = child.tree.marker
         cgroup = self.confinement.cgroups.plan(group or marker, marker, limits, may_page_out)
-        try:
-            if cgroup != child.cgroup:
+        if cgroup != child.cgroup:
+            with self._abandoning(child):
                 child.limit_to(cgroup)
+        return child
+
+    @contextmanager
+    def _abandoning(self, child: Child) -> Iterator[None]:
+        """Turn an OSError into StartFailed, and stop the child that it leaves without a launch."""
+        try:
+            yield
         except OSError as error:
             self._abandoned.spawn(child.stop(), "abandoning a launch")
             raise _not_started(error) from error
-        return child
 
     def _fork(
         self, template: Spawner | None, *, is_confined: bool, is_template: bool = False

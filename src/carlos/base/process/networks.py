@@ -319,7 +319,9 @@ class Networks:
 
     def is_usable(self, network: Network, account: Account) -> bool:
         """Whether one that was made ahead has today's rules. The box's addresses can change."""
-        return network.gateway is self._gateway_of(account) and not network.has_failed
+        with suppress(OSError):
+            return network.gateway is self._gateway_of(account) and not network.has_failed
+        return False
 
     async def close_gateways(self) -> None:
         while self._gateways:
