@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import pytest
 
 from carlos.base.process.confinement import Confinement
 from carlos.base.process.freezing import Frozen
+from carlos.base.process.interface import StartFailed
 from carlos.base.process.launcher import Environment, Launch, Launcher
 from carlos.base.process.pausing import resume
+from carlos.base.process.server import Place, SocketServer, until_ready
 from carlos.base.process.tree import LaunchRecords
 from tests.support.waiting import is_running, until
 
@@ -161,5 +164,36 @@ def test_a_job_that_resumes_a_frozen_app_leaves_it_frozen(tmp_path):
             until(lambda: ") T " not in stat.read_text(), "the thaw")
         finally:
             await child.stop()
+
+    asyncio.run(scenario())
+
+
+def test_a_frozen_worker_that_a_dead_box_left_hears_its_masters_signal(tmp_path):
+    async def scenario():
+        worker = "trap 'touch finished; exit' USR1; echo ready; while :; do sleep 0.1; done"
+        script = f"""trap 'kill -USR1 $!; wait; exit' TERM; sh -c "{worker}" & wait"""
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        child = await launched(launcher, tmp_path, script)
+        Frozen(child.tree)
+        async with asyncio.timeout(30):  # the worker's own SIGTERM would come after 150 s
+            await LaunchRecords(tmp_path / "running", 600).stop_leftovers()
+        await child.stop()
+
+    asyncio.run(scenario())
+    assert (tmp_path / "finished").exists()
+
+
+def test_a_server_that_accepts_but_never_answers_is_not_said_to_be_in_the_wrong_place(tmp_path):
+    async def scenario():
+        code = "import socket, time; s = socket.socket(socket.AF_UNIX); s.bind(path); s.listen()"
+        code = f"path = '{tmp_path}/s'; {code}; print('ready', flush=True); time.sleep(300)"
+        launcher = Launcher(LaunchRecords(tmp_path / "running", 5), Confinement())
+        child = await launched(launcher, tmp_path, f'exec {sys.executable} -c "{code}"')
+        server = SocketServer(child, Place(tmp_path / "s"), "plain", {}, "token", lambda: None)
+        try:
+            with pytest.raises(StartFailed, match="listens on its socket, but never answered"):
+                await until_ready(server, "/", 0.1)
+        finally:
+            await server.stop()
 
     asyncio.run(scenario())

@@ -167,8 +167,12 @@ async def until_ready(server: Server, path: str, timeout: float) -> None:
 
 
 async def _silence(server: Server) -> str:
-    addresses = ", ".join(listener.address for listener in await server.process.listeners())
-    where = f"on {addresses}" if addresses else "nowhere"
+    addresses = [listener.address for listener in await server.process.listeners()]
+    if any(
+        one in (str(server.place.socket), f"127.0.0.1:{server.place.port}") for one in addresses
+    ):
+        return f"listens on {server.place}, but never answered there"
+    where = f"on {', '.join(addresses)}" if addresses else "nowhere"
     return f"never answered on {server.place}, and listens {where}"
 
 

@@ -7,6 +7,7 @@ box; the others catch one that clears its environment.
 """
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -121,8 +122,9 @@ class ProcessTree:
                 await asyncio.sleep(_TIME_TO_HANDLE_IT)
             for process in due:
                 send_signal(process, signal.SIGTERM)
+            for process in due if signalled else processes:
                 send_signal(process, signal.SIGCONT)  # a box that died may have left it frozen
-                signalled.add(process.identity)
+            signalled.update(process.identity for process in due)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(overdue_at if left > 0 else None):
                     await _until_one_exits(processes)
@@ -169,10 +171,13 @@ class ProcessTree:
         return [stat for stat in young if stat.pid in pids and stat.alive]
 
     def _in_cgroups(self) -> set[int]:
-        with suppress(FileNotFoundError):
-            lists = (Path(cgroup, "cgroup.procs").read_text() for cgroup in self.cgroups)
-            return {int(pid) for text in lists for pid in text.split()}
-        return set()
+        try:
+            lists = [Path(cgroup, "cgroup.procs").read_text() for cgroup in self.cgroups]
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):  # removed, before or in the read
+                raise
+            return set()
+        return {int(pid) for text in lists for pid in text.split()}
 
     def _first(self, among: Iterable[Stat]) -> Stat | None:
         """The first process of its namespace."""
