@@ -346,10 +346,12 @@ class Instance:
                 self.log(EventKind.WOKE, cause=cause, detail=detail)
             case m.Serve():
                 self._serve(note, now)
-            case m.Slept(ending, seconds):
+            case m.Slept(ending, seconds, is_suspended):
                 activity.visits.flush(now)
                 if counter := activity.counter:
-                    self.log(EventKind.SLEPT, ending=ending, seconds=seconds)
+                    self.log(
+                        EventKind.SLEPT, ending=ending, seconds=seconds, suspended=is_suspended
+                    )
                     meter.end(counter, early=ending in EARLY)
                 activity.counter = None
                 self._box.admission.leave(self)

@@ -54,6 +54,7 @@ def test_the_same_process_wakes_for_a_visitor_and_a_tick_and_its_data_is_saved(b
     box.cli("schedule", "run", "--name", "job")
     assert box.until_events("tick")[0]["pid"] == pid
     assert box.log.count("s, resumed") == 2
+    assert box.cli("logs").count("asleep (idle), suspended") >= 2
 
 
 @pytest.mark.parametrize("change", ["variable", "setting", "restore", "shutdown"])
@@ -82,6 +83,10 @@ def test_a_killed_process_or_box_costs_the_visitor_only_a_start(box, start_box):
     until_suspended(box)
     os.kill(pid, signal.SIGKILL)
     assert box.request("POST", "/", "body").status == 200
+    pid = pid_of(box)
+    until_suspended(box)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: "its suspended process was killed by signal 9" in box.cli("logs"))
     pid = pid_of(box)
     until_suspended(box)
     box.stop(signal.SIGKILL)

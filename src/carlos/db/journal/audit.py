@@ -70,7 +70,8 @@ class Audit:
     async def end(self, number: int | None, account_id: str, act: Act) -> None:
         """Record an act's outcome, and its account, which may have become known only meanwhile."""
         who = f"in {act.account}, by token {act.token}, from {act.client}"
-        log.info("audit: %s", printable(f"{act.action} {act.detail}: {act.outcome} ({who})"))
+        what = f"{act.action} {act.detail}".rstrip()
+        log.info("audit: %s", printable(f"{what}: {act.outcome} ({who})"))
         try:
             await self._database.rows(
                 "UPDATE acts SET account_id = ?, account = ?, detail = ?, outcome = ? WHERE id = ?",

@@ -61,7 +61,7 @@ class EventKind(StrEnum):
     SAVED = "saved"  # a snapshot has reached the store
     DATA = "data"  # anything else that went well with the data
     TROUBLE = "trouble"
-    SLEPT = "slept"  # the period ends: no process is left
+    SLEPT = "slept"  # the period ends: no process is left running
 
 
 _LINES = {
@@ -78,6 +78,7 @@ _LINES = {
     EventKind.TROUBLE: "{message}",
     EventKind.SLEPT: "asleep ({ending})",
 }
+_WORTH_SAYING = ("warm", "resumed", "suspended")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +91,8 @@ class Event:
 
     def in_words(self) -> str | None:
         line = _LINES.get(EventKind(self.kind))
-        start = self.data.get("start")
-        return line and line.format_map(self.data) + f", {start}" * (start in ("warm", "resumed"))
+        how = "suspended" if self.data.get("suspended") else self.data.get("start")
+        return line and line.format_map(self.data) + f", {how}" * (how in _WORTH_SAYING)
 
     def as_entry(self) -> Entry:
         return Entry(self.at, self.host, "box", self.in_words() or self.kind)

@@ -10,7 +10,7 @@ from carlos.model.records import Notice
 from carlos.model.snapshots import Occasion
 from carlos.model.times import MINUTE
 
-UNSAVED_AT_MOST = 5 * MINUTE
+LONGEST_JOB_PAUSE = 5 * MINUTE
 _REPLICAS_SPARED = 3
 
 
@@ -39,6 +39,18 @@ def make_copy_sound(step: Step) -> None:
         return
     if step.may_retry(s.job_retry):
         s.job = step.begin(work)
+
+
+def clear_outdated_notes(step: Step) -> None:
+    """Clear a failed job that is no longer needed, and the note that a present copy was dropped."""
+    s = step.state
+    if (retry := s.job_retry) and s.captured == s.local and s.is_copy_known:
+        is_fetch_owed = wants_fetch(step) or isinstance(retry.error, NoGoodCopy)
+        if s.copy is Copy.SOUND or (s.copy is Copy.ABSENT and not is_fetch_owed):
+            s.job_retry = None
+    is_here = s.status.dropped and s.copy in (Copy.SOUND, Copy.IN_USE) and s.is_responsible
+    if is_here and not (s.asked(m.Evict) or isinstance(s.job, m.Drop)):
+        step.amend(dropped=False)
 
 
 def wants_fetch(step: Step) -> bool:
@@ -199,7 +211,7 @@ def record_failed_job(step: Step, work: m.Work, error: CarlosError) -> None:
     if is_hopeless:
         step.amend(log_is_ahead=False)
     may_leave = is_hopeless and s.copy is Copy.ABSENT and not s.status.replica
-    step.note_retry("job_retry", error, UNSAVED_AT_MOST)
+    step.note_retry("job_retry", error, LONGEST_JOB_PAUSE)
     for request in s.requests:
         is_replace = isinstance(request, m.Replace)
         if is_fetch and is_replace and (is_hopeless or s.status.replica or s.status.log_is_ahead):

@@ -535,6 +535,7 @@ class Serve:
 class Slept:
     ending: Ending
     seconds: float  # that the stop took
+    is_suspended: bool
 
 
 @dataclass(frozen=True)

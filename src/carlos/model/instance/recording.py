@@ -21,6 +21,8 @@ from carlos.model.lifecycle import Cause, State
 from carlos.model.records import Notice
 from carlos.model.snapshots import Occasion
 
+_LONGEST_COMMIT_PAUSE = 15
+
 
 def record(step: Step, event: m.Event) -> None:
     s = step.state
@@ -57,8 +59,7 @@ def record(step: Step, event: m.Event) -> None:
         case m.Sleep() if s.process is State.SUSPENDED:
             stopping.end_suspension(step)
         case m.Exited() if s.suspended and s.suspended.id == event.process:
-            stopping.end_suspension(step)
-            s.stopped_cleanly = False
+            stopping.record_exit_while_suspended(step, event)
         case m.Exited() if s.serving and s.serving.id == event.process:
             stopping.record_crash(step, s.serving, event)
         case m.Surveyed(size) if s.awaits_survey:
@@ -213,7 +214,7 @@ def _record_failure(step: Step, work: m.Work, error: CarlosError) -> None:
             step.doubt_copy()
         case m.Commit():
             s.recorded_last_good = None  # it may have applied all the same
-            step.note_retry("commit_retry", error, saving.LONGEST_UPLOAD_PAUSE)
+            step.note_retry("commit_retry", error, _LONGEST_COMMIT_PAUSE)
             step.refuse_all(m.WAITING_ON_DATA, error)
             if s.is_staged or s.recorded_status.unsearched:
                 starting.fail_start_for_data(step, error)

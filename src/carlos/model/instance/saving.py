@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from carlos.model.errors import CarlosError, Conflict, Damaged, NoGoodCopy, StoreDown
+from carlos.model.errors import CarlosError, Conflict, Damaged, StoreDown
 from carlos.model.instance import local_copy, starting, writes
 from carlos.model.instance import messages as m
 from carlos.model.instance.state import Copy
@@ -10,13 +10,15 @@ from carlos.model.instance.step import Step
 from carlos.model.lifecycle import State
 from carlos.model.records import Notice
 from carlos.model.snapshots import ROUTINE, THIN_EVERY, Occasion, Snapshot
-from carlos.model.times import DAY
+from carlos.model.times import DAY, MINUTE
 
-LONGEST_UPLOAD_PAUSE = 15
+_UNSAVED_AT_MOST = 5 * MINUTE
+_LONGEST_UPLOAD_PAUSE = 15
 _MISSED_IF_SUPERSEDED = (Occasion.BACKUP, Occasion.BEFORE_RELEASE, Occasion.BEFORE_MIGRATION)
 
 
 def note_positions(step: Step) -> None:
+    """Move `stored` up to what the store has, and set when unsaved data is next captured."""
     s = step.state
     if s.stored != s.captured and not s.unsent:
         s.stored = s.captured
@@ -26,19 +28,13 @@ def note_positions(step: Step) -> None:
         s.written_at = None
     if s.captured != s.local:
         if s.save_at is None and not s.awaits_survey:
-            s.save_at = step.now + local_copy.UNSAVED_AT_MOST
+            s.save_at = step.now + _UNSAVED_AT_MOST
     elif s.save_at is not None:
         s.save_at = None
-    if (retry := s.job_retry) and s.captured == s.local and s.is_copy_known:
-        is_fetch_owed = local_copy.wants_fetch(step) or isinstance(retry.error, NoGoodCopy)
-        if s.copy is Copy.SOUND or (s.copy is Copy.ABSENT and not is_fetch_owed):
-            s.job_retry = None
-    is_here = s.status.dropped and s.copy in (Copy.SOUND, Copy.IN_USE) and s.is_responsible
-    if is_here and not (s.asked(m.Evict) or isinstance(s.job, m.Drop)):
-        step.amend(dropped=False)
 
 
 def take_snapshot(step: Step) -> None:
+    """Begin a capture if a start or a request waits for one, or a routine one is due."""
     s = step.state
     if s.capture or s.job or s.is_staged or s.is_migrating or not s.is_responsible:
         return
@@ -81,10 +77,11 @@ def take_snapshot(step: Step) -> None:
     s.capture, s.needs_entry = step.begin(capture), not at_rest
     if not (at_rest or s.process is State.SUSPENDED):
         s.local += 1  # the app goes on writing
-        s.save_at = step.now + local_copy.UNSAVED_AT_MOST
+        s.save_at = step.now + _UNSAVED_AT_MOST
 
 
 def use_store(step: Step) -> None:
+    """Upload the outbox, then verify what was asked for, and then thin old snapshots."""
     s = step.state
     if s.transfer or not s.is_responsible or not (s.outbox or s.requests or s.thin_is_due):
         return
@@ -153,7 +150,7 @@ def record_failed_capture(step: Step, work: m.Capture, error: CarlosError) -> No
     s.last_number = work.number  # it may have reached the outbox
     s.sealed = None if isinstance(error, Damaged) else s.sealed
     step.doubt_copy()
-    step.note_retry("job_retry", error, local_copy.UNSAVED_AT_MOST)
+    step.note_retry("job_retry", error, local_copy.LONGEST_JOB_PAUSE)
     _refuse_for_lack_of_a_snapshot(step, error)
     if s.start and s.start.spec is work.for_start:
         if s.start.is_alone and s.migrations_for(s.start.spec):
@@ -204,7 +201,7 @@ def record_failed_upload(step: Step, work: m.Upload | m.Dequeue, error: CarlosEr
             for request in _savers(step):
                 step.update(request, is_captured=False)
             return
-    step.note_retry("transfer_retry", error, LONGEST_UPLOAD_PAUSE)
+    step.note_retry("transfer_retry", error, _LONGEST_UPLOAD_PAUSE)
     step.refuse_all(m.Leave, error)
     for request in _savers(step):
         if not request.is_captured or s.is_in_store(request.snapshot):

@@ -111,6 +111,12 @@ def record_crash(step: Step, process: Process, exit: m.Exited) -> None:
         stop(step, Ending.CRASH)
 
 
+def record_exit_while_suspended(step: Step, exit: m.Exited) -> None:
+    step.emit(m.Trouble(f"its suspended process {exit.how}, so the next wake is a start"))
+    end_suspension(step)
+    step.state.stopped_cleanly = False
+
+
 def sleep(step: Step, process: Process, ending: Ending) -> None:
     """Stop a process, or suspend it if `follow_suspension` then finds that it may be."""
     s = step.state
@@ -150,7 +156,7 @@ def end_awake_period(step: Step, state: State) -> None:
     s = step.state
     assert s.stopping is not None
     ending, began = s.stopping
-    step.emit(m.Slept(ending, step.now - began))
+    step.emit(m.Slept(ending, step.now - began, is_suspended=state is State.SUSPENDED))
     s.woken_by = s.admitted_at = s.last_served = s.stopping = None
     changes.aim(step)
     if ending in (Ending.IDLE, *EARLY):

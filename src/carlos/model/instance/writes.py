@@ -18,6 +18,7 @@ _LAST_ENTRY_RECORDED_AFTER = 10
 
 
 def append_to_log(step: Step) -> None:
+    """Append unlogged writes: at once if a response waits for them, or else when that is due."""
     s = step.state
     if s.append or s.written <= s.logged or not (s.is_logged and s.is_responsible):
         return
@@ -37,7 +38,7 @@ def append_to_log(step: Step) -> None:
     s.needs_chain = s.needs_entry = False
 
 
-def record_last_entry(step: Step) -> None:
+def commit_last_entry(step: Step) -> None:
     """Tell the catalog where the log ends, so that a lost end shows. No response waits."""
     s = step.state
     if s.last_entry_due and (s.copy is not Copy.IN_USE or step.is_due(s.last_entry_due)):
