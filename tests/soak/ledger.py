@@ -45,8 +45,13 @@ class Ledger:
 
     def compare(self, found, asked_at):
         """How the rows that were read differ from the expected ones, whose place they take."""
-        for number in sorted(found & self._unanswered):
+        for number in sorted(found & self._unanswered, key=abs):
+            later = {one for one in self._expected if one > abs(number)}
+            saved = self._saved
             self._apply(number)
+            if number < 0 and later & found:  # the import came before the first that is found
+                self._expected |= {one for one in later if one >= min(later & found)}
+                self._saved = saved & self._expected
         lost, extra = self._expected - found, found - self._expected
         difference = Difference(
             lost,

@@ -29,6 +29,18 @@ def test_what_had_no_answer_may_apply_late_and_must_then_stay():
     assert ledger.compare({old}, 50).lost == {imported}
 
 
+def test_an_import_with_no_answer_may_come_between_later_writes():
+    def compared(*kept):
+        ledger = Ledger()
+        imported = ledger.send(10, is_import=True)
+        writes = [acknowledged(ledger, 20) for _ in range(3)]
+        difference = ledger.compare({imported, *(writes[at] for at in kept)}, 30)
+        return [writes.index(one) for one in difference.lost | difference.returned]
+
+    assert compared(0, 1, 2) == compared(1, 2) == compared() == []
+    assert (compared(0, 2), compared(0, 1)) == ([1], [2])
+
+
 def test_saved_and_invented_rows_are_told_apart():
     ledger = Ledger()
     saved = acknowledged(ledger, 10)
