@@ -34,15 +34,13 @@ def test_a_launch_with_a_cgroup_is_ended_without_a_search(start, tmp_path, monke
         yield
 
     monkeypatch.setattr(tree, "all_processes", all_processes)
-    monkeypatch.setattr(tree, "_PIDS_APART", 1000)  # other tests start processes too
-    while (first := start(**{FIRST_OF: "marker"})).pid > (leader := start()).pid:
-        first.kill()  # the ids have wrapped round
+    first, leader = start(**{FIRST_OF: "marker"}), start()
     member, stranger = start(), start()
     (tmp_path / "cgroup.procs").write_text(f"{member.pid}\n")
     launch = tree.ProcessTree(
         "marker", cgroups=[str(tmp_path)], has_namespace=True, is_confined=True
     )
-    launch = launch.led_by(leader.pid, tree.read_stat(leader.pid).started)
+    launch = launch.led_by(leader.pid, tree.read_stat(leader.pid).started, first.pid)
     asyncio.run(launch.end(60))
     assert (leader.wait(), member.wait(), first.poll()) == (-signal.SIGTERM, -signal.SIGTERM, None)
     assert asyncio.run(launch.end_namespace()) == [first.pid]

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from carlos.base.process.cgroups import Cgroups
-from carlos.base.process.tree import read_stat
 from carlos.base.sandbox import kernel, netlink
 from tests.support import small_internet as internet
 from tests.support.box import Box
@@ -191,25 +190,25 @@ print([at for at in {[*LINK_LOCAL, *PRIVATE]} if succeeds(lambda: has_a_route(at
 
 
 def spare_of(box):
-    """The spawner's child that waits for a launch, once there is one."""
+    """The process that holds a namespace for the next wake, and that namespace, once they exist."""
 
     def find():
-        spawners = set()
         for pid in descendants(box.process.pid):
             with suppress(OSError):
-                if b"sandbox.spawner" in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    spawners.add(pid)
-        leaders = [one for one in map(read_stat, spawners) if one and one.session == one.pid]
-        return [one.pid for one in leaders if one.alive and one.parent in spawners]
+                own, made = (
+                    Path(f"/proc/{pid}/ns/pid{of}").readlink() for of in ("", "_for_children")
+                )
+                if own != made:
+                    return pid, made
+        return None
 
-    (pid,) = until(find, "a spare process")
-    return pid
+    return until(find, "a spare")
 
 
 def test_what_is_made_ahead_of_a_wake_has_the_limits_and_rules_of_whoever_gets_it(box):
     service = listener(box.stack)
     box.deploy("operators")
-    spare = spare_of(box)
+    _, spare = spare_of(box)
     as_member(box)
     box.cli("deploy", box.release(), "--app", "app", "--no-instance")
     box.cli("apps", "set", "app", "--memory", "200MB")
@@ -218,15 +217,15 @@ def test_what_is_made_ahead_of_a_wake_has_the_limits_and_rules_of_whoever_gets_i
         box.call("PUT", f"/apps/app/instances/{host}", json={"wait": True})
         assert call(box, service, host) == "refused"
         assert call(box, box.outside, host, reads=True) == "hello from outside"
-        return box.get(host=host).json()["pid"]
+        return Path(f"/proc/{box.get(host=host).json()['pid']}/ns/pid").readlink()
 
     assert start("first.localhost") == spare
-    spare = spare_of(box)
+    _, spare = spare_of(box)
     assert start("second.localhost") == spare
     box.request("POST", "/python", "bytearray(b'x') * 400_000_000", host="second.localhost")
     until(lambda: "went past its memory limit" in box.log, "the limit to stop it")
 
-    os.kill(spare := spare_of(box), signal.SIGKILL)
+    os.kill(spare := spare_of(box)[0], signal.SIGKILL)
     until(lambda: not is_running(spare))
     start("third.localhost")
     assert "third.localhost: version" not in box.log  # no start of it has failed

@@ -28,7 +28,7 @@ from carlos.base.process.pausing import resume
 from carlos.base.process.programs import command_for
 from carlos.base.process.tree import LaunchRecords, ProcessTree, read_stat, until_readable
 from carlos.base.sandbox.kernel import memfd_create, pidfd_open
-from carlos.base.sandbox.spawner import CANNOT_START, FORK, GO, ORDER, Order
+from carlos.base.sandbox.spawner import CANNOT_START, FORK, GO, ORDER, START, Order
 from carlos.base.tasks import finishing, first_of, forever
 
 log = logging.getLogger(__name__)
@@ -99,11 +99,15 @@ class Line:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
 
-    async def pid(self) -> int | None:
-        """The child's pid, or None if there was no fork."""
+    def start(self) -> None:
+        with suppress(OSError):
+            self._socket.send(START)
+
+    async def greeting(self) -> tuple[int, bytes] | None:
+        """The child's pid and what it says, or None if there was no fork."""
         await until_readable(self._socket.fileno())
-        message, notes, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
-        return _CREDENTIALS.unpack(notes[0][2])[0] if message else None
+        message, notes, _, _ = self._socket.recvmsg(16, socket.CMSG_SPACE(_CREDENTIALS.size))
+        return (_CREDENTIALS.unpack(notes[0][2])[0], message) if message else None
 
     def send(self, order: Order, stdio: Stdio) -> None:
         with os.fdopen(memfd_create("order"), "wb", buffering=0) as written:
@@ -120,7 +124,7 @@ class Line:
 
 
 class Child:
-    """A launched process. It is forked at once, and then waits for `begin`."""
+    """A launched process. It is forked by `start` at the latest, and then waits for `begin`."""
 
     def __init__(
         self,
@@ -146,9 +150,15 @@ class Child:
         self._freezing = asyncio.Lock()  # a stop thaws only what has been frozen in full
         self._pages_out_from = 0.0  # bytes in memory
         self._stopping: asyncio.Task[None] | None = None
+        self._awaits_start = tree.has_namespace
         self._has_begun = asyncio.Event()
         self._born = asyncio.create_task(self._learn_pid())
         self.exited = asyncio.create_task(self._exit_status())
+
+    def start(self) -> None:
+        if self._awaits_start:
+            self._awaits_start = False
+            self._line.start()
 
     def limit_to(self, cgroup: Cgroup) -> None:
         """Make its cgroup. A template's child needs it before the next await. Raises OSError."""
@@ -248,10 +258,11 @@ class Child:
     async def _learn_pid(self) -> None:
         with suppress(OSError):
             timeout = None if self.spawner.is_trusted else _TEMPLATE_FORKS_WITHIN
-            if not (pid := await asyncio.wait_for(self._line.pid(), timeout)):
+            if not (greeting := await asyncio.wait_for(self._line.greeting(), timeout)):
                 return
+            pid, first = greeting[0], int(greeting[1]) if self.tree.has_namespace else 0
             stat = await _retry_open(read_stat, pid)
-            self.tree = self.tree.led_by(pid, stat.started if stat else 0)
+            self.tree = self.tree.led_by(pid, stat.started if stat else 0, first)
             if not self.spawner.is_trusted:  # its code could misuse a cgroup's files, so we move it
                 await asyncio.to_thread(self.cgroup.take_in, pid)
                 self._is_in_cgroup = True
@@ -300,6 +311,7 @@ class Child:
                 await asyncio.sleep(1)
 
     async def _stop(self) -> None:
+        self.start()
         await self._born
         self._line.close()
         async with self._freezing:

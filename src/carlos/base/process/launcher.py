@@ -191,6 +191,7 @@ class Launcher:
             child = self._fork(
                 launch.template, is_confined=is_confined, is_template=launch.is_template
             )
+        child.start()
         group = launch.group.cgroup if launch.group else None
         return self._limit(child, group, self._limits_for(launch), may_page_out=launch.may_page_out)
 

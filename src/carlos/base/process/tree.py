@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +30,6 @@ log = logging.getLogger(__name__)
 
 _SHARE_TO_PASS_IT_ON = 0.25  # of the timeout: how long parents have to stop their children
 _TIME_TO_HANDLE_IT = 0.25  # seconds, for a signal that a parent passed on just before it exited
-_FORKED_WITHIN = 1000  # clock ticks, from a namespace's first process to its launch
-_PIDS_APART = 16  # likewise, as a rule
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 
@@ -58,6 +55,7 @@ class ProcessTree:
     cgroups: Sequence[str] = ()
     is_template: bool = False  # its children are other launches
     has_namespace: bool = False
+    first: int = 0  # the pid of that namespace's first process, once it is known
     is_confined: bool = False  # and so cannot leave its cgroup
 
     @property
@@ -65,8 +63,8 @@ class ProcessTree:
         """Whether its cgroup lists all its processes, and no others."""
         return bool(self.is_confined and self.leader and self.cgroups and not self.is_template)
 
-    def led_by(self, leader: int, started: int) -> "ProcessTree":
-        return replace(self, leader=leader, started=started)
+    def led_by(self, leader: int, started: int, first: int = 0) -> "ProcessTree":
+        return replace(self, leader=leader, started=started, first=first)
 
     async def end(self, timeout: float) -> None:
         """SIGTERM to each, then SIGKILL to those left after `timeout` seconds."""
@@ -85,9 +83,7 @@ class ProcessTree:
         """Kill its namespace's first process, and so whatever is left there. Returns that pid."""
         if not self.has_namespace:
             return []
-        # It was forked just before the launch, so there is seldom need to look further.
-        just_before = filter(None, map(read_stat, range(self.leader - _PIDS_APART, self.leader)))
-        first = await asyncio.to_thread(self._first, chain(just_before, all_processes()))
+        first = await asyncio.to_thread(self._first)
         return [first.pid] if first and send_signal(first, signal.SIGKILL) else []
 
     def processes(self) -> list[Stat]:
@@ -151,15 +147,14 @@ class ProcessTree:
         return sorted(stat for stat in found.values() if stat.alive)
 
     def _search(self, known: frozenset[tuple[int, int]]) -> list[Stat]:
-        everyone = list(all_processes())
-        young = [stat for stat in everyone if stat.started >= self.started]
+        young = [stat for stat in all_processes() if stat.started >= self.started]
         pids = {
             stat.pid
             for stat in young
             if stat.identity in known | {(self.leader, self.started)} or self._is_marked(stat.pid)
         }
         pids |= self._in_cgroups()
-        if self.has_namespace and not self.is_template and (first := self._first(everyone)):
+        if self.has_namespace and not self.is_template and (first := self._first()):
             pids |= {stat.pid for stat in young if stat.parent == first.pid}  # its orphans
         # Each launch starts its own session, so a whole session belongs to one launch.
         sessions = {stat.session for stat in young if stat.pid in pids} - {os.getsid(0)}
@@ -179,11 +174,10 @@ class ProcessTree:
             return set()
         return {int(pid) for text in lists for pid in text.split()}
 
-    def _first(self, among: Iterable[Stat]) -> Stat | None:
+    def _first(self) -> Stat | None:
         """The first process of its namespace."""
-        near = (one for one in among if 0 <= self.started - one.started < _FORKED_WITHIN)
-        candidates = near if self.leader else among
-        return next((one for one in candidates if self._is_marked(one.pid, FIRST_OF)), None)
+        among = filter(None, [read_stat(self.first)]) if self.first else all_processes()
+        return next((one for one in among if self._is_marked(one.pid, FIRST_OF)), None)
 
     def _is_marked(self, pid: int, variable: str = MARKER_VARIABLE) -> bool:
         try:
@@ -306,7 +300,7 @@ class LaunchRecords:
     async def stop_leftovers(self) -> None:
         entries = list(self._directory.iterdir())
         trees = list(filter(None, map(self._read, entries)))
-        for tree in trees:
+        for tree in filter(lambda tree: tree.leader, trees):  # a spare has none
             log.warning("stopping what the last box left running (launch %s)", tree.marker)
         await asyncio.gather(*(tree.end(self.timeout) for tree in trees))
         for tree in trees:  # only now, as a template's children are in its namespace

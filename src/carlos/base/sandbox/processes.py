@@ -5,12 +5,13 @@ and kill its children the moment it exits. That place goes to a `sleep`, which t
 """
 
 import os
+import select
 import signal
 from contextlib import suppress
 from typing import NoReturn
 
 from . import mounts
-from .kernel import NEW_MOUNTS, NEW_PROCESSES, call
+from .kernel import NEW_MOUNTS, NEW_PROCESSES, call, pidfd_open
 
 FIRST_OF = "CARLOS_FIRST_PROCESS_OF"  # in that process's environment, with its launch's marker
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,17 +22,28 @@ def adopt_orphans() -> None:
     call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def move_to_own_namespace(marker: str) -> None:
-    """Return in a child that is in a new namespace. This process exits, and so orphans it."""
+def move_to_own_namespace(marker: str, line: int) -> int:
+    """Make a namespace, and return in a child there, with the outer pid of its first process.
+
+    The child is forked only once a byte comes on `line`, so that a namespace can be made ahead of
+    its launch and the launch's start time still be true. This process then exits, and orphans it.
+    """
     call("unshare", NEW_PROCESSES)
     until_ready, held = os.pipe()
-    if os.fork() == 0:
+    if (first := os.fork()) == 0:
         _be_first(marker)
     os.close(held)
     os.read(until_ready, 1)
     os.close(until_ready)
+    until_ended = pidfd_open(first)
+    if until_ended in select.select([line, until_ended], [], [])[0] or not os.read(line, 1):
+        os.kill(first, signal.SIGKILL)
+        os.wait()
+        os._exit(0)
+    os.close(until_ended)
     if os.fork():
         os._exit(0)
+    return first
 
 
 def show_own() -> None:

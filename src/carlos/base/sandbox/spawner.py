@@ -5,6 +5,7 @@ by writing on that line, as the kernel then vouches for the pid, and waits there
 stays a zombie until the box has read its status.
 
 A line may come with a user namespace to enter, and with a marker that asks for a process namespace.
+The child is then forked only when START comes on the line.
 """
 
 import fcntl
@@ -19,7 +20,7 @@ from typing import NoReturn, TypedDict
 from . import kernel, landlock, mounts, processes, seccomp
 
 CANNOT_START = 126
-FORK = b"!"
+FORK, START = b"!", b"s"
 ORDER, GO = b"o", b"g"  # a child waits for both. The second may bring a network to enter
 _FILTER = seccomp.program()
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ)
@@ -66,23 +67,24 @@ def serve(
         if (child := _fork()) == 0:
             orders.close()
             try:
-                _enter_namespaces(marker, given[1:], with_own_views, with_own_networks)
+                first = _enter_namespaces(marker, given, with_own_views, with_own_networks)
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
                 with socket.socket(fileno=given[0]) as line:
-                    return _settle_in(line, has_own_processes=bool(marker))
+                    return _settle_in(line, first)
             except Exception as error:
                 give_up(error)
         for descriptor in given:
             os.close(descriptor)
         if marker and child:
-            os.waitpid(child, 0)
+            unreaped.append(child)
 
 
 def _lives(pid: int) -> bool:
-    with suppress(ChildProcessError):
+    try:
         return not os.waitpid(pid, os.WNOHANG)[0]
-    return False
+    except ChildProcessError:  # it may have yet to be orphaned
+        return os.path.exists(f"/proc/{pid}")
 
 
 def _fork() -> "int | None":
@@ -91,23 +93,25 @@ def _fork() -> "int | None":
     return None
 
 
-def _enter_namespaces(marker: str, users: list[int], own_view: bool, own_network: bool) -> None:
+def _enter_namespaces(marker: str, given: list[int], own_view: bool, own_network: bool) -> int:
+    """Returns the pid of its process namespace's first process, or 0 if it has none of its own."""
+    line, *users = given
     if users:
         kernel.call("setns", users[0], kernel.NEW_USERS)
         os.close(users[0])
     elif marker:
         mounts.take_own_users()
-    if marker:
-        processes.move_to_own_namespace(marker)
+    first = processes.move_to_own_namespace(marker, line) if marker else 0
     if own_view:
         mounts.take_own_view()
     if own_network:
         kernel.call("unshare", kernel.NEW_NETWORK)
+    return first
 
 
-def _settle_in(line: socket.socket, *, has_own_processes: bool) -> Order:
+def _settle_in(line: socket.socket, first: int) -> Order:
     os.setsid()
-    line.send(b"!")
+    line.send(b"%d" % first)
     received: dict[bytes, list[int]] = {}
     while not {ORDER, GO} <= received.keys():
         message, descriptors, _, _ = socket.recv_fds(line, 1, 4)
@@ -127,7 +131,7 @@ def _settle_in(line: socket.socket, *, has_own_processes: bool) -> Order:
     for network in received[GO]:
         kernel.call("setns", network, kernel.NEW_NETWORK)
         os.close(network)
-    if has_own_processes:
+    if first:
         processes.show_own()
     if order["sandbox"]:
         _confine(order["sandbox"])
