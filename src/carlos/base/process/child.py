@@ -178,9 +178,8 @@ class Child:
         self._output = output
         self._has_begun.set()
         self._line.send(order, stdio)
-        if self.spawner.is_trusted and not network:
-            self._line.release()
-        awaited: list[Awaitable[object]] = [self._born, *filter(None, [prepared])]
+        awaited: list[Awaitable[object]] = [] if self._is_in_cgroup else [self._born]
+        awaited += [prepared] if prepared else []
         awaited += [network.made] if network else []
         asyncio.gather(*awaited).add_done_callback(partial(self._release_if_ready, network))
 
@@ -253,7 +252,7 @@ class Child:
             self._line.release(*to_enter)
         elif not ready.cancelled() and isinstance(error := ready.exception(), OSError):
             self._breach = f"could not be given its network: {error}"
-        self._line.close()
+        self._born.add_done_callback(lambda _: self._line.close())
 
     async def _learn_pid(self) -> None:
         with suppress(OSError):
