@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bench.support import BenchError
@@ -106,11 +106,11 @@ def a_box_with_cgroups() -> Iterator[Box]:
 
 def require_swapped(box: Box, instances: int) -> None:
     """A figure is about zram only if each instance has at least a megabyte there."""
-    swapped = {
-        Path(f"/proc/{pid}/cgroup").read_text()
-        for pid in descendants(box.process.pid)
-        if size_in(Path(f"/proc/{pid}/status"), "VmSwap") > 1e6
-    }
+    swapped = set()
+    for pid in descendants(box.process.pid):
+        with suppress(FileNotFoundError, ProcessLookupError):  # a job that has ended
+            if size_in(Path(f"/proc/{pid}/status"), "VmSwap") > 1e6:
+                swapped.add(Path(f"/proc/{pid}/cgroup").read_text())
     if len(swapped) < instances:
         raise BenchError(f"only {len(swapped)} of {instances} instances were paged out")
 
