@@ -12,7 +12,7 @@ from statistics import median
 
 from bench.support import BenchError
 from bench.support.neighbour import add_neighbour, deploy_writer, p99_during, timed
-from carlos.db.meter.tables import extend_history, packed
+from carlos.db.meter.tables import extend_history
 from carlos.model.awake_time import play
 from carlos.model.history import Kind, Mark
 from carlos.model.times import DAY, HOUR, MINUTE
@@ -64,7 +64,7 @@ def write_a_month(data: Path) -> int:
     with closing(sqlite3.connect(world.layout.meter)) as db, db:
         for number, instance_id in enumerate(ids):
             marks = sorted(history(INTERVALS[number % 3], end - 30 * DAY, end, chance))
-            extend_history(db, packed((instance_id, mark) for mark in marks))
+            extend_history(db, ((instance_id, mark) for mark in marks))
             count += len(marks)
     return count
 
