@@ -224,6 +224,9 @@ def test_a_change_that_is_too_large_waits_for_a_snapshot(log):
     log.snapshot()
     log.write("after")
     assert data.tree(log.restored()[0]) == data.tree(log.root)
+    (log.root / "large").write_bytes(b"x" * (entries.MOST_CONTENT + 1))  # of the same size
+    with pytest.raises(TooLarge):
+        log.write("with the change")
 
 
 def test_a_time_before_the_history_is_refused_with_the_earliest(log):

@@ -1,8 +1,9 @@
 import asyncio
+import weakref
 
 import pytest
 
-from carlos.base.tasks import Tasks, finishing, forever, shielded
+from carlos.base.tasks import Tasks, finishing, forever, free_frames, shielded
 from carlos.model.errors import Unavailable
 
 
@@ -47,3 +48,23 @@ def test_cancelling_also_ends_what_is_spawned_as_the_others_unwind():
 
     asyncio.run(scenario())
     assert [task.cancelled() for task in late] == [True]
+
+
+def test_an_error_that_is_kept_lets_go_of_what_its_work_held():
+    held = weakref.WeakSet()
+
+    def fail():
+        held.add(data := asyncio.Event())
+        raise OSError(f"cannot send {data}")
+
+    def work():
+        try:
+            fail()
+        except OSError:
+            raise ValueError from None
+
+    with pytest.raises(ValueError, match=r"^$") as raised:
+        work()
+    assert len(held) == 1
+    free_frames(raised.value)
+    assert len(held) == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -108,6 +109,13 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
     if task and not task.done():
         task.cancel()
         await asyncio.wait([task])
+
+
+def free_frames(error: BaseException | None) -> None:
+    """Let go of the variables that an error's traceback holds, and those of its causes."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def mark_heard(done: asyncio.Future[Any]) -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from carlos.base import progress
 from carlos.base.http.messages import UpstreamError
-from carlos.base.tasks import finishing, mark_heard
+from carlos.base.tasks import finishing, free_frames, mark_heard
 from carlos.db.journal.journal import EventKind
 from carlos.db.journal.request_log import RequestLog
 from carlos.engine.activity import Activity, Visits
@@ -313,6 +313,7 @@ class Instance:
             return self.post(m.Done(work, task.result()))
         if not isinstance(error, CarlosError | OSError):
             log.error("%s failed", task.get_name(), exc_info=error)
+        free_frames(error)  # the state keeps the error, and a failed append's frames hold its data
         return self.post(
             m.Failed(work, error if isinstance(error, CarlosError) else CarlosError(str(error)))
         )

@@ -140,6 +140,7 @@ class Changes:
 
     def _read_file(self, found: Found) -> Known:
         before = self._table.get(found.path)
+        _require_small(found.stat.st_size - (before.size if before else 0))  # before it is read
         old, hashes, size = before.pieces if before else b"", bytearray(), 0
         pieces = self._pieces[found.path] = {}
         is_settled = time.time() - found.stat.st_ctime > _STAMPS_SETTLE_AFTER
@@ -164,5 +165,9 @@ class Changes:
             if new[at : at + PIECE_HASH] != old[at : at + PIECE_HASH]:
                 pieces[first + index] = piece = bytes(block[index * PIECE : (index + 1) * PIECE])
                 self._bytes += len(piece)
-        if self._bytes > MOST_CONTENT:
-            raise TooLarge(f"more than {format_size(MOST_CONTENT)} changed at once")
+        _require_small(self._bytes)
+
+
+def _require_small(changed_bytes: int) -> None:
+    if changed_bytes > MOST_CONTENT:
+        raise TooLarge(f"more than {format_size(MOST_CONTENT)} changed at once")
