@@ -68,3 +68,15 @@ def test_an_error_that_is_kept_lets_go_of_what_its_work_held():
     assert len(held) == 1
     free_frames(raised.value)
     assert len(held) == 0
+
+
+def test_freeing_an_errors_frames_leaves_whoever_caught_it_running():
+    def catcher():
+        try:
+            raise ValueError
+        except ValueError as error:
+            yield error
+        yield "still running"
+
+    free_frames(next(running := catcher()))
+    assert next(running) == "still running"

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -114,7 +113,7 @@ async def cancel(task: asyncio.Task[Any] | None) -> None:
 def free_frames(error: BaseException | None) -> None:
     """Let go of the variables that an error's traceback holds, and those of its causes."""
     while error:
-        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None  # clearing its frames would close one that is only suspended
         error = error.__context__
 
 
